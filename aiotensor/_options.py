@@ -1,0 +1,53 @@
+"""The types of the options that the public calls share, and checks of their values."""
+
+import io
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, TYPE_CHECKING, Any, Literal, TypeAlias
+
+from aiotensor.format.manifest import TensorInfo
+
+if TYPE_CHECKING:
+    import torch
+
+    from aiotensor import _client, sync
+
+URL: TypeAlias = str | os.PathLike[str] | IO[bytes] | io.IOBase
+Device: TypeAlias = "str | int | torch.device"
+DType: TypeAlias = (
+    "torch.dtype | str | Callable[[str, TensorInfo], torch.dtype | str | None] | None"
+)
+Select: TypeAlias = (
+    str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | Callable[[str], object] | None
+)
+Verify: TypeAlias = bool | Literal["required"]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+AnyClient: TypeAlias = "_client.Client | sync.Client | None"
+
+
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_verify(verify: object) -> None:
+    if not isinstance(verify, bool) and verify != "required":
+        raise ValueError(f"verify must be True, False or 'required', not {verify!r}")
+
+
+def check_root(root: object) -> None:
+    if root is not None and not isinstance(root, str):
+        raise TypeError(f"root must be a string, not {type(root).__name__}")
+
+
+def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"metadata must map strings to strings, but {key!r} does not")
+    return {str.encode(key).decode(): str.encode(text).decode() for key, text in metadata.items()}

@@ -1,0 +1,54 @@
+"""Structured concurrency without exception groups.
+
+Everything here keeps one rule: when a call returns or raises, what it started has ended.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Collection, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def settle(futures: Collection[asyncio.Future[Any]]) -> None:
+    """Wait until all are done, however often cancelled meanwhile; then honour that."""
+    cancellation = None
+    while not all(future.done() for future in futures):
+        try:
+            await asyncio.wait(futures)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    for future in futures:
+        if not future.cancelled():
+            future.exception()  # marks it as seen, so asyncio logs nothing
+    if cancellation:
+        raise cancellation
+
+
+async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancel the tasks, and wait for their clean-up."""
+    for task in tasks:
+        task.cancel()
+    await settle(tasks)
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Run `work` to its end; a cancellation takes effect only afterwards."""
+    task = asyncio.ensure_future(work)
+    await settle([task])
+    return task.result()
+
+
+async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run concurrently. The first error stops the rest and is raised as it is."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    running = set(tasks)
+    try:
+        # FIRST_EXCEPTION would overlook a task that ends in CancelledError.
+        while running:
+            done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        return [task.result() for task in tasks]
+    finally:
+        await stop(tasks)

@@ -1,0 +1,48 @@
+"""Keeps tensors from being held by the traceback of an exception that a caller stores."""
+
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def forget_locals(error: BaseException, *, up_to: BaseException | None = None) -> None:
+    """Clear the finished frames of `error` and its causes; file and line numbers stay."""
+    chain: list[BaseException | None] = [error]
+    seen = {id(up_to), id(None)}
+    while chain:
+        link = chain.pop()
+        if link is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        chain += [link.__cause__, link.__context__]
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            # Before Python 3.13, clearing a suspended frame closes its coroutine. Only
+            # finished frames are tracked by the collector.
+            if gc.is_tracked(frame):
+                with suppress(RuntimeError):
+                    frame.clear()
+
+
+def forgetful(
+    function: Callable[P, Coroutine[Any, Any, T]],
+) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Mark a public call: what it raises holds on to none of its locals or arguments."""
+
+    @wraps(function)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        callers_own = sys.exception()
+        try:
+            return await function(*args, **kwargs)
+        except BaseException as error:
+            forget_locals(error, up_to=callers_own)
+            del args, kwargs
+            raise
+
+    return call

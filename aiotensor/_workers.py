@@ -1,0 +1,135 @@
+"""Worker threads whose jobs never outlive the coroutine that awaits them.
+
+`ThreadPoolExecutor` falls short twice: it starts every thread from the submitting one, which
+stalls a busy loop for milliseconds apiece, and it refuses work while the interpreter exits,
+which is when programs save their last checkpoint.
+"""
+
+import asyncio
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple
+
+from aiotensor._tasks import settle, uninterrupted
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within its affinity and its cgroup's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # no cgroup v2, or a quota of "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    return cores or 1
+
+
+class Workers(Executor):
+    """Up to `limit` threads, started as needed."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.limit = limit
+        self._name = f"aiotensor-{name}"
+        self._wake = threading.Condition()
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._starting = False
+        self._closed = False
+
+    async def run(
+        self,
+        function: Callable[[*Args], T],
+        *args: *Args,
+        interrupt: Callable[[], None] | None = None,
+    ) -> T:
+        """Call `function` in a thread.
+
+        When cancelled, a job that has started is waited for, since it may be using the caller's
+        buffers; `interrupt` is called first, to hurry it.
+        """
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        job = self.submit(function, *args)
+        job.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
+        try:
+            await ended.wait()
+        except asyncio.CancelledError:
+            if not job.cancel():
+                if interrupt:
+                    interrupt()
+                await settle([asyncio.create_task(ended.wait())])
+            raise
+        return job.result()
+
+    async def finish(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """As `run`, for clean-up: the job is done even if the caller is cancelled."""
+        return await uninterrupted(self.run(function, *args))
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        job: Future[T] = Future()
+        with self._wake:
+            if self._closed:
+                raise RuntimeError("the worker threads have been shut down")
+            self._jobs.append((job, partial(fn, *args, **kwargs)))
+            self._wake.notify()
+        self._grow()
+        return job
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """End the threads. Callers have awaited their jobs, so this is quick."""
+        with self._wake:
+            self._closed = True
+            self._wake.notify_all()
+        for thread in self._threads:  # each is started before the one that starts it can end
+            thread.join()
+
+    def _grow(self) -> None:
+        with self._wake:
+            if self._starting or len(self._jobs) <= self._idle or len(self._threads) == self.limit:
+                return
+            self._starting = True
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            self._threads.append(thread)
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no more threads; those running can take the job
+            with self._wake:
+                self._starting = False
+                self._threads.remove(thread)
+                if not self._threads:
+                    self._jobs.clear()
+                    raise
+
+    def _serve(self) -> None:
+        with self._wake:
+            self._starting = False
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        with self._wake:
+            self._idle += 1
+            self._wake.wait_for(lambda: self._jobs or self._closed)
+            self._idle -= 1
+            if not self._jobs:
+                return False
+            job, call = self._jobs.popleft()
+        self._grow()
+        if job.set_running_or_notify_cancel():
+            try:
+                outcome = partial(job.set_result, call())
+            except BaseException as error:
+                outcome = partial(job.set_exception, error)
+            del call  # its arguments are buffers that the caller may free once told
+            outcome()
+        return True

@@ -1,0 +1,1 @@
+"""URLs to bytes and back, one module per store. Private; knows nothing of tensors."""

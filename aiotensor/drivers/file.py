@@ -1,0 +1,224 @@
+"""Local files: paths and file:// URLs.
+
+A load holds a descriptor, so a file that is replaced meanwhile is read whole as it was, and one
+that is written in place is noticed. A save goes to a temporary file beside the destination, and
+one rename or link publishes it.
+"""
+
+import errno
+import fcntl
+import os
+import secrets
+import stat
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from urllib.parse import unquote, urlsplit
+
+import aiofiles
+import aiofiles.os
+
+from aiotensor._errors import (
+    AccessError,
+    NotFoundError,
+    SourceChangedError,
+    TransportError,
+    translating_os_errors,
+)
+from aiotensor._tasks import uninterrupted
+from aiotensor._urls import scheme_of
+from aiotensor._workers import Workers, available_cores
+from aiotensor.drivers.contract import IsFolderError
+from aiotensor.drivers.descriptor import read_exactly, write_all
+
+_WRITE_BACK_NBYTES = 8 << 20
+
+
+def _path_of(url: str) -> str:
+    if scheme_of(url) != "file":
+        return url
+    parts = urlsplit(url)
+    if parts.netloc not in ("", "localhost"):
+        raise ValueError("a file:// URL needs three slashes, as in file:///data/model.aiot")
+    return unquote(parts.path, errors="surrogateescape")
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+
+
+class FileSource:
+    def __init__(self, path: str, fd: int, status: os.stat_result, workers: Workers) -> None:
+        self.path = path
+        self.size = status.st_size
+        self.version = _version(status)
+        self._fd = fd
+        self._workers = workers
+
+    async def read_into(self, buffer: memoryview, *, offset: int) -> None:
+        await self._workers.run(self._read, buffer, offset)
+
+    def _read(self, buffer: memoryview, offset: int) -> None:
+        with translating_os_errors():
+            read_exactly(self._fd, buffer, offset)
+            # A write stamps the file before it copies, so checking afterwards misses none.
+            if _version(os.fstat(self._fd)) != self.version:
+                raise SourceChangedError("the file was written to while it was being read")
+
+
+class FileDriver:
+    request_nbytes = 4 << 20
+
+    def __init__(self, *, timeout: float | None = None) -> None:
+        """`timeout` is accepted as everywhere, but a system call cannot be given one."""
+        self.concurrency = min(max(4, available_cores()), 32)
+        self._workers = Workers("file", 2 * self.concurrency)
+
+    @asynccontextmanager
+    async def open(self, url: str) -> AsyncIterator[FileSource]:
+        path = _path_of(url)
+        async with AsyncExitStack() as cleanup:
+            try:
+                # Without O_NONBLOCK, opening a pipe would wait for its writer.
+                fd = await self._open(cleanup, path, os.O_RDONLY | os.O_NONBLOCK)
+            except TransportError as error:
+                if isinstance(error.__cause__, IsADirectoryError):
+                    raise IsFolderError("this is a folder") from None
+                raise
+            status = await self._workers.run(os.fstat, fd)
+            if not stat.S_ISREG(status.st_mode):
+                raise NotFoundError("not a regular file; open it and pass the file object")
+            yield FileSource(path, fd, status, self._workers)
+
+    async def _open(self, cleanup: AsyncExitStack, path: str, flags: int) -> int:
+        async def open_and_register() -> int:
+            file = await aiofiles.open(
+                path,
+                "rb",
+                buffering=0,
+                opener=lambda path, _: os.open(path, flags, 0o666),
+                executor=self._workers,
+            )
+            cleanup.push_async_callback(lambda: uninterrupted(file.close()))
+            return file.fileno()
+
+        with translating_os_errors():
+            return await uninterrupted(open_and_register())
+
+    def resolve(self, source: FileSource, name: str) -> str:
+        # Links stay unresolved: in a hub cache, shards are neighbours only as links.
+        return os.path.join(os.path.dirname(source.path), name)
+
+    async def list_folder(self, url: str) -> dict[str, str]:
+        folder = _path_of(url)
+        with translating_os_errors():
+            names = await self._workers.run(os.listdir, folder)
+        return {name: os.path.join(folder, name) for name in names}
+
+    async def write(
+        self,
+        url: str,
+        chunks: AsyncIterable[memoryview],
+        *,
+        size: int | None = None,
+        overwrite: bool = True,
+        if_version: str | None = None,
+        durable: bool = True,
+    ) -> None:
+        run = self._workers.run
+        with translating_os_errors():
+            # As a plain write would, go through a symbolic link and keep the file's mode.
+            path = await run(os.path.realpath, _path_of(url))
+            mode = await run(_mode_to_keep, path, overwrite)
+            temporary = os.path.join(os.path.dirname(path), f".aiotensor-{secrets.token_hex(8)}")
+            async with AsyncExitStack() as cleanup:
+                cleanup.push_async_callback(lambda: uninterrupted(self._discard(temporary)))
+                fd = await self._open(cleanup, temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+                if mode is not None:
+                    await run(os.fchmod, fd, mode)
+                output = _Output(fd, durable)
+                async for chunk in chunks:
+                    await run(output.append, memoryview(chunk).cast("B"))
+                if durable:
+                    await run(os.fsync, fd)
+                await run(partial(_publish, temporary, path, overwrite, if_version, durable))
+
+    async def _discard(self, path: str) -> None:
+        with suppress(OSError):
+            await aiofiles.os.remove(path, executor=self._workers)
+
+    async def delete(self, url: str) -> None:
+        with translating_os_errors():
+            await uninterrupted(aiofiles.os.remove(_path_of(url), executor=self._workers))
+
+    async def aclose(self) -> None:
+        self._workers.shutdown()
+
+
+class _Output:
+    def __init__(self, fd: int, durable: bool) -> None:
+        self._fd = fd
+        self._eager = durable and hasattr(os, "posix_fadvise")
+        self._end = self._flushing = 0
+
+    def append(self, data: memoryview) -> None:
+        write_all(self._fd, data, self._end)
+        self._end += len(data)
+        if self._eager and self._end - self._flushing >= _WRITE_BACK_NBYTES:
+            # Starts write-back now, so the disk works while we do. Dirty pages stay cached.
+            nbytes = self._end - self._flushing
+            os.posix_fadvise(self._fd, self._flushing, nbytes, os.POSIX_FADV_DONTNEED)
+            self._flushing = self._end
+
+
+def _mode_to_keep(path: str, overwrite: bool) -> int | None:
+    """Refuse early what cannot be replaced; give the mode of the file that will be."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
+    if not overwrite:
+        raise FileExistsError
+    if not stat.S_ISREG(mode):
+        raise AccessError("not a regular file, so a save will not replace it")
+    if not os.access(path, os.W_OK):
+        raise AccessError("the file is read-only")
+    return stat.S_IMODE(mode)
+
+
+def _publish(
+    temporary: str, path: str, overwrite: bool, if_version: str | None, durable: bool
+) -> None:
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        # Saves take turns here, so that none slips between another's check and its rename.
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        except OSError:  # NFS cannot lock a folder
+            if if_version is not None:
+                raise TransportError("this file system cannot replace conditionally") from None
+        if if_version is not None and not _has_version(path, if_version):
+            raise SourceChangedError("the file was replaced after it was read")
+        if overwrite:
+            os.replace(temporary, path)
+        else:
+            os.link(temporary, path)  # unlike a rename, fails if the name is taken
+            os.unlink(temporary)
+        if durable:
+            _sync_folder(folder)
+    finally:
+        with suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
+        os.close(folder)
+
+
+def _has_version(path: str, version: str) -> bool:
+    return os.path.exists(path) and _version(os.stat(path)) == version
+
+
+def _sync_folder(folder: int) -> None:
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have nothing to sync
+            raise

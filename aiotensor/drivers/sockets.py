@@ -1,0 +1,173 @@
+"""Pooled blocking sockets, for receiving bulk bytes in place on several threads.
+
+One event loop tops out below what the network gives, and its protocols copy. So the loop only
+connects; each exchange runs in a thread, and cancelling it shuts the socket down, which ends
+any call that the thread is blocked in.
+"""
+
+import asyncio
+import io
+import select
+import socket
+import ssl
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar, TypeVarTuple
+
+import aiohappyeyeballs
+
+from aiotensor._errors import TransportError
+from aiotensor._workers import Workers
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_CONNECTIONS_PER_ENDPOINT = 64
+_IDLE_CONNECTIONS = 128
+_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+    tls: ssl.SSLContext | None = None
+    session: Hashable = None
+    """Keeps apart connections that were greeted differently, such as by another user."""
+
+
+def network_error(error: BaseException, *, nbytes_done: int = 0) -> TransportError:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return TransportError(f"the server's certificate was rejected: {error.verify_message}")
+    if isinstance(error, TimeoutError):
+        cause = "no progress within the timeout"
+    else:
+        cause = f"the connection failed: {getattr(error, 'strerror', None) or type(error).__name__}"
+    return TransportError(cause, retryable=True, nbytes_done=nbytes_done)
+
+
+class _Inbound(io.RawIOBase):
+    """Reports a failure as the end of the stream: a buffered reader would lose its count."""
+
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._connection.failure is None:
+            try:
+                return self._connection.socket.recv_into(buffer)
+            except OSError as error:
+                self._connection.failure = error.with_traceback(None)
+        return 0
+
+
+class Connection:
+    def __init__(self, connected: socket.socket, workers: Workers) -> None:
+        self.socket = connected
+        self.failure: OSError | None = None
+        self.is_new = True
+        self.reusable = False
+        """Set by the borrower once a reply has been read to its end."""
+        self._workers = workers
+
+    async def run(self, exchange: Callable[[*Args], T], *args: *Args) -> T:
+        """Call `exchange`, which may block on this connection, in a thread."""
+        return await self._workers.run(exchange, *args, interrupt=self._interrupt)
+
+    def reader(self) -> io.BufferedReader:
+        """For one reply. Large reads bypass its buffer; short ones mean `cut_short`."""
+        return io.BufferedReader(_Inbound(self))
+
+    def cut_short(self, nbytes_done: int = 0) -> TransportError:
+        closed = ConnectionError(0, "the server closed it early")
+        return network_error(self.failure or closed, nbytes_done=nbytes_done)
+
+    def _interrupt(self) -> None:
+        # Also stops the reading of what has already arrived, which a shutdown does not.
+        self.failure = ConnectionAbortedError()
+        with suppress(OSError):
+            # The base class, as SSLSocket.shutdown would take its state from under the thread.
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+    def is_quiet(self) -> bool:
+        """An idle connection that has something to read was closed by the server."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return not poll.poll(0)
+
+
+class ConnectionPool:
+    def __init__(self, timeout: float) -> None:
+        self.workers = Workers("socket", _THREADS)
+        self._timeout = timeout
+        self._idle: list[tuple[Endpoint, Connection]] = []
+        self._slots: defaultdict[Endpoint, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CONNECTIONS_PER_ENDPOINT)
+        )
+
+    @asynccontextmanager
+    async def borrow(self, endpoint: Endpoint) -> AsyncIterator[Connection]:
+        async with self._slots[endpoint]:
+            connection = self._take_idle(endpoint) or await self._connect(endpoint)
+            connection.reusable = False
+            try:
+                yield connection
+            finally:
+                connection.is_new = False
+                if connection.reusable and not connection.failure:
+                    self._idle.append((endpoint, connection))
+                    if len(self._idle) > _IDLE_CONNECTIONS:
+                        self._idle.pop(0)[1].socket.close()
+                else:
+                    connection.socket.close()
+
+    def _take_idle(self, endpoint: Endpoint) -> Connection | None:
+        for position in reversed(range(len(self._idle))):
+            if self._idle[position][0] == endpoint:
+                _, connection = self._idle.pop(position)
+                if connection.is_quiet():
+                    return connection
+                connection.socket.close()
+        return None
+
+    async def _connect(self, endpoint: Endpoint) -> Connection:
+        try:
+            async with asyncio.timeout(self._timeout):
+                addresses = await _look_up(endpoint)
+                plain = await aiohappyeyeballs.start_connection(
+                    addresses, happy_eyeballs_delay=0.25
+                )
+        except OSError as error:
+            raise network_error(error) from error
+        connection = Connection(plain, self.workers)
+        try:
+            plain.settimeout(self._timeout)
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if endpoint.tls:
+                connection.socket = secure = endpoint.tls.wrap_socket(
+                    plain, server_hostname=endpoint.host, do_handshake_on_connect=False
+                )
+                await connection.run(secure.do_handshake)
+        except BaseException as error:
+            connection.socket.close()
+            if isinstance(error, OSError):
+                raise network_error(error) from error
+            raise
+        return connection
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].socket.close()
+        self.workers.shutdown()
+
+
+async def _look_up(endpoint: Endpoint) -> list[Any]:
+    place = (endpoint.host, endpoint.port)
+    with suppress(socket.gaierror):  # an address needs no resolver thread
+        return socket.getaddrinfo(*place, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    return await asyncio.get_running_loop().getaddrinfo(*place, type=socket.SOCK_STREAM)

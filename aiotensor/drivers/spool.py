@@ -1,0 +1,36 @@
+"""A local copy of an object that can only be read from start to end."""
+
+import tempfile
+from contextlib import ExitStack
+from typing import IO
+
+from aiotensor._workers import Workers
+from aiotensor.drivers.descriptor import read_exactly, write_all
+
+PIECE_NBYTES = 1 << 20
+
+
+class Spool:
+    """A source over an unlinked temporary file."""
+
+    version = None
+
+    def __init__(self, workers: Workers) -> None:
+        self.size = 0
+        self._workers = workers
+        self._file: IO[bytes] | None = None
+        self._cleanup = ExitStack()
+
+    def append(self, data: bytes | memoryview) -> None:
+        """Blocks, so belongs in a worker thread."""
+        if self._file is None:
+            self._file = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        write_all(self._file.fileno(), memoryview(data), self.size)
+        self.size += len(data)
+
+    async def read_into(self, buffer: memoryview, *, offset: int) -> None:
+        assert self._file, "nothing is read from an empty source"
+        await self._workers.run(read_exactly, self._file.fileno(), buffer, offset)
+
+    async def aclose(self) -> None:
+        await self._workers.finish(self._cleanup.close)

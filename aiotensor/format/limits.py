@@ -1,0 +1,20 @@
+"""What a checkpoint may claim. Reading and writing share these, so what is saved will load."""
+
+from aiotensor._errors import LimitError
+
+INDEX_NBYTES = 256 << 20
+JSON_NBYTES = 100_000_000  # as in the safetensors package
+TENSORS = 2_000_000
+NAME_CHARS = 256 << 20  # of all flat names together: nesting repeats a key in every name below
+NESTING = 100
+KEY_BITS = 1024
+RANK = 64
+TENSOR_NBYTES = (1 << 63) - 1
+CHUNK_NBYTES = 64 << 20
+SHARDS = 10_000
+DATALESS_NBYTES = 16 << 30  # zeros allocated by one load for tensors stored without data
+
+
+def check(what: str, found: int, limit: int) -> None:
+    if found > limit:
+        raise LimitError(f"{what} is {found:,}, over the limit of {limit:,}")

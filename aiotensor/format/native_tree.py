@@ -1,0 +1,71 @@
+"""A tree as the nodes of a native index; docs/format.md has the grammar."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiotensor._errors import FormatError
+from aiotensor.format import limits
+from aiotensor.format.manifest import TensorEntry, Tree
+
+_PLAIN = (type(None), bool, int, float, str, bytes)
+
+
+def encode(node: Tree, numbers: Mapping[TensorEntry, int]) -> Any:
+    if isinstance(node, TensorEntry):
+        return ("tensor", numbers[node])
+    if isinstance(node, dict):
+        keys = [encode(key, numbers) for key in node]
+        values = [encode(value, numbers) for value in node.values()]
+        if isinstance(node, OrderedDict):
+            return ("odict", keys, values, encode(getattr(node, "_metadata", None), {}))
+        return ("dict", keys, values)
+    if isinstance(node, list | tuple):
+        return (type(node).__name__, [encode(item, numbers) for item in node])
+    if type(node) is int and not -(1 << 63) <= node < 1 << 64:
+        return ("int", node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True))
+    return node
+
+
+def decode(node: Any, entries: Sequence[TensorEntry], depth: int = 0) -> Tree:
+    if isinstance(node, _PLAIN):
+        return node
+    match node:
+        case ["tensor", int(number)] if 0 <= number < len(entries):
+            return entries[number]
+        case ["int", bytes(value)]:
+            return int.from_bytes(value, "little", signed=True)
+        case ["list", list(items)]:
+            return _decode_all(items, entries, depth)
+        case ["tuple", list(items)]:
+            return tuple(_decode_all(items, entries, depth))
+        case ["dict", list(keys), list(values)]:
+            return _decode_dict(keys, values, entries, depth)
+        case ["odict", list(keys), list(values), versions]:
+            mapping = OrderedDict(_decode_dict(keys, values, entries, depth))
+            if versions is not None:
+                [versions] = _decode_all([versions], (), depth)
+                if not isinstance(versions, dict):
+                    raise FormatError("the _metadata of a state_dict is not a dict")
+                vars(mapping)["_metadata"] = versions
+            return mapping
+    raise FormatError("the index has a malformed node in its tree")
+
+
+def _decode_all(nodes: list[Any], entries: Sequence[TensorEntry], depth: int) -> list[Tree]:
+    limits.check("the nesting depth", depth + 1, limits.NESTING)
+    return [decode(node, entries, depth + 1) for node in nodes]
+
+
+def _decode_dict(
+    keys: list[Any], values: list[Any], entries: Sequence[TensorEntry], depth: int
+) -> dict[str | int, Tree]:
+    keys = _decode_all(keys, (), depth)
+    for key in keys:
+        if type(key) is int:
+            limits.check("an integer key's size in bits", key.bit_length(), limits.KEY_BITS)
+        elif type(key) is not str:
+            raise FormatError("the index has a key that is neither text nor an integer")
+    if len(keys) != len(values) or len(keys) != len(set(keys)):
+        raise FormatError("the index has a dict whose keys repeat or do not match its values")
+    return dict(zip(keys, _decode_all(values, entries, depth), strict=True))

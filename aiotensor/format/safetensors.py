@@ -1,0 +1,238 @@
+"""safetensors, with our chunk checksums as one entry of its metadata.
+
+Other tools copy metadata onto weights that they have changed. So the checksums carry a hash of
+the layout they were made for, and are ignored under any other.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import xxhash
+
+from aiotensor._errors import FormatError
+from aiotensor.format import checksums, limits, strict_json, tree
+from aiotensor.format.checksums import ALGORITHMS, Algorithm, Checksums, count_chunks
+from aiotensor.format.dtypes import ITEMSIZE
+from aiotensor.format.manifest import (
+    Extent,
+    Manifest,
+    Parser,
+    Span,
+    Stored,
+    TensorEntry,
+    Tree,
+    tensor_nbytes,
+)
+
+_LENGTH = struct.Struct("<Q")
+_METADATA = "__metadata__"
+_SEAL_KEY = "aiotensor.checksums"
+_PACKED_PAIRS = "float4_e2m1fn_x2"  # the header counts its values, torch its bytes
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": _PACKED_PAIRS,
+}
+_LABELS = {dtype: label for label, dtype in _DTYPES.items()}
+_ADVICE = "if another tool changed the weights and kept the metadata, load with verify=False"
+
+
+class _Record(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Seal(msgspec.Struct):
+    checksum: str
+    chunk_nbytes: int
+    layout: str
+    added_format: bool
+    checksums: bytes
+
+
+def looks_like(head: bytes) -> bool:
+    # Text has no zero bytes, whereas the top of any plausible length is all zero.
+    return len(head) > 9 and head[6:8] == b"\0\0" and head[8:9] in b"{ \t\r\n"
+
+
+def parse(stored: Stored) -> Parser:
+    (header_nbytes,) = _LENGTH.unpack_from(stored.head)
+    limits.check("the header size", header_nbytes, limits.JSON_NBYTES)
+    data_offset = _LENGTH.size + header_nbytes
+    if data_offset > stored.size:
+        raise FormatError("the file is cut short: it ends inside its header")
+    header = yield Span(_LENGTH.size, header_nbytes)
+    records = strict_json.load_object(header, "the header", _as_record)
+    metadata = _checked_metadata(records.pop(_METADATA, None))
+    limits.check("the tensor count", len(records), limits.TENSORS)
+    names = _names_in_data_order(records, stored.size - data_offset)
+    sums, chunk_nbytes, unverifiable = _take_seal(metadata, names, records)
+
+    chunk = 0
+    for name in names:
+        dtype, shape = _torch_view(name, records[name])
+        begin, end = records[name].data_offsets
+        nbytes = tensor_nbytes(dtype, shape)
+        if nbytes != end - begin:
+            raise FormatError(
+                f"tensor {name!r} has {end - begin:,} bytes, but its shape needs {nbytes:,}"
+            )
+        extent = Extent(stored.name, data_offset + begin, nbytes, sums, chunk_nbytes, chunk)
+        records[name] = TensorEntry(dtype, shape, nbytes, extent)
+        chunk += count_chunks(nbytes, chunk_nbytes) if chunk_nbytes else 0
+    if sums is not None and chunk != len(sums):
+        raise FormatError("the header does not have one checksum per chunk")
+    return Manifest("safetensors", records, metadata, unverifiable=unverifiable)
+
+
+def _as_record(members: dict[str, Any]) -> Any:
+    if not isinstance(members.get("data_offsets"), list):
+        return members
+    try:
+        return msgspec.convert(members, _Record)
+    except (msgspec.ValidationError, UnicodeError):
+        return members
+
+
+def _checked_metadata(metadata: Any) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise FormatError("the header's metadata is not a map of strings")
+    return metadata
+
+
+def _names_in_data_order(records: dict[str, Any], data_nbytes: int) -> list[str]:
+    for name, record in records.items():
+        if not isinstance(record, _Record):
+            raise FormatError(f"tensor {name!r} needs a dtype, a shape and two data_offsets")
+    names = sorted(records, key=lambda name: records[name].data_offsets)
+    position = 0
+    for name in names:
+        begin, end = records[name].data_offsets
+        if begin != position or not begin <= end <= limits.TENSOR_NBYTES:
+            raise FormatError(f"tensor {name!r} overlaps another or leaves a gap")
+        position = end
+    if position != data_nbytes:
+        cause = "is cut short" if position > data_nbytes else "has bytes after its last tensor"
+        raise FormatError(
+            f"the file {cause}: expected {position:,} bytes of data, found {data_nbytes:,}"
+        )
+    return names
+
+
+def _torch_view(name: str, record: _Record) -> tuple[str, tuple[int, ...]]:
+    dtype, shape = _DTYPES.get(record.dtype), record.shape
+    if dtype is None:
+        raise FormatError(f"tensor {name!r} has the unsupported dtype {record.dtype[:80]!r}")
+    if dtype != _PACKED_PAIRS:
+        return dtype, shape
+    if not shape or shape[-1] % 2:
+        raise FormatError(f"tensor {name!r} has float4 rows that do not fill whole bytes")
+    return dtype, (*shape[:-1], shape[-1] // 2)
+
+
+def _layout_hash(names: list[str], records: Mapping[str, _Record]) -> str:
+    layout = xxhash.xxh3_128()
+    for name in names:
+        record = records[name]
+        if record.data_offsets[0] < record.data_offsets[1]:  # empty ones have no set order
+            line = f"{name}\0{record.dtype}\0{','.join(map(str, record.shape))}\n"
+            layout.update(line.encode(errors="surrogatepass"))
+    return layout.hexdigest()
+
+
+def _take_seal(
+    metadata: dict[str, str], names: list[str], records: Mapping[str, _Record]
+) -> tuple[Checksums | None, int, str | None]:
+    """Remove our entry from `metadata`; give its checksums and chunk size, or why not."""
+    if _SEAL_KEY not in metadata:
+        return None, 0, "it has no checksums"
+    try:
+        seal = msgspec.json.decode(metadata.pop(_SEAL_KEY), type=_Seal)
+        algorithm = ALGORITHMS[seal.checksum]
+    except (msgspec.MsgspecError, KeyError, UnicodeError, RecursionError):
+        raise FormatError(f"the metadata entry {_SEAL_KEY!r} is damaged") from None
+    if seal.layout != _layout_hash(names, records):
+        return None, 0, "its checksums are for another layout, so some tool has rewritten it"
+    checksums.check_chunk_size(seal.chunk_nbytes)
+    if seal.added_format:
+        metadata.pop("format", None)
+    return Checksums(algorithm, seal.checksums, _ADVICE), seal.chunk_nbytes, None
+
+
+class Encoder:
+    head_has_checksums = True
+
+    def __init__(self, structure: Tree, metadata: Mapping[str, str], algorithm: Algorithm) -> None:
+        if _SEAL_KEY in metadata:
+            raise ValueError(f"the metadata key {_SEAL_KEY!r} is reserved")
+        entries = _flat_entries(structure)
+        self.chunk_nbytes = checksums.CHUNK_NBYTES
+        self.placements: list[tuple[int, TensorEntry]] = []
+        # The format allows no padding, but widest first keeps every element aligned.
+        names = sorted(entries, key=lambda name: -ITEMSIZE[entries[name].dtype])
+        records = {}
+        end = chunks = 0
+        for name in names:
+            entry = entries[name]
+            records[name] = _Record(*_header_view(name, entry), (end, end + entry.nbytes))
+            if entry.nbytes:
+                self.placements.append((end, entry))
+            end += entry.nbytes
+            chunks += count_chunks(entry.nbytes, self.chunk_nbytes)
+        self._records = {name: records[name] for name in entries}
+        # Hugging Face loaders refuse metadata that has no "format".
+        self._metadata = {"format": "pt", **dict(sorted(metadata.items()))}
+        layout = _layout_hash(names, records)
+        self._seal = _Seal(algorithm.name, self.chunk_nbytes, layout, "format" not in metadata, b"")
+        self.size = len(self.head(bytes(chunks * algorithm.digest_nbytes))) + end
+
+    def head(self, digests: bytes) -> bytes:
+        self._seal.checksums = digests
+        metadata = {**self._metadata, _SEAL_KEY: msgspec.json.encode(self._seal).decode()}
+        header = msgspec.json.encode({_METADATA: metadata, **self._records})
+        header += b" " * (-len(header) % 8)
+        limits.check("the header size", len(header), limits.JSON_NBYTES)
+        return _LENGTH.pack(len(header)) + header
+
+    def tail(self, digests: bytes) -> tuple[bytes, str | None]:
+        return b"", None
+
+
+def _flat_entries(structure: Tree) -> dict[str, TensorEntry]:
+    entries: dict[str, TensorEntry] = {}
+    for name, leaf in tree.leaves(structure):
+        if not isinstance(leaf, TensorEntry):
+            raise TypeError(
+                f"{name!r} is of type {type(leaf).__name__}, but safetensors holds only tensors"
+            )
+        if name in entries or name == _METADATA:
+            raise ValueError(f"the name {name!r} is taken, and safetensors has only flat names")
+        entries[name] = leaf
+    limits.check("the tensor count", len(entries), limits.TENSORS)
+    return entries
+
+
+def _header_view(name: str, entry: TensorEntry) -> tuple[str, tuple[int, ...]]:
+    if entry.is_meta:
+        raise ValueError(f"{name!r} is a meta tensor, which safetensors cannot hold")
+    if entry.dtype not in _LABELS:
+        raise ValueError(f"{name!r} has dtype {entry.dtype}, which safetensors cannot hold")
+    if entry.dtype != _PACKED_PAIRS:
+        return _LABELS[entry.dtype], entry.shape
+    if not entry.shape:
+        raise ValueError(f"{name!r} is packed float4 of rank 0, which safetensors cannot hold")
+    return _LABELS[entry.dtype], (*entry.shape[:-1], entry.shape[-1] * 2)

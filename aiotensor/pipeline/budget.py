@@ -1,0 +1,104 @@
+"""The byte budget, and the staging buffers that it pays for.
+
+A lease is only ever held by work that ends without the caller's help, so calls that share a
+budget can wait for one another but never deadlock.
+"""
+
+import asyncio
+import mmap
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from aiotensor._workers import Workers
+
+Allocator: TypeAlias = Callable[[int], memoryview]
+
+_SMALLEST_NBYTES = 64 << 10
+_LARGEST_POOLED_NBYTES = 32 << 20
+
+
+def pageable(nbytes: int) -> memoryview:
+    """Mapped rather than from the heap, so that dropping it returns it to the system."""
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a hint, and only Linux takes it
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+class Allowance:
+    """Bytes granted first come, first served. More than the limit is granted only alone."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.taken = 0
+        self._turn = asyncio.Lock()
+        self._returned = asyncio.Event()
+
+    async def take(self, nbytes: int) -> None:
+        async with self._turn:
+            while self.taken and self.taken + nbytes > self.limit:
+                self._returned.clear()
+                await self._returned.wait()
+            self.taken += nbytes
+
+    def take_regardless(self, nbytes: int) -> None:
+        self.taken += nbytes
+
+    def give_back(self, nbytes: int) -> None:
+        self.taken -= nbytes
+        self._returned.set()
+
+
+@dataclass(eq=False)
+class Lease:
+    nbytes: int
+    allocator: Allocator | None = None
+    buffer: memoryview | None = None
+
+
+class Budget:
+    def __init__(self, limit: int, workers: Workers) -> None:
+        self.limit = limit
+        self._allowance = Allowance(limit)
+        self._workers = workers
+        self._idle: list[Lease] = []
+        self._idle_nbytes = 0
+
+    async def lease(self, nbytes: int, allocator: Allocator | None) -> Lease:
+        """Wait for room. With an allocator, the lease has a buffer of at least `nbytes`."""
+        if allocator and nbytes <= _LARGEST_POOLED_NBYTES:
+            # Few sizes make for reuse, and torch rounds pinned memory up like this anyway.
+            rounded = max(_SMALLEST_NBYTES, 1 << (nbytes - 1).bit_length())
+            nbytes = max(nbytes, min(rounded, self.limit))
+        await self._allowance.take(nbytes)
+        lease = self._take_idle(nbytes, allocator) or Lease(nbytes, allocator)
+        while self._idle and self._allowance.taken + self._idle_nbytes > self.limit:
+            self._idle_nbytes -= self._idle.pop(0).nbytes
+        if allocator and lease.buffer is None:
+            try:
+                lease.buffer = await self._workers.run(allocator, nbytes)
+            except BaseException:
+                self.release(lease)
+                raise
+        return lease
+
+    def _take_idle(self, nbytes: int, allocator: Allocator | None) -> Lease | None:
+        for lease in reversed(self._idle):  # the newest is likeliest to be in cache
+            if (lease.nbytes, lease.allocator) == (nbytes, allocator):
+                self._idle.remove(lease)
+                self._idle_nbytes -= nbytes
+                return lease
+        return None
+
+    def release(self, lease: Lease) -> None:
+        if lease.buffer is not None and lease.nbytes <= min(self.limit, _LARGEST_POOLED_NBYTES):
+            self._idle.append(Lease(lease.nbytes, lease.allocator, lease.buffer))
+            self._idle_nbytes += lease.nbytes
+        lease.buffer = None
+        self._allowance.give_back(lease.nbytes)
+
+    def close(self) -> None:
+        self._idle.clear()
+        self._idle_nbytes = 0

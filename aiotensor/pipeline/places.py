@@ -1,0 +1,109 @@
+"""Where tensors live, and how copies to and from there are ordered.
+
+The rules on CUDA, all kept by `CudaPlace`:
+
+- Tensors are allocated on the caller's stream, so they belong to it like any of the caller's.
+- A side stream waits for the caller's stream before it copies. Kernels queued there may still be
+  producing what is saved, or using the memory that was just allocated.
+- A worker returns only once an event behind its copies has fired, also after an error. From then
+  on the staging buffer is free, and the tensor is ready on every stream.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from aiotensor.pipeline import cuda, tensors
+from aiotensor.pipeline.budget import Allocator, pageable
+from aiotensor.pipeline.caller import Caller
+
+
+class Place:
+    """The CPU, or any device whose copies block."""
+
+    non_blocking = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_host = device.type == "cpu"
+        self.allocator: Allocator = pageable
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self.is_host:
+            return tensors.empty_on_host(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def run(self, copies: Callable[[], None]) -> None:
+        """Call `copies`, and return when they have completed."""
+        copies()
+
+
+HOST = Place(torch.device("cpu"))
+
+
+@dataclass(frozen=True)
+class _Pinned:
+    index: int
+
+    def __call__(self, nbytes: int) -> memoryview:
+        with suppress(RuntimeError):  # pageable memory is slower, but as right
+            return tensors.memory_of(cuda.calls.pinned(nbytes, self.index), 0, nbytes)
+        return pageable(nbytes)
+
+
+class CudaPlace(Place):
+    non_blocking = True
+
+    def __init__(self, index: int, caller: Caller) -> None:
+        super().__init__(torch.device("cuda", index))
+        if index >= (count := cuda.calls.device_count()):
+            raise ValueError(f"there is no device cuda:{index}; torch finds {count} GPUs")
+        self.allocator = _Pinned(index)
+        self._callers_stream = caller.streams.get(index) or cuda.calls.default_stream(index)
+        self._side = threading.local()
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return cuda.calls.empty(shape, dtype, self._callers_stream)
+
+    def run(self, copies: Callable[[], None]) -> None:
+        if not hasattr(self._side, "stream"):
+            self._side.stream = cuda.calls.new_stream(self.device.index)
+        stream = self._side.stream
+        cuda.calls.wait_for(stream, self._callers_stream)
+        try:
+            cuda.calls.enqueue(stream, copies)
+        finally:
+            cuda.calls.record(stream).synchronize()
+
+
+def named(device: object, caller: Caller) -> Place:
+    """The place for a `device` option."""
+    if isinstance(device, int) and not isinstance(device, bool):
+        device = f"cuda:{device}"
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f"device must be a string or a torch.device, not {type(device).__name__}")
+    try:
+        parsed = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"unknown device {device!r}") from error
+    if parsed.type == "cuda":
+        return CudaPlace(caller.device if parsed.index is None else parsed.index, caller)
+    return HOST if parsed.type == "cpu" else Place(parsed)
+
+
+class Places:
+    """The places of the caller's own tensors."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._known: dict[object, Place] = {}
+
+    def of(self, tensor: torch.Tensor) -> Place:
+        index = cuda.calls.index_of(tensor)
+        device = tensor.device if index is None else index
+        if device not in self._known:
+            self._known[device] = named(device, self._caller)
+        return self._known[device]

@@ -1,0 +1,25 @@
+"""What the calls of one client share."""
+
+from aiotensor._workers import Workers, available_cores
+from aiotensor.pipeline.budget import Budget
+
+_MAX_WORKERS = 16
+
+
+class Resources:
+    def __init__(self, max_inflight_bytes: int) -> None:
+        # At least two, so that one long job does not hold up every other call.
+        self.workers = Workers("worker", min(max(2, available_cores()), _MAX_WORKERS))
+        self.budget = Budget(max_inflight_bytes, self.workers)
+
+    def batch_nbytes(self, preferred: int, concurrency: int) -> int:
+        """A power of two at which one call's batches leave half the budget to other calls."""
+        share = self.budget.limit // (2 * concurrency)
+        nbytes = min(preferred, max(share, min(1 << 20, self.budget.limit // 2), 4096))
+        return 1 << (nbytes.bit_length() - 1)
+
+    async def aclose(self) -> None:
+        try:
+            await self.workers.finish(self.budget.close)
+        finally:
+            self.workers.shutdown()

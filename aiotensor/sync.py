@@ -1,0 +1,203 @@
+"""Every call of aiotensor, blocking: for scripts, notebooks and threads.
+
+The work runs on a loop in another thread, so these calls also work where a loop is already
+running. Ctrl-C cancels the work, and is raised once it has cleaned up.
+
+    state = aiotensor.sync.load("model.aiot")
+"""
+
+import os
+import sys
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing, contextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from aiotensor import _checkpoint, _client, _load, _save, _verify
+from aiotensor._bridge import LoopThread
+from aiotensor._tracebacks import forget_locals
+from aiotensor.format.manifest import TensorInfo
+
+__all__ = ["Checkpoint", "Client", "load", "open", "save", "verify"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Wrapped = TypeVar("_Wrapped")
+
+
+class Client:
+    """`aiotensor.Client` for blocking calls, from any number of threads.
+
+    In a forked child it starts afresh, with its own connections and budget.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_inflight_bytes: int = _client.DEFAULT_MAX_INFLIGHT_BYTES,
+        storage_options: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
+        self._make = partial(
+            _client.Client, max_inflight_bytes=max_inflight_bytes, storage_options=storage_options
+        )
+        self._make()  # checks the arguments now
+        self._locks: dict[int, threading.Lock] = {}
+        self._by_process: dict[int, tuple[LoopThread, _client.Client]] = {}
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _lock(self) -> threading.Lock:
+        # One for each process, as a fork may have copied a lock while it was held.
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _borrow(self) -> tuple[LoopThread, _client.Client]:
+        with self._lock():
+            if self._closed:
+                raise ValueError("the Client is closed")
+            if os.getpid() not in self._by_process:
+                self._by_process[os.getpid()] = (LoopThread(), self._make())
+            loop, client = self._by_process[os.getpid()]
+            return loop.share(), client
+
+    def close(self) -> None:
+        """Refuse new calls. Connections and threads go now, or with the last running call."""
+        with self._lock():
+            self._closed = True
+            running = self._by_process.pop(os.getpid(), None)
+        if running:
+            with closing(running[0]) as loop:
+                loop.run(running[1].aclose)
+
+
+def _loop_for(options: dict[str, Any]) -> LoopThread:
+    """A loop for one call to close. Puts the async client in the place of a blocking one."""
+    client = options.get("client")
+    if client is None:
+        return LoopThread()
+    if not isinstance(client, Client):
+        raise TypeError("a blocking call takes an aiotensor.sync.Client")
+    loop, options["client"] = client._borrow()
+    return loop
+
+
+def _blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        callers_own = sys.exception()
+        start = None
+        try:
+            with closing(_loop_for(kwargs)) as loop:
+                start = partial(function, *args, **kwargs)
+                return loop.run(start)
+        except BaseException as error:
+            forget_locals(error, up_to=callers_own)
+            del args, kwargs, start
+            raise
+
+    return call
+
+
+class _Handle:
+    """An object that lives on a loop thread, for the length of a `with` block."""
+
+    def __init__(self, loop: LoopThread, inner: Any) -> None:
+        self._loop: LoopThread | None = loop
+        self._inner = inner
+
+    def _run(self, start: Callable[[], Awaitable[_T]]) -> _T:
+        name = type(self).__name__.lower()
+        if self._loop is None:
+            raise ValueError(f"the {name} is closed")
+        if self._loop.is_inherited:
+            raise ValueError(f"the {name} was opened before a fork; open it again here")
+        return self._loop.run(start)
+
+
+_H = TypeVar("_H", bound=_Handle)
+
+
+def _blocking_context(
+    function: Callable[_P, AbstractAsyncContextManager[Any]], handle_type: type[_H]
+) -> Callable[_P, AbstractContextManager[_H]]:
+    @wraps(function)
+    def enter(*args: _P.args, **kwargs: _P.kwargs) -> Iterator[_H]:
+        loop = _loop_for(kwargs)
+        try:
+            context = function(*args, **kwargs)
+            handle = handle_type(loop, loop.run(context.__aenter__))
+            try:
+                yield handle
+            finally:
+                handle._loop = None
+                if not loop.is_inherited:
+                    loop.run(partial(context.__aexit__, *sys.exc_info()))
+        finally:
+            if not loop.is_inherited:
+                loop.close()
+
+    return contextmanager(enter)
+
+
+def _blocking_method(
+    method: Callable[Concatenate[_Wrapped, _P], Awaitable[_T]],
+) -> Callable[Concatenate[_Handle, _P], _T]:
+    def call(self: _Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return self._run(partial(method, self._inner, *args, **kwargs))
+
+    return wraps(method)(call)
+
+
+def _blocking_stream(
+    method: Callable[Concatenate[_Wrapped, _P], AsyncGenerator[_T]],
+) -> Callable[Concatenate[_Handle, _P], Generator[_T]]:
+    def items(self: _Handle, stream: AsyncGenerator[_T]) -> Generator[_T]:
+        try:
+            while True:
+                yield self._run(stream.__anext__)
+        except StopAsyncIteration:
+            return
+        finally:
+            if self._loop and not self._loop.is_inherited:
+                self._loop.run(stream.aclose)
+
+    def call(self: _Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> Generator[_T]:
+        return items(self, method(self._inner, *args, **kwargs))
+
+    return wraps(method)(call)
+
+
+class Checkpoint(_Handle):
+    """`aiotensor.Checkpoint`, blocking."""
+
+    _inner: _checkpoint.Checkpoint
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return self._inner.tensors
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._inner.metadata
+
+    @property
+    def format(self) -> str:
+        return self._inner.format
+
+    @property
+    def digest(self) -> str | None:
+        return self._inner.digest
+
+    get = _blocking_method(_checkpoint.Checkpoint.get)
+    stream = _blocking_stream(_checkpoint.Checkpoint.stream)
+
+
+load = _blocking(_load.load)
+save = _blocking(_save.save)
+verify = _blocking(_verify.verify)
+open = _blocking_context(_checkpoint.open, Checkpoint)

@@ -1,0 +1,1 @@
+"""aiotensor against its peers: `python -m benchmarks --help`."""

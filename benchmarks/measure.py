@@ -1,0 +1,78 @@
+"""One contender, once. Runs in a fresh process and prints its figures as JSON."""
+
+import asyncio
+import gc
+import inspect
+import json
+import mmap
+import os
+import re
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.loaders import Job
+from benchmarks.scenario import Params
+from benchmarks.scenarios import BY_NAME
+from harness import lag, models
+
+
+def _status_nbytes(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) << 10
+
+
+def _cpu_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
+
+
+def _touch_free_memory(nbytes: int) -> None:
+    """A virtual machine may hand free pages back to its host, and getting them again costs
+    more than any load. That cost would fall on contenders at random."""
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, nbytes, mmap.PAGESIZE):
+            memory[offset] = 1
+
+
+async def _timed(job: Job, on_gpu: bool) -> tuple[Any, float, list[float]]:
+    start = time.perf_counter()
+    result, lateness = job(), []
+    if inspect.isawaitable(result):
+        async with lag.ticking() as lateness:
+            result = await result
+    if on_gpu:
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start, lateness
+
+
+async def measure(job: Job, params: Params) -> dict[str, Any]:
+    on_gpu = params.get("device") == "cuda"
+    if on_gpu:
+        torch.ones(1, device="cuda").item()  # the context is not any contender's cost
+    gc.collect()
+    _touch_free_memory(min(params["nbytes"], 1 << 30) * 2 + (256 << 20))
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    resident, cpu = _status_nbytes("VmRSS"), _cpu_seconds()
+    result, seconds, lateness = await _timed(job, on_gpu)
+    figures = {
+        "seconds": result if isinstance(result, float) else seconds,
+        "cpu_seconds": _cpu_seconds() - cpu,
+        "peak_nbytes": _status_nbytes("VmHWM") - resident,
+        "lateness": lateness,
+    }
+    if isinstance(result, dict) and models.fingerprint(result) != params["fingerprint"]:
+        raise SystemExit("the tensors that were loaded are not the ones that were saved")
+    return figures
+
+
+if __name__ == "__main__":
+    scenario, number, params = json.loads(sys.argv[1])
+    job = BY_NAME[scenario].contenders[number].prepare(params)
+    print(json.dumps(asyncio.run(measure(job, params))), flush=True)
+    os._exit(0)  # some peers leave threads behind

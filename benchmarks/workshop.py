@@ -1,0 +1,75 @@
+"""The files and servers of one benchmark run, each made when first asked for."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import aiotensor
+from benchmarks.scenario import Params
+from harness import models, servers
+
+MODELS: dict[str, Callable[[], dict[str, torch.Tensor]]] = {
+    "1GB": models.llama_like,
+    "4GB": lambda: models.llama_like(40),
+    "small": models.many_small,
+}
+
+
+def write_safetensors(state: dict[str, torch.Tensor], path: Path) -> None:
+    import safetensors.torch
+
+    safetensors.torch.save_file(state, path)
+
+
+def write_tensorizer(state: dict[str, torch.Tensor], path: Any, **options: Any) -> None:
+    from tensorizer import TensorSerializer
+
+    serializer = TensorSerializer(path, **options)
+    serializer.write_state_dict(state)
+    serializer.close()
+
+
+WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
+    "aiot": aiotensor.sync.save,
+    "ours.safetensors": aiotensor.sync.save,
+    "safetensors": write_safetensors,
+    "tensors": write_tensorizer,
+    "pt": torch.save,
+}
+
+
+class Workshop:
+    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+        self.folder = folder
+        self.cleanup = cleanup
+        self._facts: dict[str, Params] = {}
+
+    def files(self, model: str, *suffixes: str) -> Params:
+        """Write `<stem>.<suffix>` for each suffix."""
+        stem = self.folder / model
+        missing = [suffix for suffix in suffixes if not Path(f"{stem}.{suffix}").exists()]
+        if missing or model not in self._facts:
+            state = MODELS[model]()
+            for suffix in missing:
+                WRITERS[suffix](state, Path(f"{stem}.{suffix}"))
+            os.sync()  # or write-back would compete with the first contenders
+            self._facts[model] = {
+                "model": model,
+                "stem": str(stem),
+                "nbytes": sum(tensor.nbytes for tensor in state.values()),
+                "fingerprint": models.fingerprint(state),
+            }
+        return self._facts[model] | {"warm": [f"{stem}.{suffix}" for suffix in suffixes]}
+
+    def scratch(self, name: str) -> Path:
+        (self.folder / name).mkdir()
+        return self.folder / name
+
+    @cached_property
+    def nginx(self) -> servers.Nginx:
+        return self.cleanup.enter_context(servers.nginx(self.folder, self.scratch("nginx")))
