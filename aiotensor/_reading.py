@@ -108,7 +108,11 @@ class Reading:
             targets = tree.replace_leaves(
                 choose(), TensorEntry, lambda name, e: request.want(name, e, in_tree=as_tree)
             )
-            return request, targets, request.plan(self._batch_nbytes)
+            batches = request.plan(self._batch_nbytes)
+            for batch in batches:  # now, which saves a hop each
+                if batch.in_place:
+                    request.materializer.allocate(batch.pieces[0])
+            return request, targets, batches
 
         request, targets, batches = await self.in_worker(prepare)
         async with self._holding(request):

@@ -111,6 +111,9 @@ class Workers(Executor):
                     raise
 
     def _serve(self) -> None:
+        # Linux then lets a worker that wakes wait for a core, rather than take the loop's.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         with self._wake:
             self._starting = False
         while self._serve_one():

@@ -16,6 +16,8 @@ from benchmarks.scenarios import BY_NAME, SCENARIOS
 from benchmarks.workshop import Workshop
 from harness import lag, servers
 
+COLD_RUNS = 3
+
 Runs = list[dict[str, Any]]
 
 
@@ -33,16 +35,17 @@ def run_once(scenario: Scenario, number: int, params: Params, folder: Path) -> d
 
 def run(scenario: Scenario, shop: Workshop, rounds: int, only: str) -> dict[int, Runs]:
     params = scenario.set_up(shop)
-    for path in params["warm"]:
-        with open(path, "rb", buffering=0) as file:
-            while file.read(8 << 20):
-                pass
     runs: dict[int, Runs] = {
         number: [] for number, entrant in enumerate(scenario.contenders) if only in entrant.name
     }
     for round_number in range(rounds):
         for number in list(runs)[:: -1 if round_number % 2 else 1]:
-            runs[number].append(run_once(scenario, number, params, shop.folder))
+            runs[number].append(run_once(scenario, number, params | {"cold": False}, shop.folder))
+    # The ticker costs time that peers do not pay, so lag has runs of its own.
+    for number in runs:
+        for _ in range(COLD_RUNS if scenario.contenders[number].role == "ours" else 0):
+            cold = run_once(scenario, number, params | {"cold": True}, shop.folder)
+            runs[number][0]["lateness"] += cold["lateness"]
     return runs
 
 

@@ -19,16 +19,20 @@ from benchmarks.scenario import Contender, Params
 Job = Callable[[], Any]
 
 
-def import_ours(*drivers: str) -> Any:
-    """Imports are outside the timing for every contender, so also those that we put off."""
-    for module in ("pipeline.request", "pipeline.state", *(f"drivers.{name}" for name in drivers)):
+def import_ours(params: Params) -> Any:
+    """Imports are outside the timing for every contender, so also those that we put off.
+
+    A cold run, which is for loop lag and not for speed, leaves those to the call.
+    """
+    drivers = [f"drivers.{name}" for name in params.get("drivers", ["file"])]
+    for module in [] if params["cold"] else ["pipeline.request", "pipeline.state", *drivers]:
         importlib.import_module(f"aiotensor.{module}")
     return importlib.import_module("aiotensor")
 
 
 def ours(name: str, suffix: str, **options: Any) -> Contender:
     def prepare(params: Params) -> Job:
-        aiotensor = import_ours(*params.get("drivers", ["file"]))
+        aiotensor = import_ours(params)
         return partial(
             aiotensor.load,
             f"{params['stem']}.{suffix}",

@@ -10,6 +10,7 @@ import re
 import resource
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +32,26 @@ def _cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
 
 
+def _read_into_cache(paths: list[str]) -> None:
+    for path in paths:
+        with open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
+            while os.sendfile(nowhere.fileno(), file.fileno(), None, 1 << 30):
+                pass
+
+
 def _touch_free_memory(nbytes: int) -> None:
     """A virtual machine may hand free pages back to its host, and getting them again costs
     more than any load. That cost would fall on contenders at random."""
     with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
-        for offset in range(0, nbytes, mmap.PAGESIZE):
-            memory[offset] = 1
+        memory[:: mmap.PAGESIZE] = b"1" * -(-nbytes // mmap.PAGESIZE)
 
 
-async def _timed(job: Job, on_gpu: bool) -> tuple[Any, float, list[float]]:
+async def _timed(job: Job, on_gpu: bool, with_ticker: bool) -> tuple[Any, float, list[float]]:
     start = time.perf_counter()
     result, lateness = job(), []
     if inspect.isawaitable(result):
-        async with lag.ticking() as lateness:
+        async with lag.ticking() if with_ticker else nullcontext([]) as lateness:
             result = await result
     if on_gpu:
         torch.cuda.synchronize()
@@ -55,11 +62,13 @@ async def measure(job: Job, params: Params) -> dict[str, Any]:
     on_gpu = params.get("device") == "cuda"
     if on_gpu:
         torch.ones(1, device="cuda").item()  # the context is not any contender's cost
-    gc.collect()
-    _touch_free_memory(min(params["nbytes"], 1 << 30) * 2 + (256 << 20))
+    if not params["cold"]:
+        gc.collect()
+    _read_into_cache(params["warm"])
+    _touch_free_memory(min(params["nbytes"], 1 << 30) * 2)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     resident, cpu = _status_nbytes("VmRSS"), _cpu_seconds()
-    result, seconds, lateness = await _timed(job, on_gpu)
+    result, seconds, lateness = await _timed(job, on_gpu, params["cold"])
     figures = {
         "seconds": result if isinstance(result, float) else seconds,
         "cpu_seconds": _cpu_seconds() - cpu,

@@ -24,7 +24,7 @@ async def _seconds_to_cancel(load: Any, due: asyncio.Event) -> float:
 
 def cancelled_half_way(name: str, stem: str) -> Contender:
     def prepare(params: Params) -> Job:
-        aiotensor = import_ours("file", "http.driver")
+        aiotensor = import_ours(params)
 
         async def cancel() -> float:
             half = asyncio.Event()
@@ -62,7 +62,7 @@ def _stalling_server(path: Path) -> str:
 
 
 def _cancel_stalled(params: Params) -> Job:
-    aiotensor = import_ours("http.driver")
+    aiotensor = import_ours(params)
     url = _stalling_server(Path(f"{params['stem']}.aiot"))
 
     async def cancel() -> float:

@@ -20,7 +20,7 @@ def state_for(params: Params) -> dict[str, torch.Tensor]:
 
 def ours(name: str, suffix: str, **options: Any) -> Contender:
     def prepare(params: Params) -> Job:
-        aiotensor = import_ours(*params.get("drivers", ["file"]))
+        aiotensor = import_ours(params)
         url = f"{params['output']}.{suffix}"
         storage = params.get("storage_options")
         return partial(aiotensor.save, state_for(params), url, storage_options=storage, **options)

@@ -39,7 +39,7 @@ SCENARIOS = [
         [
             *_OURS,
             *_SAFETENSORS,
-            *map(loaders.tensorizer, (1, 2, 4)),
+            *map(loaders.tensorizer, (2, 4)),
             loaders.TORCH_LOAD,
             loaders.FILE_PROBE,
         ],
@@ -48,7 +48,7 @@ SCENARIOS = [
         "http",
         "Load 1 GB from nginx",
         lambda shop: _served(shop, shop.nginx.url),
-        [_OURS[0], *map(loaders.tensorizer, (1, 2, 4, 8)), loaders.http_probe(4)],
+        [_OURS[0], *map(loaders.tensorizer, (2, 4, 8)), loaders.http_probe(4)],
     ),
     Scenario(
         "small",

@@ -1,5 +1,7 @@
 """What a driver is. docs/drivers.md describes the optional methods."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -21,6 +23,19 @@ class Source(Protocol):
 
         Called concurrently, never with an empty buffer, and never past `size`. Once this
         returns or raises, cancellation included, the buffer must not be touched again.
+        """
+
+
+class ThreadedSource(ABC):
+    """A built-in source that receives in a thread, and can go on working there."""
+
+    @abstractmethod
+    async def read_into(
+        self, buffer: memoryview, *, offset: int, then: Callable[[], None] | None = None
+    ) -> None:
+        """May call `then` in the thread that filled the buffer, while the bytes are in cache.
+
+        That saves the caller a hop. `then` never raises.
         """
 
 

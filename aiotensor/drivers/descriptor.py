@@ -1,8 +1,12 @@
 """Positional reads and writes of a file descriptor. One system call may move only a part."""
 
+import ctypes
 import os
 
 from aiotensor._errors import SourceChangedError
+
+_SYNC_FILE_RANGE_WRITE = 2
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only
 
 
 def read_exactly(fd: int, buffer: memoryview, offset: int) -> None:
@@ -18,3 +22,9 @@ def write_all(fd: int, data: memoryview, offset: int) -> None:
     done = 0
     while done < len(data):
         done += os.pwrite(fd, data[done:], offset + done)
+
+
+def start_write_back(fd: int, offset: int, nbytes: int) -> None:
+    """Only a hint: any failure shows at the fsync."""
+    if _sync_file_range:
+        _sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(nbytes), _SYNC_FILE_RANGE_WRITE)

@@ -5,12 +5,13 @@ that is written in place is noticed. A save goes to a temporary file beside the 
 one rename or link publishes it.
 """
 
+import asyncio
 import errno
 import fcntl
 import os
 import secrets
 import stat
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from urllib.parse import unquote, urlsplit
@@ -25,13 +26,13 @@ from aiotensor._errors import (
     TransportError,
     translating_os_errors,
 )
-from aiotensor._tasks import uninterrupted
+from aiotensor._tasks import stop, uninterrupted
 from aiotensor._urls import scheme_of
 from aiotensor._workers import Workers, available_cores
-from aiotensor.drivers.contract import IsFolderError
-from aiotensor.drivers.descriptor import read_exactly, write_all
+from aiotensor.drivers.contract import IsFolderError, ThreadedSource
+from aiotensor.drivers.descriptor import read_exactly, start_write_back, write_all
 
-_WRITE_BACK_NBYTES = 8 << 20
+_WRITE_BACK_NBYTES = 16 << 20
 
 
 def _path_of(url: str) -> str:
@@ -47,7 +48,7 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-class FileSource:
+class FileSource(ThreadedSource):
     def __init__(self, path: str, fd: int, status: os.stat_result, workers: Workers) -> None:
         self.path = path
         self.size = status.st_size
@@ -55,19 +56,23 @@ class FileSource:
         self._fd = fd
         self._workers = workers
 
-    async def read_into(self, buffer: memoryview, *, offset: int) -> None:
-        await self._workers.run(self._read, buffer, offset)
+    async def read_into(
+        self, buffer: memoryview, *, offset: int, then: Callable[[], None] | None = None
+    ) -> None:
+        await self._workers.run(self._read, buffer, offset, then)
 
-    def _read(self, buffer: memoryview, offset: int) -> None:
+    def _read(self, buffer: memoryview, offset: int, then: Callable[[], None] | None) -> None:
         with translating_os_errors():
             read_exactly(self._fd, buffer, offset)
             # A write stamps the file before it copies, so checking afterwards misses none.
             if _version(os.fstat(self._fd)) != self.version:
                 raise SourceChangedError("the file was written to while it was being read")
+        if then:
+            then()
 
 
 class FileDriver:
-    request_nbytes = 4 << 20
+    request_nbytes = 16 << 20
 
     def __init__(self, *, timeout: float | None = None) -> None:
         """`timeout` is accepted as everywhere, but a system call cannot be given one."""
@@ -136,12 +141,26 @@ class FileDriver:
                 fd = await self._open(cleanup, temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
                 if mode is not None:
                     await run(os.fchmod, fd, mode)
-                output = _Output(fd, durable)
-                async for chunk in chunks:
-                    await run(output.append, memoryview(chunk).cast("B"))
-                if durable:
-                    await run(os.fsync, fd)
+                await self._fill(fd, chunks, durable)
                 await run(partial(_publish, temporary, path, overwrite, if_version, durable))
+
+    async def _fill(self, fd: int, chunks: AsyncIterable[memoryview], durable: bool) -> None:
+        end = flushed = 0
+        flushing: list[asyncio.Task[None]] = []
+        try:
+            async for chunk in chunks:
+                data = memoryview(chunk).cast("B")
+                await self._workers.run(write_all, fd, data, end)
+                end += len(data)
+                # The disk works while we do, and leaves little for the fsync.
+                due = end - end % _WRITE_BACK_NBYTES
+                if durable and due > flushed and all(task.done() for task in flushing):
+                    flush = self._workers.run(start_write_back, fd, flushed, due - flushed)
+                    flushing, flushed = [asyncio.create_task(flush)], due
+        finally:
+            await stop(flushing)
+        if durable:
+            await self._workers.run(os.fsync, fd)
 
     async def _discard(self, path: str) -> None:
         with suppress(OSError):
@@ -153,22 +172,6 @@ class FileDriver:
 
     async def aclose(self) -> None:
         self._workers.shutdown()
-
-
-class _Output:
-    def __init__(self, fd: int, durable: bool) -> None:
-        self._fd = fd
-        self._eager = durable and hasattr(os, "posix_fadvise")
-        self._end = self._flushing = 0
-
-    def append(self, data: memoryview) -> None:
-        write_all(self._fd, data, self._end)
-        self._end += len(data)
-        if self._eager and self._end - self._flushing >= _WRITE_BACK_NBYTES:
-            # Starts write-back now, so the disk works while we do. Dirty pages stay cached.
-            nbytes = self._end - self._flushing
-            os.posix_fadvise(self._fd, self._flushing, nbytes, os.POSIX_FADV_DONTNEED)
-            self._flushing = self._end
 
 
 def _mode_to_keep(path: str, overwrite: bool) -> int | None:

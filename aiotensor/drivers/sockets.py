@@ -3,10 +3,15 @@
 One event loop tops out below what the network gives, and its protocols copy. So the loop only
 connects; each exchange runs in a thread, and cancelling it shuts the socket down, which ends
 any call that the thread is blocked in.
+
+A slow link needs dozens of connections, but on a fast one their threads would all want a core at
+once, and one that is set aside while it holds the GIL stalls the loop. So threads take turns, one
+per core, and give theirs up while they wait for the network.
 """
 
 import asyncio
 import io
+import queue
 import select
 import socket
 import ssl
@@ -19,7 +24,7 @@ from typing import Any, TypeVar, TypeVarTuple
 import aiohappyeyeballs
 
 from aiotensor._errors import TransportError
-from aiotensor._workers import Workers
+from aiotensor._workers import Workers, available_cores
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -27,6 +32,9 @@ Args = TypeVarTuple("Args")
 _CONNECTIONS_PER_ENDPOINT = 64
 _IDLE_CONNECTIONS = 128
 _THREADS = 512
+_SMALL_READ_NBYTES = 32 << 10
+_WAKE_AT_NBYTES = 1 << 20
+_WAKE_AFTER_MILLISECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -58,30 +66,78 @@ class _Inbound(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self._connection.failure is None:
-            try:
-                return self._connection.socket.recv_into(buffer)
-            except OSError as error:
-                self._connection.failure = error.with_traceback(None)
-        return 0
+        try:
+            return self._connection.receive_some(buffer)
+        except OSError as error:
+            self._connection.failure = error.with_traceback(None)
+            return 0
 
 
 class Connection:
-    def __init__(self, connected: socket.socket, workers: Workers) -> None:
+    """All but `run` and `is_quiet` block, and are for the functions given to `run`."""
+
+    def __init__(self, connected: socket.socket, pool: "ConnectionPool") -> None:
         self.socket = connected
         self.failure: OSError | None = None
         self.is_new = True
         self.reusable = False
         """Set by the borrower once a reply has been read to its end."""
-        self._workers = workers
+        self._pool = pool
 
     async def run(self, exchange: Callable[[*Args], T], *args: *Args) -> T:
         """Call `exchange`, which may block on this connection, in a thread."""
-        return await self._workers.run(exchange, *args, interrupt=self._interrupt)
+
+        def in_turn() -> T:
+            self._pool.turns.get()
+            try:
+                return exchange(*args)
+            finally:
+                self._pool.turns.put(None)
+
+        return await self._pool.workers.run(in_turn, interrupt=self._interrupt)
+
+    def shake_hands(self) -> None:
+        assert isinstance(self.socket, ssl.SSLSocket)
+        self._when_ready(select.POLLIN, self.socket.do_handshake)
+
+    def send(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._when_ready(select.POLLOUT, self.socket.send, rest) :]
+
+    def receive_some(self, buffer: memoryview) -> int:
+        return self._when_ready(select.POLLIN, self.socket.recv_into, buffer, due=len(buffer))
+
+    def _when_ready(self, event: int, call: Callable[[*Args], T], *args: *Args, due: int = 0) -> T:
+        while self.failure is None:
+            try:
+                return call(*args)
+            except BlockingIOError:
+                self._wait(event, due)
+            except ssl.SSLWantReadError:
+                self._wait(select.POLLIN, due)
+            except ssl.SSLWantWriteError:
+                self._wait(select.POLLOUT, 0)
+        raise self.failure
+
+    def _wait(self, event: int, due_nbytes: int) -> None:
+        poll = select.poll()
+        poll.register(self.socket, event)
+        self._pool.turns.put(None)
+        try:
+            # Waking for every few packets costs more than receiving them.
+            if (enough := min(due_nbytes - _SMALL_READ_NBYTES, _WAKE_AT_NBYTES)) > 0:
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, enough)
+                poll.poll(_WAKE_AFTER_MILLISECONDS)
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+            if not poll.poll(self._pool.timeout * 1000):
+                raise TimeoutError
+        finally:
+            self._pool.turns.get()
 
     def reader(self) -> io.BufferedReader:
         """For one reply. Large reads bypass its buffer; short ones mean `cut_short`."""
-        return io.BufferedReader(_Inbound(self))
+        return io.BufferedReader(_Inbound(self), buffer_size=4096)
 
     def cut_short(self, nbytes_done: int = 0) -> TransportError:
         closed = ConnectionError(0, "the server closed it early")
@@ -104,7 +160,10 @@ class Connection:
 class ConnectionPool:
     def __init__(self, timeout: float) -> None:
         self.workers = Workers("socket", _THREADS)
-        self._timeout = timeout
+        self.timeout = timeout
+        self.turns: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(available_cores()):
+            self.turns.put(None)
         self._idle: list[tuple[Endpoint, Connection]] = []
         self._slots: defaultdict[Endpoint, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_CONNECTIONS_PER_ENDPOINT)
@@ -137,22 +196,21 @@ class ConnectionPool:
 
     async def _connect(self, endpoint: Endpoint) -> Connection:
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self.timeout):
                 addresses = await _look_up(endpoint)
                 plain = await aiohappyeyeballs.start_connection(
                     addresses, happy_eyeballs_delay=0.25
                 )
         except OSError as error:
             raise network_error(error) from error
-        connection = Connection(plain, self.workers)
+        connection = Connection(plain, self)
         try:
-            plain.settimeout(self._timeout)
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if endpoint.tls:
-                connection.socket = secure = endpoint.tls.wrap_socket(
+                connection.socket = endpoint.tls.wrap_socket(
                     plain, server_hostname=endpoint.host, do_handshake_on_connect=False
                 )
-                await connection.run(secure.do_handshake)
+                await connection.run(connection.shake_hands)
         except BaseException as error:
             connection.socket.close()
             if isinstance(error, OSError):

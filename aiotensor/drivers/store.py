@@ -1,13 +1,13 @@
 """What is written once above all drivers: retries, resuming, defaults and error messages."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from aiotensor import _urls
 from aiotensor._errors import TransportError, blaming, translating_os_errors
 from aiotensor._tasks import uninterrupted
-from aiotensor.drivers.contract import Driver, Source
+from aiotensor.drivers.contract import Driver, Source, ThreadedSource
 from aiotensor.drivers.retry import retrying
 
 
@@ -19,13 +19,20 @@ class Reader:
     source: Source
     retries: int
 
-    async def read_into(self, buffer: memoryview, offset: int) -> None:
+    async def read_into(
+        self, buffer: memoryview, offset: int, then: Callable[[], None] | None = None
+    ) -> None:
+        """`then` is as in `ThreadedSource`, so may well not be called."""
         done = 0
 
         async def read_rest() -> None:
             nonlocal done
             try:
-                if done < len(buffer):
+                if done >= len(buffer):
+                    return
+                if then and isinstance(self.source, ThreadedSource):
+                    await self.source.read_into(buffer[done:], offset=offset + done, then=then)
+                else:
                     await self.source.read_into(buffer[done:], offset=offset + done)
             except TransportError as error:
                 done += error.nbytes_done

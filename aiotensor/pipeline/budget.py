@@ -66,12 +66,16 @@ class Budget:
         self._idle: list[Lease] = []
         self._idle_nbytes = 0
 
+    def cost(self, nbytes: int, allocator: Allocator | None) -> int:
+        if not allocator or nbytes > _LARGEST_POOLED_NBYTES:
+            return nbytes
+        # Few sizes make for reuse, and torch rounds pinned memory up like this anyway.
+        rounded = max(_SMALLEST_NBYTES, 1 << (nbytes - 1).bit_length())
+        return max(nbytes, min(rounded, self.limit))
+
     async def lease(self, nbytes: int, allocator: Allocator | None) -> Lease:
         """Wait for room. With an allocator, the lease has a buffer of at least `nbytes`."""
-        if allocator and nbytes <= _LARGEST_POOLED_NBYTES:
-            # Few sizes make for reuse, and torch rounds pinned memory up like this anyway.
-            rounded = max(_SMALLEST_NBYTES, 1 << (nbytes - 1).bit_length())
-            nbytes = max(nbytes, min(rounded, self.limit))
+        nbytes = self.cost(nbytes, allocator)
         await self._allowance.take(nbytes)
         lease = self._take_idle(nbytes, allocator) or Lease(nbytes, allocator)
         while self._idle and self._allowance.taken + self._idle_nbytes > self.limit:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from aiotensor.format.manifest import TensorEntry
 
 _MERGED_GAP_NBYTES = 32 << 10  # cheaper to fetch and drop than another request
+_IN_PLACE_NBYTES = 2 << 20  # below this, a copy is cheaper than a read of its own
 _PIECES_PER_BATCH = 1024  # keeps a worker's job, and so a cancellation, to milliseconds
 
 
@@ -60,8 +61,8 @@ def plan(targets: Iterable[Target], batch_nbytes: int) -> list[Batch]:
     batches: list[Batch] = []
     for target in sorted(targets, key=_file_order):
         for piece in _pieces(target, batch_nbytes):
-            # Below half a batch, a copy is cheaper than a read of its own.
-            in_place = target.in_place and not piece.padding and 2 * piece.nbytes >= batch_nbytes
+            is_large = piece.nbytes >= min(_IN_PLACE_NBYTES, batch_nbytes // 2)
+            in_place = target.in_place and is_large and not piece.padding
             if in_place or not batches or not _joins(batches[-1], piece, batch_nbytes):
                 source = target.entry.extent.source
                 batches.append(Batch(source, piece.offset, 0, [], in_place, 0, 0))

@@ -11,10 +11,12 @@ class Resources:
         # At least two, so that one long job does not hold up every other call.
         self.workers = Workers("worker", min(max(2, available_cores()), _MAX_WORKERS))
         self.budget = Budget(max_inflight_bytes, self.workers)
+        self.call_nbytes = max_inflight_bytes - max_inflight_bytes // 8
+        """The most that one call takes, so that a stalled store does not stop all others."""
 
     def batch_nbytes(self, preferred: int, concurrency: int) -> int:
-        """A power of two at which one call's batches leave half the budget to other calls."""
-        share = self.budget.limit // (2 * concurrency)
+        """A power of two at which the budget holds `concurrency` batches, if it is not tiny."""
+        share = self.budget.limit // concurrency
         nbytes = min(preferred, max(share, min(1 << 20, self.budget.limit // 2), 4096))
         return 1 << (nbytes.bit_length() - 1)
 

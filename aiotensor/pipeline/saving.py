@@ -23,7 +23,7 @@ from aiotensor.pipeline.resources import Resources
 if TYPE_CHECKING:
     from aiotensor.pipeline.state import State
 
-_BLOCK_NBYTES = 4 << 20
+_BLOCK_NBYTES = 8 << 20
 _PARTS_PER_BLOCK = 1024
 
 
@@ -80,7 +80,7 @@ class Saving:
         self._workers = resources.workers
         self._budget = resources.budget
         self._depth = resources.workers.limit + 1
-        block_nbytes = resources.batch_nbytes(_BLOCK_NBYTES, self._depth)
+        block_nbytes = resources.batch_nbytes(_BLOCK_NBYTES, 2 * self._depth)
         self._blocks = _cut_into_blocks(encoder.placements, encoder.chunk_nbytes, block_nbytes)
         self.size = encoder.size
         self.data_nbytes = sum(block.data_nbytes for block in self._blocks)

@@ -2,17 +2,18 @@
 
 A batch has one owner at a time, and holds its lease from admission until its bytes are in their
 tensors. The loop only passes batches along: the stages after the fetch share one hop to a
-worker, while the bytes are in cache.
+worker, or stay on the thread that fetched.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from aiotensor._errors import blaming
 from aiotensor._tasks import run_all
-from aiotensor.pipeline.budget import Allocator, Lease, pageable
+from aiotensor.pipeline.budget import Allocator, Allowance, Lease, pageable
 from aiotensor.pipeline.opening import Opened
 from aiotensor.pipeline.plan import Batch, Piece
 from aiotensor.pipeline.resources import Resources
@@ -41,6 +42,7 @@ class _Parcel:
     batch: Batch
     lease: Lease
     data: memoryview
+    is_finished: bool = False
 
 
 _Queue: TypeAlias = "asyncio.Queue[_Parcel | None]"
@@ -65,6 +67,7 @@ class Transfer:
         self._materializer = materializer
         self._workers = resources.workers
         self._budget = resources.budget
+        self._share = Allowance(resources.call_nbytes)
         self._verifying = verifying
         self._on_done = on_done
         self._gate = gate
@@ -96,9 +99,11 @@ class Transfer:
 
     async def _admit(self, batch: Batch) -> _Parcel:
         materializer = self._materializer
-        allocator = materializer.allocator if materializer else pageable
-        is_staged = batch.nbytes and not batch.in_place
-        lease = await self._budget.lease(batch.nbytes, allocator if is_staged else None)
+        allocator = None
+        if batch.nbytes and not batch.in_place:
+            allocator = materializer.allocator if materializer else pageable
+        await self._share.take(self._budget.cost(batch.nbytes, allocator))
+        lease = await self._budget.lease(batch.nbytes, allocator)
         self._leases.add(lease)
         if materializer and batch.in_place:
             [piece] = batch.pieces
@@ -109,18 +114,26 @@ class Transfer:
 
     async def _fetch(self, parcel: _Parcel) -> None:
         batch = parcel.batch
+
+        def finish_early() -> None:
+            with suppress(Exception):  # the next stage meets the same error, and raises it
+                self._verify_and_materialize(batch, parcel.data)
+                parcel.is_finished = True
+
         if batch.nbytes:
-            await self._opened.readers[batch.source].read_into(parcel.data, batch.offset)
+            # Staged batches need the GIL too much to be finished by every reading thread.
+            then = finish_early if batch.in_place else None
+            await self._opened.readers[batch.source].read_into(parcel.data, batch.offset, then)
 
     async def _finish(self, parcel: _Parcel) -> None:
         batch = parcel.batch
-        checked = self._verifying and batch.pieces[0].target.entry.extent.checksums is not None
-        if checked or not batch.in_place:
+        if not parcel.is_finished and (self._verifying or not batch.in_place):
             with blaming(self._opened.readers[batch.source].url):
                 await self._workers.run(self._verify_and_materialize, batch, parcel.data)
         parcel.data = memoryview(b"")  # or an idle stage would keep the tensor alive
         self._leases.remove(parcel.lease)
         self._budget.release(parcel.lease)
+        self._share.give_back(parcel.lease.nbytes)
         self._on_done(batch)
 
     def _verify_and_materialize(self, batch: Batch, data: memoryview) -> None:

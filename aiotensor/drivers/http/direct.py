@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from urllib.parse import SplitResult
 
 from aiotensor._errors import TransportError
+from aiotensor.drivers.http.reply import Landing, check_landed
 from aiotensor.drivers.sockets import Connection, ConnectionPool, Endpoint, network_error
 
 
@@ -15,7 +16,7 @@ class _Borrowed:
     """The little of a socket that `http.client` uses, without the right to close it."""
 
     def __init__(self, connection: Connection) -> None:
-        self.sendall = connection.socket.sendall
+        self.sendall = connection.send
         self._connection = connection
 
     def makefile(self, mode: str) -> io.BufferedReader:
@@ -48,11 +49,9 @@ class _DirectReply:
         self._remaining = int(length) if framed else None
 
     async def read_into(self, buffer: memoryview) -> int:
-        if self._response.isclosed():
-            return 0
-        return await self._connection.run(self._read_into, buffer)
+        return await self._connection.run(self.receive, buffer)
 
-    def _read_into(self, buffer: memoryview) -> int:
+    def receive(self, buffer: memoryview) -> int:
         try:
             nbytes = self._response.readinto(buffer)
         except http.client.IncompleteRead as error:
@@ -69,10 +68,27 @@ class _DirectReply:
         return nbytes
 
 
+def _exchange(
+    connection: Connection, url: SplitResult, headers: Mapping[str, str], landing: Landing | None
+) -> _DirectReply:
+    reply = _DirectReply(connection, url, headers)
+    if landing and (buffer := landing.place_for(reply)):
+        nbytes = reply.receive(buffer)
+        # Reading on takes in a chunked body's end mark, which frees the connection.
+        check_landed(nbytes, buffer, reply.receive(memoryview(bytearray(1))))
+        landing.nbytes = nbytes
+        landing.then(nbytes)
+    return reply
+
+
 @asynccontextmanager
 async def get(
-    pool: ConnectionPool, url: SplitResult, headers: Mapping[str, str], tls: ssl.SSLContext | None
+    pool: ConnectionPool,
+    url: SplitResult,
+    headers: Mapping[str, str],
+    landing: Landing | None,
+    tls: ssl.SSLContext | None,
 ) -> AsyncIterator[_DirectReply]:
     endpoint = Endpoint(url.hostname or "", url.port or (443 if tls else 80), tls)
     async with pool.borrow(endpoint) as connection:
-        yield await connection.run(_DirectReply, connection, url, headers)
+        yield await connection.run(_exchange, connection, url, headers, landing)

@@ -8,6 +8,7 @@ import aiohttp
 from yarl import URL
 
 from aiotensor._errors import AccessError, AiotensorError, TransportError
+from aiotensor.drivers.http.reply import Landing, check_landed
 from aiotensor.drivers.sockets import network_error
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -55,7 +56,12 @@ class Session:
 
     @asynccontextmanager
     async def get(
-        self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None, proxy: str | None
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        landing: Landing | None,
+        tls: ssl.SSLContext | None,
+        proxy: str | None,
     ) -> AsyncIterator[_GeneralReply]:
         try:
             response = await self._session.get(
@@ -68,7 +74,12 @@ class Session:
         except _FAILURES as error:
             raise _translated(error) from None
         try:
-            yield _GeneralReply(response)
+            reply = _GeneralReply(response)
+            if landing and (buffer := landing.place_for(reply)):
+                nbytes = await reply.read_into(buffer)
+                check_landed(nbytes, buffer, await reply.read_into(memoryview(bytearray(1))))
+                landing.nbytes = nbytes
+            yield reply
         finally:
             response.release()
 

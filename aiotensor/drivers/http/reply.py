@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Protocol
@@ -26,6 +26,25 @@ class Reply(Protocol):
 
     async def read_into(self, buffer: memoryview) -> int:
         """Receive the next bytes. Fewer than asked for means that the body ended, whole."""
+
+
+@dataclass
+class Landing:
+    """Where a body should go, told in advance so that one thread can take head and body."""
+
+    place_for: Callable[[Reply], memoryview | None]
+    """Checks a reply's head. Gives no buffer for a reply that is to be read by other means."""
+    then: Callable[[int], None] = lambda nbytes: None
+    """Called after the body has landed whole, if that was in a thread."""
+    nbytes: int = 0
+    """How much has landed."""
+
+
+def check_landed(nbytes: int, buffer: memoryview, excess: int) -> None:
+    if nbytes < len(buffer):
+        raise TransportError("the body ended early", retryable=True, nbytes_done=nbytes)
+    if excess:
+        raise TransportError("the server sent more than its Content-Range says")
 
 
 def refusal(reply: Reply) -> AiotensorError:

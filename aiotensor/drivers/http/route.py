@@ -9,7 +9,7 @@ from typing import Protocol
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 from aiotensor._errors import TransportError
-from aiotensor.drivers.http.reply import Reply
+from aiotensor.drivers.http.reply import Landing, Reply
 from aiotensor.drivers.http.transport import Transport
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -18,7 +18,9 @@ _EXPIRED = frozenset({400, 401, 403, 404, 410})
 
 
 class Route(Protocol):
-    def get(self, headers: Mapping[str, str]) -> AbstractAsyncContextManager[Reply]:
+    def get(
+        self, headers: Mapping[str, str], landing: Landing | None = None
+    ) -> AbstractAsyncContextManager[Reply]:
         """Send a GET with these headers to the object, and give the final reply."""
 
 
@@ -49,11 +51,13 @@ class RedirectingRoute:
         self._resolving = asyncio.Lock()
 
     @asynccontextmanager
-    async def get(self, headers: Mapping[str, str]) -> AsyncIterator[Reply]:
+    async def get(
+        self, headers: Mapping[str, str], landing: Landing | None = None
+    ) -> AsyncIterator[Reply]:
         async with AsyncExitStack() as open_reply:
             while True:
                 target = self._target
-                reply = await self._follow(target, headers, open_reply)
+                reply = await self._follow(target, headers, landing, open_reply)
                 if target is self._start or reply.status not in _EXPIRED:
                     break
                 await open_reply.aclose()
@@ -61,20 +65,23 @@ class RedirectingRoute:
                 # final, so every round ends one request, however soon the new URL expires.
                 async with self._resolving:
                     if self._target is target:
-                        reply = await self._follow(self._start, headers, open_reply)
+                        reply = await self._follow(self._start, headers, landing, open_reply)
                         break
             yield reply
 
     async def _follow(
-        self, url: SplitResult, headers: Mapping[str, str], open_reply: AsyncExitStack
+        self,
+        url: SplitResult,
+        headers: Mapping[str, str],
+        landing: Landing | None,
+        open_reply: AsyncExitStack,
     ) -> Reply:
         first = url
         for _ in range(_MAX_REDIRECTS + 1):
             # Some hosts sign a redirect for just the range that was asked for.
             bare = url in self._redirecting
-            reply = await open_reply.enter_async_context(
-                self._transport.get(url, self._headers_for(url) | ({} if bare else dict(headers)))
-            )
+            sent = self._headers_for(url) | ({} if bare else dict(headers))
+            reply = await open_reply.enter_async_context(self._transport.get(url, sent, landing))
             if reply.status in _REDIRECTS and "location" in reply.headers:
                 self._redirecting.add(url)
                 url = _redirect_target(url, reply.headers["location"])

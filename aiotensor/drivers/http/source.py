@@ -2,12 +2,13 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 
-from aiotensor._errors import NotFoundError, SourceChangedError, TransportError
+from aiotensor._errors import SourceChangedError, TransportError
 from aiotensor._workers import Workers
-from aiotensor.drivers.http.reply import Part, Reply, Validators, content_coding, refusal
+from aiotensor.drivers.contract import ThreadedSource
+from aiotensor.drivers.http.reply import Landing, Part, Reply, Validators, content_coding, refusal
 from aiotensor.drivers.http.route import Route
 from aiotensor.drivers.spool import PIECE_NBYTES, Spool
 
@@ -18,7 +19,7 @@ def _range(offset: int, nbytes: int) -> dict[str, str]:
     return {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
 
 
-class HttpSource:
+class HttpSource(ThreadedSource):
     def __init__(self, url: str, route: Route, workers: Workers) -> None:
         self.url = url
         self.size = 0
@@ -34,20 +35,24 @@ class HttpSource:
     @asynccontextmanager
     async def open(cls, url: str, route: Route, workers: Workers) -> AsyncIterator["HttpSource"]:
         async with aclosing(cls(url, route, workers)) as source:
-            await source._probe()
+            with _without_resuming():
+                await source._probe()
             yield source
 
     async def _probe(self) -> None:
+        def place_for(reply: Reply) -> memoryview | None:
+            if reply.status != 206 or content_coding(reply):
+                return None
+            part = Part.of(reply, offset=0, nbytes=_HEAD_NBYTES)
+            if part.total is None:
+                return None
+            self.size, self._head = part.total, memoryview(bytearray(part.nbytes))
+            return self._head
+
         # A ranged GET, as signed URLs refuse HEAD; and every format starts by reading this.
-        async with self._route.get(_range(0, _HEAD_NBYTES)) as reply:
-            if reply.status == 206 and not content_coding(reply):
-                part = Part.of(reply, offset=0, nbytes=_HEAD_NBYTES)
-                if part.total is not None:
-                    self._pin(reply)
-                    self.size = part.total
-                    self._head = memoryview(bytearray(part.nbytes))
-                    await _without_resuming(reply, self._head, exactly=True)
-                    return
+        async with self._route.get(_range(0, _HEAD_NBYTES), Landing(place_for)) as reply:
+            if self._head:
+                return self._pin(reply)
             if reply.status not in (206, 416):
                 return await self._open_whole(reply)
         # The object is empty, stored compressed or of unknown size: ranges are no use.
@@ -65,14 +70,16 @@ class HttpSource:
         self._spool = await self._download(reply)
         self.size = self._spool.size
 
-    async def read_into(self, buffer: memoryview, *, offset: int) -> None:
+    async def read_into(
+        self, buffer: memoryview, *, offset: int, then: Callable[[], None] | None = None
+    ) -> None:
         if offset + len(buffer) <= len(self._head):
             buffer[:] = self._head[offset : offset + len(buffer)]
             return
         done = 0
         try:
             while done < len(buffer) and not self._spool:
-                done += await self._read_some(buffer[done:], offset + done)
+                done += await self._read_some(buffer[done:], offset + done, then)
         except TransportError as error:
             error.nbytes_done += done
             raise
@@ -80,22 +87,33 @@ class HttpSource:
             self._check_size(self._spool.size)
             await self._spool.read_into(buffer[done:], offset=offset + done)
 
-    async def _read_some(self, buffer: memoryview, offset: int) -> int:
-        headers = _range(offset, len(buffer)) | self._validators.conditions()
-        async with self._route.get(headers) as reply:
-            if reply.status not in (200, 206):
-                error = refusal(reply)
-                if isinstance(error, NotFoundError) or reply.status == 416:
-                    raise SourceChangedError("the object was removed or cut while being read")
-                raise error
+    async def _read_some(
+        self, buffer: memoryview, offset: int, then: Callable[[], None] | None
+    ) -> int:
+        def place_for(reply: Reply) -> memoryview | None:
+            if reply.status != 206:
+                return None
             self._validators.check(reply)
-            if reply.status == 206:
-                if content_coding(reply):
-                    raise TransportError("the server compressed one range but not another")
-                part = Part.of(reply, offset=offset, nbytes=len(buffer))
-                self._check_size(part.total)
-                await _receive(reply, buffer[: part.nbytes])
-                return part.nbytes
+            if content_coding(reply):
+                raise TransportError("the server compressed one range but not another")
+            part = Part.of(reply, offset=offset, nbytes=len(buffer))
+            self._check_size(part.total)
+            return buffer[: part.nbytes]
+
+        def landed(nbytes: int) -> None:
+            if then and nbytes == len(buffer):
+                then()
+
+        landing = Landing(place_for, landed)
+        headers = _range(offset, len(buffer)) | self._validators.conditions()
+        async with self._route.get(headers, landing) as reply:
+            if landing.nbytes:
+                return landing.nbytes
+            if reply.status in (404, 410, 416):
+                raise SourceChangedError("the object was removed or cut while being read")
+            if reply.status != 200:
+                raise refusal(reply)
+            self._validators.check(reply)
             if not self._spool and not self._downloading.locked():
                 async with self._downloading:
                     self._spool = await self._download(reply)
@@ -111,8 +129,9 @@ class HttpSource:
         try:
             inflater = _Inflater(spool, coding) if (coding := content_coding(reply)) else None
             piece = memoryview(bytearray(PIECE_NBYTES))
-            while nbytes := await _without_resuming(reply, piece):
-                await self._workers.run((inflater or spool).append, piece[:nbytes])
+            with _without_resuming():
+                while nbytes := await reply.read_into(piece):
+                    await self._workers.run((inflater or spool).append, piece[:nbytes])
             if inflater and not inflater.has_ended:
                 raise TransportError("the compressed body is cut short", retryable=True)
         except BaseException:
@@ -125,22 +144,11 @@ class HttpSource:
             await self._spool.aclose()
 
 
-async def _receive(reply: Reply, buffer: memoryview) -> None:
-    nbytes = await reply.read_into(buffer)
-    if nbytes < len(buffer):
-        raise TransportError("the body ended early", retryable=True, nbytes_done=nbytes)
-    # Reading on takes in a chunked body's end mark, which frees the connection.
-    if await _without_resuming(reply, memoryview(bytearray(1))):
-        raise TransportError("the server sent more than its Content-Range says")
-
-
-async def _without_resuming(reply: Reply, buffer: memoryview, *, exactly: bool = False) -> int:
-    """Read into a buffer that is not the caller's, so a failure leaves nothing to resume."""
+@contextmanager
+def _without_resuming() -> Iterator[None]:
+    """For reads into buffers of our own, where a failure leaves nothing to resume."""
     try:
-        if not exactly:
-            return await reply.read_into(buffer)
-        await _receive(reply, buffer)
-        return len(buffer)
+        yield
     except TransportError as error:
         error.nbytes_done = 0
         raise

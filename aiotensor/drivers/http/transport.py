@@ -16,7 +16,7 @@ from urllib.parse import SplitResult
 
 from aiotensor._version import __version__
 from aiotensor.drivers.http import direct
-from aiotensor.drivers.http.reply import Reply
+from aiotensor.drivers.http.reply import Landing, Reply
 from aiotensor.drivers.sockets import ConnectionPool
 
 if TYPE_CHECKING:
@@ -50,7 +50,9 @@ class Transport:
         self._preparing = asyncio.Lock()
 
     @asynccontextmanager
-    async def get(self, url: SplitResult, headers: Mapping[str, str]) -> AsyncIterator[Reply]:
+    async def get(
+        self, url: SplitResult, headers: Mapping[str, str], landing: Landing | None = None
+    ) -> AsyncIterator[Reply]:
         """Redirects are not followed. A body that is left unread costs the connection."""
         tls = await self._tls_context() if url.scheme == "https" else None
         proxy = self._proxy_for(url)
@@ -59,18 +61,22 @@ class Transport:
             headers["User-Agent"] = f"aiotensor/{__version__}"
         request: AbstractAsyncContextManager[Reply]
         if self._in_place and not proxy:
-            request = direct.get(self._pool, url, headers, tls)
+            request = direct.get(self._pool, url, headers, landing, tls)
         else:
-            request = (await self._general()).get(url.geturl(), headers, tls, proxy)
+            request = (await self._general()).get(url.geturl(), headers, landing, tls, proxy)
         async with request as reply:
             yield reply
 
     def _proxy_for(self, url: SplitResult) -> str | None:
         proxy = self._proxy
-        if proxy is None and not urllib.request.proxy_bypass_environment(  # type: ignore[attr-defined]
-            url.netloc, self._proxies
+        if (
+            proxy is None
+            and url.scheme in self._proxies
+            and not urllib.request.proxy_bypass_environment(  # type: ignore[attr-defined]
+                url.netloc, self._proxies
+            )
         ):
-            proxy = self._proxies.get(url.scheme)
+            proxy = self._proxies[url.scheme]
         if proxy and "://" not in proxy:
             return f"http://{proxy}"
         return proxy or None
