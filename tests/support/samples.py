@@ -1,0 +1,39 @@
+import math
+
+import torch
+
+from aiotensor.format.dtypes import ITEMSIZE
+
+MIB = 1 << 20
+DTYPES = [getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)]
+
+
+def noise(shape, dtype=torch.uint8, seed=0):
+    """Random bits, NaN patterns included."""
+    shape = (shape,) if isinstance(shape, int) else shape
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return torch.empty(shape, dtype=dtype)
+    generator = torch.Generator().manual_seed(seed)
+    words = torch.empty(nbytes // 8 + 1, dtype=torch.int64)
+    bits = words.random_(-(2**63), None, generator=generator).view(torch.uint8)[:nbytes].clone()
+    return (bits & 1 if dtype == torch.bool else bits).view(dtype).view(shape)
+
+
+def model(seed=0):
+    """12 MiB, with tensors that are received in place, staged, and both."""
+    sizes = {"embed": 9 * MIB + 100, "norm": 4096, "layers.0": 2 * MIB, "layers.1": MIB, "bias": 12}
+    return {
+        name: noise(nbytes // 4, torch.float32, seed * 10 + number)
+        for number, (name, nbytes) in enumerate(sizes.items())
+    }
+
+
+def blocks(count, nbytes=MIB):
+    return {f"block.{number}": noise(nbytes, seed=number) for number in range(count)}
+
+
+def flipped(data, position, bit=0):
+    changed = bytearray(data)
+    changed[position] ^= 1 << bit
+    return bytes(changed)

@@ -1,0 +1,131 @@
+"""An HTTP server on loopback that misbehaves on request."""
+
+import hashlib
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Request(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        web = self.server.web
+        sent = self.headers.get("Range")
+        self.range = sent and tuple(map(int, sent.removeprefix("bytes=").split("-")))
+        with web.lock:
+            self.number = len(web.log)
+            web.log.append((self.path, self.range, self.headers))
+        web.handler(self)
+
+    @property
+    def is_data(self):
+        """A request for tensors, not for the head or the index."""
+        return bool(self.range) and self.range[1] - self.range[0] > 100_000
+
+    @property
+    def file(self):
+        return self.server.web.files.get(unquote(urlsplit(self.path).path))
+
+    def head(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
+
+    def reply(self, status, headers=None, body=b""):
+        self.head(status, {"Content-Length": len(body), **(headers or {})})
+        self.body(body)
+
+    def body(self, data):
+        self.server.web.sent_nbytes += len(data)
+        self.wfile.write(data)
+
+    def chunked(self, data):
+        for start in range(0, len(data), 70_001):
+            piece = data[start : start + 70_001]
+            self.body(b"%x\r\n%s\r\n" % (len(piece), piece))
+        self.wfile.write(b"0\r\n\r\n")
+
+    def serve(self, *, headers=None, send=None, conditional=True, longest=1 << 62):
+        """Answer as a good server would, but for the arguments."""
+        data = self.file
+        if data is None:
+            return self.reply(404)
+        etag = f'"{hashlib.md5(data[-4096:]).hexdigest()}"'
+        if conditional and self.headers.get("If-Match", etag) != etag:
+            return self.reply(412)
+        status, own = 200, {"ETag": etag}
+        if self.range:
+            first, last = self.range
+            if first >= len(data) or last < first:
+                return self.reply(416, {"Content-Range": f"bytes */{len(data)}"})
+            last = min(last, len(data) - 1, first + longest - 1)
+            own["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+            status, data = 206, data[first : last + 1]
+        self.head(status, {"Content-Length": len(data), **own, **(headers or {})})
+        (send or self.body)(data)
+
+    def stall(self, *_):
+        self.server.web.stalled.set()
+        self.server.web.closing.wait()
+
+    def hang_up(self, *, reset=False):
+        self.close_connection = True
+        if reset:
+            time.sleep(0.05)  # a reset discards what has not been delivered
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.rfile.close()
+            self.connection.close()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 512
+
+    def handle_error(self, *_):
+        pass  # clients hang up on purpose
+
+    def process_request(self, request, address):
+        self.web.connections.append(request)
+        super().process_request(request, address)
+
+
+class Web:
+    def __init__(self, tls=None):
+        self.files = {}
+        self.log = []
+        self.connections = []
+        self.sent_nbytes = 0
+        self.handler = Request.serve
+        self.lock = threading.Lock()
+        self.stalled = threading.Event()
+        self.closing = threading.Event()
+        self._server = _Server(("127.0.0.1", 0), Request)
+        self._server.web = self
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
+        return self
+
+    def drop_connections(self):
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self._server.shutdown()
+        self.drop_connections()
+        self._server.server_close()

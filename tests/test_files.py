@@ -1,0 +1,228 @@
+import asyncio
+import errno
+import gzip
+import io
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import aiotensor
+from tests.support.compare import assert_same
+from tests.support.forge import saved
+from tests.support.samples import MIB, blocks, model
+
+OLD = {"old": torch.ones(3)}
+
+
+@pytest.fixture
+async def old(path):
+    """After the test, the file is still the old one, and alone in its folder."""
+    await aiotensor.save(OLD, path)
+    yield path
+    assert_same(await aiotensor.load(path), OLD)
+    assert list(path.parent.iterdir()) == [path]
+
+
+async def test_a_save_that_raises_half_way(old):
+    def fail(done, total):
+        if done:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        await aiotensor.save(model(), old, progress=fail)
+
+
+@pytest.mark.parametrize("steps", range(0, 60, 4))
+async def test_a_save_that_is_cancelled_at_any_point(old, steps):
+    descriptors = os.listdir("/dev/fd")
+    task = asyncio.create_task(
+        aiotensor.save(model(), old, progress=lambda done, _: done and task.cancel())
+    )
+    for _ in range(steps):
+        await asyncio.sleep(0.0001)
+    while not task.done():  # again and again, also during the clean-up
+        task.cancel()
+        await asyncio.sleep(0)
+    assert task.cancelled()
+    assert os.listdir("/dev/fd") == descriptors
+
+
+async def test_a_full_disk(old, monkeypatch):
+    pwrite = os.pwrite
+
+    def fill_up(fd, data, offset):
+        if offset > MIB:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return pwrite(fd, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", fill_up)
+    with pytest.raises(aiotensor.TransportError, match="No space"):
+        await aiotensor.save(model(), old)
+
+
+async def test_a_killed_save(path):
+    await aiotensor.save(OLD, path)
+    script = (
+        "import os, sys, torch, aiotensor\n"
+        "aiotensor.sync.save([torch.ones(1 << 23)], sys.argv[1],"
+        " progress=lambda done, total: done and os.kill(os.getpid(), 9))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
+    assert_same(await aiotensor.load(path), OLD)
+
+
+async def test_overwrite_false(old):
+    with pytest.raises(aiotensor.AlreadyExistsError) as caught:
+        await aiotensor.save(model(), old, overwrite=False)
+    assert isinstance(caught.value, FileExistsError)
+
+
+async def test_of_racing_first_saves_one_wins(path):
+    saves = (aiotensor.save([n, model()], path, overwrite=False) for n in range(4))
+    outcomes = await asyncio.gather(*saves, return_exceptions=True)
+    [winner] = [
+        n for n, o in enumerate(outcomes) if not isinstance(o, aiotensor.AlreadyExistsError)
+    ]
+    assert_same(await aiotensor.load(path), [winner, model()])
+
+
+@pytest.mark.parametrize(
+    ("durable", "expected"), [(True, ["file", "rename", "folder"]), (False, ["rename"])]
+)
+async def test_the_order_of_a_durable_save(path, monkeypatch, durable, expected):
+    calls, replace = [], os.replace
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: calls.append("folder" if os.path.isdir(fd) else "file")
+    )
+    monkeypatch.setattr(os, "replace", lambda *paths: calls.append("rename") or replace(*paths))
+    await aiotensor.save(OLD, path, durable=durable)
+    assert calls == expected
+
+
+async def test_the_mode_is_that_of_a_plain_write(path):
+    umask = os.umask(0o022)
+    try:
+        await aiotensor.save(OLD, path)
+        assert path.stat().st_mode & 0o777 == 0o644
+        path.chmod(0o660)
+        await aiotensor.save(OLD, path)
+        assert path.stat().st_mode & 0o777 == 0o660
+    finally:
+        os.umask(umask)
+
+
+async def test_a_save_goes_through_a_link(path):
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    await aiotensor.save(OLD, link)
+    assert link.is_symlink()
+    assert_same(await aiotensor.load(path), OLD)
+
+
+async def test_what_is_not_a_regular_file(path):
+    os.mkfifo(path)
+    with pytest.raises(aiotensor.NotFoundError, match="regular"):
+        await aiotensor.load(path)
+    for destination in (path, path.parent):
+        with pytest.raises(aiotensor.AccessError, match="regular"):
+            await aiotensor.save(OLD, destination)
+    assert path.is_fifo()
+
+
+async def test_missing_and_unreadable(path, monkeypatch):
+    with pytest.raises(FileNotFoundError, match=r"model\.aiot"):
+        await aiotensor.load(path)
+    with pytest.raises(aiotensor.NotFoundError):
+        await aiotensor.save(OLD, path / "below")
+
+    def deny(*_):  # a mode would not stop root
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(os, "open", deny)
+    with pytest.raises(aiotensor.AccessError):
+        await aiotensor.load(path)
+
+
+async def test_odd_paths(tmp_path):
+    path = tmp_path / ("a?b#c %41 é" + "x" * 230)
+    await aiotensor.save(OLD, path)
+    assert_same(await aiotensor.load(path.as_uri()), OLD)
+    with pytest.raises(aiotensor.NotFoundError, match=r"\\x1b"):
+        await aiotensor.load(tmp_path / "\x1b[2J")
+
+
+async def test_the_suffix_of_a_path_with_a_question_mark(tmp_path):
+    await aiotensor.save(OLD, tmp_path / "a?b.safetensors")
+    async with aiotensor.open(tmp_path / "a?b.safetensors") as checkpoint:
+        assert checkpoint.format == "safetensors"
+
+
+async def test_system_calls_that_move_a_few_bytes(path, monkeypatch):
+    pwrite, preadv = os.pwrite, os.preadv
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:7], at))
+    monkeypatch.setattr(os, "preadv", lambda fd, views, at: preadv(fd, [views[0][:5]], at))
+    await aiotensor.save(blocks(3, 1000), path)
+    assert_same(await aiotensor.load(path), blocks(3, 1000))
+
+
+async def test_load_change_and_save_to_the_same_path(path):
+    await aiotensor.save(model(), path)
+    async with aiotensor.open(path) as before:
+        state = await aiotensor.load(path)
+        state["bias"].zero_()
+        await aiotensor.save(state, path)
+        assert_same(await before.get("bias"), model()["bias"])
+    assert_same(await aiotensor.load(path), state)
+
+
+async def test_a_file_written_in_place_during_a_load(path):
+    await aiotensor.save(model(), path)
+    os.utime(path, (0, 0))
+    async with aiotensor.open(path, verify=False) as checkpoint:
+        with path.open("r+b") as file:
+            file.write(saved(model(1)))
+        with pytest.raises(aiotensor.SourceChangedError):
+            await checkpoint.get("embed")
+
+
+async def test_file_objects_are_read_from_their_position_and_left_there(path):
+    with path.open("w+b") as file:
+        file.write(b"prefix")
+        await aiotensor.save(model(), file)
+        file.seek(6)
+        assert_same(await aiotensor.load(file), model())
+        assert file.tell() == 6
+
+
+async def test_a_compressed_file_object(path):
+    with gzip.open(path, "wb", compresslevel=1) as file:
+        await aiotensor.save(blocks(3, 100_000), file)
+    with gzip.open(path) as file:
+        assert_same(await aiotensor.load(file), blocks(3, 100_000))
+
+
+async def test_a_pipe():
+    source, sink = os.pipe()
+
+    def send():
+        with open(sink, "wb", buffering=0) as file:
+            aiotensor.sync.save(model(), file)
+
+    sender = threading.Thread(target=send)
+    sender.start()
+    with open(source, "rb") as file:
+        assert_same(await aiotensor.load(file), model())
+    sender.join()
+
+
+async def test_a_failed_save_to_a_file_object_is_taken_back():
+    buffer = io.BytesIO()
+    buffer.write(b"prefix")
+    with pytest.raises(ZeroDivisionError):
+        await aiotensor.save(model(), buffer, progress=lambda done, _: done and 1 / 0)
+    assert buffer.getvalue() == b"prefix"

@@ -1,0 +1,44 @@
+"""The package as users get it: installed somewhere else, and run from there."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parent.parent
+SCRIPT = """
+import pathlib, torch, aiotensor
+aiotensor.sync.save({"w": torch.ones(2)}, "model.aiot")
+assert aiotensor.sync.load("model.aiot")["w"].tolist() == [1, 1]
+print(pathlib.Path(aiotensor.__file__).with_name("py.typed").resolve(strict=True))
+"""
+
+
+def run(*command, cwd):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_saves_and_loads(tmp_path, origin):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(CHECKOUT / "aiotensor", source / "aiotensor")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(CHECKOUT / name, source)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    if origin == "wheel":
+        run(*pip, "wheel", *offline, source, cwd=tmp_path)
+        [package] = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for arguments in ("init", "add .", "commit --no-gpg-sign --message=test"):
+            run(*git, *arguments.split(), cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+    assert run(sys.executable, "-c", SCRIPT, cwd=site).startswith(str(site.resolve()))
+
+
+def test_the_demo():
+    assert "verified" in run(sys.executable, "-m", "examples.demo", "--layers=0", cwd=CHECKOUT)

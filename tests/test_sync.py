@@ -1,0 +1,146 @@
+import asyncio
+import inspect
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import aiotensor
+from aiotensor import sync
+from tests.support.compare import assert_same
+from tests.support.samples import MIB, blocks, model
+
+URL = "test://model"
+
+
+def run_script(script, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(script), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_async_call_has_a_blocking_twin():
+    def is_async(function):
+        inner = inspect.unwrap(function)
+        return inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
+
+    names = [name for name in aiotensor.__all__ if is_async(getattr(aiotensor, name))]
+    assert {"load", "open"} <= set(names) <= set(sync.__all__)
+    for name in sync.__all__:
+        ours, theirs = getattr(sync, name), getattr(aiotensor, name)
+        if inspect.isfunction(ours) or name == "Client":
+            assert inspect.signature(ours).parameters == inspect.signature(theirs).parameters
+        if inspect.isclass(ours):
+            public = {n.replace("aclose", "close") for n in dir(theirs) if not n.startswith("_")}
+            assert public <= set(dir(ours))
+
+
+async def test_inside_a_running_loop(path):
+    sync.save(model(), path)
+    assert_same(sync.load(path), model())
+    assert sync.verify(path).checked == list(model())
+    with sync.open(path) as checkpoint:
+        assert_same(checkpoint.get("bias"), model()["bias"])
+        assert_same(dict(checkpoint.stream()), model())
+        unfinished = checkpoint.stream()
+        next(unfinished)
+    with pytest.raises(ValueError, match="closed"):
+        next(unfinished)
+
+
+def test_a_stream_is_lazy_and_stops_with_the_loop(store):
+    sync.save(blocks(64), URL)
+    with sync.Client(max_inflight_bytes=4 * MIB) as client, sync.open(URL, client=client) as opened:
+        for _ in opened.stream():
+            break
+        assert store.active == 0
+        assert store.read_nbytes < 8 * MIB
+
+
+def test_one_client_from_many_threads(store):
+    sync.save(model(), URL)
+    with sync.Client() as client, ThreadPoolExecutor(4) as threads:
+        for loaded in threads.map(lambda _: sync.load(URL, client=client), range(8)):
+            assert_same(loaded, model())
+    assert len(store.options) == 2
+    with pytest.raises(ValueError, match="closed"):
+        sync.load(URL, client=client)
+
+
+async def test_each_facade_takes_its_own_client():
+    with pytest.raises(TypeError, match=r"sync\.Client"):
+        sync.load(URL, client=aiotensor.Client())
+    with pytest.raises(TypeError, match=r"sync\.Client"):
+        await aiotensor.load(URL, client=sync.Client())
+
+
+def test_ctrl_c_cancels_and_waits_for_the_clean_up(store):
+    sync.save(blocks(1), URL)
+    cleaned = []
+
+    async def interrupt(offset, nbytes):
+        if nbytes >= MIB:
+            try:
+                os.kill(os.getpid(), signal.SIGINT)
+                await asyncio.sleep(3600)
+            finally:
+                await asyncio.sleep(0.1)
+                cleaned.append(True)
+
+    store.before_read = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        sync.load(URL)
+    assert (cleaned, store.opened) == ([True], 0)
+
+
+def test_sys_exit_in_a_callback(path):
+    with pytest.raises(SystemExit):
+        sync.save(model(), path, progress=lambda done, _: done and sys.exit())
+    assert not list(path.parent.iterdir())
+
+
+def test_after_fork_and_at_exit(path):
+    script = """
+        import atexit, os, sys, torch
+        from aiotensor import sync
+
+        path = sys.argv[1]
+        sync.save({"w": torch.ones(1 << 21)}, path)
+        with sync.Client() as client, sync.open(path, client=client) as inherited:
+            sync.load(path, client=client, dtype="float16")
+            child = os.fork()
+            for shared in (client, None):
+                assert sync.load(path, client=shared, dtype="float16")["w"][-1] == 1
+            if not child:
+                try:
+                    inherited.get("w")
+                except ValueError as error:
+                    print(error, flush=True)
+        if not child:
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        if sys.version_info[:2] != (3, 12):  # which starts no threads at exit
+            atexit.register(sync.save, "saved at exit", path)
+    """
+    assert "before a fork" in run_script(script, path)
+    assert sys.version_info[:2] == (3, 12) or sync.load(path) == "saved at exit"
+
+
+def test_listing_imports_no_torch_and_a_cpu_load_starts_no_cuda(path):
+    sync.save(model(), path)
+    script = """
+        import sys, aiotensor
+
+        with aiotensor.sync.open(sys.argv[1]) as checkpoint:
+            assert checkpoint.tensors["bias"].shape == (3,)
+        aiotensor.sync.verify(sys.argv[1])
+        print(sorted({"torch", "numpy", "aiohttp", "botocore", "redis"} & set(sys.modules)))
+        aiotensor.sync.load(sys.argv[1])
+        print(sys.modules["torch"].cuda.is_initialized())
+    """
+    assert run_script(script, path).split() == ["[]", "False"]
