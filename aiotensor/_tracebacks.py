@@ -1,4 +1,8 @@
-"""Keeps tensors from being held by the traceback of an exception that a caller stores."""
+"""Keeps tensors from being held by the traceback of an exception that a caller stores.
+
+Clearing a frame does not clear its function's closure. So a nested function that can raise must
+not close over a buffer: pass it as an argument instead.
+"""
 
 import gc
 import sys

@@ -16,8 +16,6 @@ from benchmarks.scenarios import BY_NAME, SCENARIOS
 from benchmarks.workshop import Workshop
 from harness import lag, servers
 
-COLD_RUNS = 3
-
 Runs = list[dict[str, Any]]
 
 
@@ -33,17 +31,19 @@ def run_once(scenario: Scenario, number: int, params: Params, folder: Path) -> d
     return figures
 
 
-def run(scenario: Scenario, shop: Workshop, rounds: int, only: str) -> dict[int, Runs]:
+def run(scenario: Scenario, shop: Workshop, arguments: argparse.Namespace) -> dict[int, Runs]:
     params = scenario.set_up(shop)
     runs: dict[int, Runs] = {
-        number: [] for number, entrant in enumerate(scenario.contenders) if only in entrant.name
+        number: []
+        for number, entrant in enumerate(scenario.contenders)
+        if arguments.only in entrant.name
     }
-    for round_number in range(rounds):
+    for round_number in range(arguments.rounds):
         for number in list(runs)[:: -1 if round_number % 2 else 1]:
             runs[number].append(run_once(scenario, number, params | {"cold": False}, shop.folder))
     # The ticker costs time that peers do not pay, so lag has runs of its own.
     for number in runs:
-        for _ in range(COLD_RUNS if scenario.contenders[number].role == "ours" else 0):
+        for _ in range(arguments.cold_runs if scenario.contenders[number].role == "ours" else 0):
             cold = run_once(scenario, number, params | {"cold": True}, shop.folder)
             runs[number][0]["lateness"] += cold["lateness"]
     return runs
@@ -73,6 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="scenario", help=", ".join(BY_NAME))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cold-runs", type=int, default=3, help="further runs, for loop lag")
     parser.add_argument("--only", default="", help="just the contenders with this in their name")
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
     arguments = parser.parse_args()
@@ -83,7 +84,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, ExitStack() as cleanup:
         shop = Workshop(Path(folder), cleanup)
         for scenario in chosen:
-            report(scenario, run(scenario, shop, arguments.rounds, arguments.only))
+            report(scenario, run(scenario, shop, arguments))
 
 
 main()

@@ -122,7 +122,9 @@ async def test_a_server_without_ranges_sends_its_body_once(web, load, handler):
 @pytest.mark.parametrize(
     "handler",
     [
-        lambda r: r.serve(headers={"Content-Length": None, "Transfer-Encoding": "chunked"}, send=r.chunked),
+        lambda r: r.serve(
+            headers={"Content-Length": None, "Transfer-Encoding": "chunked"}, send=r.chunked
+        ),
         lambda r: r.serve(longest=700_001),
         lambda r: r.serve(headers={"Connection": "close"}),
         lambda r: r.serve(headers={"ETag": None}),
@@ -131,7 +133,7 @@ async def test_a_server_without_ranges_sends_its_body_once(web, load, handler):
         lambda r: whole(r) if r.is_data else r.serve(),
     ],
     ids=["chunked", "short", "closing", "no etag", "weak etag", "no total", "stops ranging"],
-)  # fmt: skip
+)
 async def test_odd_but_honest_servers(web, load, handler):
     web.handler = handler
     assert_same(await load(), MODEL)

@@ -128,9 +128,10 @@ async def test_indexes_that_lie(members, error, cause):
 
 
 @pytest.mark.parametrize(
-    "value", [b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\xdf\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff"],
+    "value",
+    [b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\xdf\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff"],
     ids=["deep", "long array", "large map", "long bytes"],
-)  # fmt: skip
+)
 async def test_absurd_msgpack(value):
     with pytest.raises(FormatError):
         await aiotensor.load(io.BytesIO(with_index(small_file(), b"\x81\xa4tree" + value)))

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import mmap
 import weakref
 from contextlib import aclosing, suppress
 
@@ -12,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiotensor
-from aiotensor.pipeline import budget, tensors
+from aiotensor.pipeline import tensors
 from aiotensor.pipeline.boxes import boxes
 from tests.support.compare import assert_same
+from tests.support.forge import saved
 from tests.support.samples import MIB, blocks, flipped, model, noise
 
 URL = "test://model"
@@ -23,19 +25,23 @@ URL = "test://model"
 @pytest.fixture
 def staging(monkeypatch):
     """The size of the staging buffers that are alive: [now, at most]."""
-    sizes, mmap = [0, 0], budget.mmap.mmap
+    sizes = [0, 0]
 
     def count(nbytes):
         sizes[0] += nbytes
         sizes[1] = max(sizes)
 
-    def mapped(fd, nbytes, **options):
-        memory = mmap(fd, nbytes, **options)
-        count(nbytes)
-        weakref.finalize(memory, count, -nbytes)
-        return memory
+    class Counted(mmap.mmap):
+        def __init__(self, fd, nbytes, **options):
+            count(nbytes)
+            self.free = weakref.finalize(self, count, -nbytes)
 
-    monkeypatch.setattr(budget.mmap, "mmap", mapped)
+        def madvise(self, advice):
+            super().madvise(advice)
+            if advice == mmap.MADV_DONTNEED:
+                self.free()
+
+    monkeypatch.setattr(mmap, "mmap", Counted)
     return sizes
 
 
@@ -76,7 +82,7 @@ async def test_concurrent_calls_share_one_budget(store, staging):
         loaded = await asyncio.gather(*calls, aiotensor.verify(URL, client=client))
     assert_same(loaded[0], state)
     assert store.peak_nbytes <= 4 * MIB + 2 * 4 * 65536  # the rest is heads and indexes
-    assert staging[1] <= 4 * MIB + 2 * MIB  # a buffer may be on its way out as the next comes
+    assert staging[1] <= 4 * MIB
     assert staging[0] == 0
 
 
@@ -205,6 +211,16 @@ async def test_a_kept_exception_holds_no_tensor(store, allocated, call, fault):
         await call(URL)
     while task.uncancel():
         pass
+    gc.collect()
+    assert kept.value and allocated
+    assert not any(reference() is not None for reference in allocated)
+
+
+async def test_a_kept_http_error_holds_no_tensor(web, http_options, allocated):
+    web.files["/model"] = saved(model())
+    web.handler = lambda r: r.serve(headers={"ETag": '"other"'} if r.is_data else None)
+    with pytest.raises(aiotensor.SourceChangedError) as kept:
+        await aiotensor.load(f"{web.url}/model", storage_options=http_options)
     gc.collect()
     assert kept.value and allocated
     assert not any(reference() is not None for reference in allocated)

@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import aiohappyeyeballs
@@ -86,15 +87,15 @@ class Connection:
 
     async def run(self, exchange: Callable[[*Args], T], *args: *Args) -> T:
         """Call `exchange`, which may block on this connection, in a thread."""
+        job = partial(self._in_turn, exchange, *args)
+        return await self._pool.workers.run(job, interrupt=self._interrupt)
 
-        def in_turn() -> T:
-            self._pool.turns.get()
-            try:
-                return exchange(*args)
-            finally:
-                self._pool.turns.put(None)
-
-        return await self._pool.workers.run(in_turn, interrupt=self._interrupt)
+    def _in_turn(self, exchange: Callable[[*Args], T], *args: *Args) -> T:
+        self._pool.turns.get()
+        try:
+            return exchange(*args)
+        finally:
+            self._pool.turns.put(None)
 
     def shake_hands(self) -> None:
         assert isinstance(self.socket, ssl.SSLSocket)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from aiotensor import _urls
 from aiotensor._errors import TransportError, blaming, translating_os_errors
@@ -25,7 +26,7 @@ class Reader:
         """`then` is as in `ThreadedSource`, so may well not be called."""
         done = 0
 
-        async def read_rest() -> None:
+        async def read_rest(buffer: memoryview, then: Callable[[], None] | None) -> None:
             nonlocal done
             try:
                 if done >= len(buffer):
@@ -39,7 +40,7 @@ class Reader:
                 raise
 
         with blaming(self.url):
-            await retrying(read_rest, self.retries)
+            await retrying(partial(read_rest, buffer, then), self.retries)
 
 
 class Store:

@@ -1,6 +1,6 @@
 """Checkpoints of several files: the shard index, and which file of a folder to open."""
 
-import codecs
+import json
 import re
 from collections.abc import Collection, Generator, Mapping
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class ShardIndex:
 
 
 def looks_like(head: bytes) -> bool:
-    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    return head.decode(json.detect_encoding(head), "replace").lstrip().startswith("{")
 
 
 def parse(stored: Stored) -> Generator[Span, bytes, ShardIndex]:

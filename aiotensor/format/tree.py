@@ -47,23 +47,27 @@ def check_names(tree: Tree) -> None:
 
 def replace_leaves(tree: Tree, kind: type[T], replace: Callable[[str, T], Any]) -> Tree:
     """A copy of the tree with `replace(name, leaf)` in the place of each leaf of that kind."""
+    return _replaced("", "", tree, kind, replace)
 
-    def copy(name: str, prefix: str, node: Tree) -> Tree:
-        if isinstance(node, kind):
-            return replace(name, node)
-        if not isinstance(node, _CONTAINERS):
-            return node
-        values = [
-            copy(f"{prefix}{key}", f"{prefix}{key}.", child) for key, child in _children(node)
-        ]
-        if not isinstance(node, dict):
-            return type(node)(values)
-        mapping = type(node)(zip(node, values, strict=True))
-        if isinstance(node, OrderedDict):
-            vars(mapping).update(vars(node))  # a state_dict's _metadata
-        return mapping
 
-    return copy("", "", tree)
+# Not a closure: a recursive one is a cycle, which would keep tensors alive until a collection.
+def _replaced(
+    name: str, prefix: str, node: Tree, kind: type[T], replace: Callable[[str, T], Any]
+) -> Tree:
+    if isinstance(node, kind):
+        return replace(name, node)
+    if not isinstance(node, _CONTAINERS):
+        return node
+    values = [
+        _replaced(f"{prefix}{key}", f"{prefix}{key}.", child, kind, replace)
+        for key, child in _children(node)
+    ]
+    if not isinstance(node, dict):
+        return type(node)(values)
+    mapping = type(node)(zip(node, values, strict=True))
+    if isinstance(node, OrderedDict):
+        vars(mapping).update(vars(node))  # a state_dict's _metadata
+    return mapping
 
 
 def subtree(tree: Tree, root: str) -> Tree:

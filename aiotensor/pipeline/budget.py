@@ -27,6 +27,12 @@ def pageable(nbytes: int) -> memoryview:
     return memoryview(memory)
 
 
+def _discard(buffer: memoryview | None) -> None:
+    """Free the pages now: the last user's loop variable may hold a view for a while yet."""
+    if buffer is not None and isinstance(buffer.obj, mmap.mmap):
+        buffer.obj.madvise(mmap.MADV_DONTNEED)
+
+
 class Allowance:
     """Bytes granted first come, first served. More than the limit is granted only alone."""
 
@@ -79,7 +85,8 @@ class Budget:
         await self._allowance.take(nbytes)
         lease = self._take_idle(nbytes, allocator) or Lease(nbytes, allocator)
         while self._idle and self._allowance.taken + self._idle_nbytes > self.limit:
-            self._idle_nbytes -= self._idle.pop(0).nbytes
+            self._idle_nbytes -= self._idle[0].nbytes
+            _discard(self._idle.pop(0).buffer)
         if allocator and lease.buffer is None:
             try:
                 lease.buffer = await self._workers.run(allocator, nbytes)
@@ -100,6 +107,8 @@ class Budget:
         if lease.buffer is not None and lease.nbytes <= min(self.limit, _LARGEST_POOLED_NBYTES):
             self._idle.append(Lease(lease.nbytes, lease.allocator, lease.buffer))
             self._idle_nbytes += lease.nbytes
+        else:
+            _discard(lease.buffer)
         lease.buffer = None
         self._allowance.give_back(lease.nbytes)
 

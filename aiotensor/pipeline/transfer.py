@@ -147,14 +147,16 @@ async def _stage(
     step: Callable[[_Parcel], Awaitable[None]], width: int, inbox: _Queue, outbox: "_Queue | None"
 ) -> None:
     """Apply `step` to `width` parcels at a time. None marks the end of a queue."""
-
-    async def work() -> None:
-        while parcel := await inbox.get():
-            await step(parcel)
-            if outbox is not None:
-                await outbox.put(parcel)
-        inbox.put_nowait(None)  # for the next of its siblings
-
-    await run_all(work() for _ in range(width))
+    await run_all(_work(step, inbox, outbox) for _ in range(width))
     if outbox is not None:
         await outbox.put(None)
+
+
+async def _work(
+    step: Callable[[_Parcel], Awaitable[None]], inbox: _Queue, outbox: "_Queue | None"
+) -> None:
+    while parcel := await inbox.get():
+        await step(parcel)
+        if outbox is not None:
+            await outbox.put(parcel)
+    inbox.put_nowait(None)  # for the next of its siblings

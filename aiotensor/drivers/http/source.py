@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import partial
 
 from aiotensor._errors import SourceChangedError, TransportError
 from aiotensor._workers import Workers
@@ -90,21 +91,11 @@ class HttpSource(ThreadedSource):
     async def _read_some(
         self, buffer: memoryview, offset: int, then: Callable[[], None] | None
     ) -> int:
-        def place_for(reply: Reply) -> memoryview | None:
-            if reply.status != 206:
-                return None
-            self._validators.check(reply)
-            if content_coding(reply):
-                raise TransportError("the server compressed one range but not another")
-            part = Part.of(reply, offset=offset, nbytes=len(buffer))
-            self._check_size(part.total)
-            return buffer[: part.nbytes]
-
         def landed(nbytes: int) -> None:
             if then and nbytes == len(buffer):
                 then()
 
-        landing = Landing(place_for, landed)
+        landing = Landing(partial(self._place_for, buffer, offset), landed)
         headers = _range(offset, len(buffer)) | self._validators.conditions()
         async with self._route.get(headers, landing) as reply:
             if landing.nbytes:
@@ -119,6 +110,16 @@ class HttpSource(ThreadedSource):
                     self._spool = await self._download(reply)
         async with self._downloading:  # another read may be fetching the whole body
             return 0
+
+    def _place_for(self, buffer: memoryview, offset: int, reply: Reply) -> memoryview | None:
+        if reply.status != 206:
+            return None
+        self._validators.check(reply)
+        if content_coding(reply):
+            raise TransportError("the server compressed one range but not another")
+        part = Part.of(reply, offset=offset, nbytes=len(buffer))
+        self._check_size(part.total)
+        return buffer[: part.nbytes]
 
     def _check_size(self, size: int | None) -> None:
         if size not in (None, self.size):
