@@ -1,17 +1,53 @@
-"""An event loop on a thread of its own, for blocking callers."""
+"""An event loop on a thread of its own, for blocking callers and for clients that compute."""
 
 import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 
 import uvloop
 
-from aiotensor.pipeline import caller
+from aiotensor._tasks import settle
 
 T = TypeVar("T")
+
+
+class _Job(Generic[T]):
+    """All but `take_result` is called on the loop."""
+
+    def __init__(self, start: Callable[[], Awaitable[T]], on_end: Callable[[], object]) -> None:
+        self._start = start
+        self._on_end = on_end
+        self._task: asyncio.Task[T] | None = None
+
+    def begin(self) -> None:
+        self._task = asyncio.create_task(_awaited(self._start))
+        self._task.add_done_callback(self._end)
+        del self._start
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # marks it as seen
+        self._on_end()
+
+    def cancel(self) -> None:
+        task, self._task = self._task, None
+        if task:
+            task.cancel()
+        else:
+            self._on_end()
+
+    def take_result(self) -> T:
+        task, self._task = self._task, None
+        assert task
+        return task.result()
+
+
+async def _awaited(start: Callable[[], Awaitable[T]]) -> T:
+    return await start()
 
 
 class LoopThread:
@@ -41,29 +77,29 @@ class LoopThread:
         """Block for `start()`. Ctrl-C cancels it, and is raised once it has cleaned up."""
         if threading.current_thread() is self._thread:
             raise RuntimeError("a callback cannot make a blocking call with the same sync.Client")
-        origin = caller.this_thread()
-        tasks: list[asyncio.Task[T]] = []
         ended = threading.Event()
-
-        async def work() -> T:
-            caller.bridged.set(origin)
-            return await start()
-
-        def begin() -> None:
-            tasks.append(self._loop.create_task(work()))
-            tasks[0].add_done_callback(lambda _: ended.set())
-
+        job = _Job(start, ended.set)
         try:
-            self._loop.call_soon_threadsafe(begin)
+            self._loop.call_soon_threadsafe(job.begin)
             ended.wait()
         except BaseException:
-            self._loop.call_soon_threadsafe(lambda: tasks[0].cancel() if tasks else ended.set())
+            self._loop.call_soon_threadsafe(job.cancel)
             ended.wait()
-            if tasks and not tasks[0].cancelled():
-                tasks[0].exception()  # marks it as seen
-            tasks.clear()
             raise
-        return tasks.pop().result()
+        return job.take_result()
+
+    async def call(self, start: Callable[[], Awaitable[T]]) -> T:
+        """As `run`, from another loop."""
+        ended = asyncio.Event()
+        job = _Job(start, partial(asyncio.get_running_loop().call_soon_threadsafe, ended.set))
+        self._loop.call_soon_threadsafe(job.begin)
+        try:
+            await ended.wait()
+        except asyncio.CancelledError:
+            self._loop.call_soon_threadsafe(job.cancel)
+            await settle([asyncio.create_task(ended.wait())])
+            raise
+        return job.take_result()
 
     def share(self) -> "LoopThread":
         with self._counting:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import IO, Any, Self, cast
 
 from aiotensor._options import URL, AnyClient, StorageOptions
+from aiotensor._stats import Stats
 from aiotensor._stores import Stores
 from aiotensor._tasks import uninterrupted
-from aiotensor._urls import is_under, scheme_of
+from aiotensor._urls import check_not_mangled, is_under, scheme_of
 from aiotensor.drivers.fileobj import FileObjectDriver
 from aiotensor.drivers.options import checked_count
 from aiotensor.drivers.store import Store
@@ -39,10 +40,15 @@ class Client:
     ) -> None:
         self._resources = Resources(checked_count("max_inflight_bytes", max_inflight_bytes))
         self._options = _checked_by_prefix(storage_options or {})
-        self._stores = Stores(self._resources.workers)
+        self._stores = Stores(self._resources.workers, self._resources.tally)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._calls = 0
         self._closed = self._released = False
+
+    @property
+    def stats(self) -> Stats:
+        """The totals so far. May be read from any thread, and after closing."""
+        return self._resources.tally.snapshot()
 
     async def __aenter__(self) -> Self:
         self._check_usable()
@@ -89,6 +95,8 @@ class Client:
 
 
 def _checked_by_prefix(options: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    if not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a mapping, not {type(options).__name__}")
     for prefix, settings in options.items():
         is_prefix = isinstance(prefix, str) and (scheme_of(prefix) or os.path.isabs(prefix))
         if not is_prefix or not isinstance(settings, Mapping):
@@ -121,12 +129,14 @@ async def access(url: URL, client: AnyClient, options: StorageOptions) -> AsyncI
             text = os.fsdecode(url)
             if not text:
                 raise ValueError("the URL is empty")
+            if not scheme_of(text):
+                check_not_mangled(text)
             settings = {**client._options_for(text), **(options or {})}
             borrowed = client._stores.borrow(scheme_of(text) or "file", settings)
             store = await stack.enter_async_context(borrowed)
         else:
             text = _describe_file_object(url)
-            store = Store(FileObjectDriver(cast(IO[bytes], url)), retries=0)
+            store = Store(FileObjectDriver(cast(IO[bytes], url)), 0, client._resources.tally)
             stack.push_async_callback(store.aclose)
         yield Access(text, store, client._resources)
 

@@ -1,5 +1,6 @@
 """The errors, one class per remedy, and how they come to name their URL."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -51,6 +52,10 @@ class TransportError(AiotensorError):
         self.nbytes_done = nbytes_done
 
 
+class StoreFullError(TransportError):
+    """The disk, the bucket or Redis has no room for the save."""
+
+
 class SourceChangedError(AiotensorError):
     """What was being read, an object or a tensor, changed half way. Start again."""
 
@@ -75,19 +80,25 @@ class MismatchError(AiotensorError):
     """The checkpoint does not fit the module."""
 
 
+def already_exists() -> AlreadyExistsError:
+    return AlreadyExistsError("already exists, and overwrite is false")
+
+
 @contextmanager
 def blaming(url: str) -> Iterator[None]:
     """Make errors name `url`, unless an inner block already named another."""
     try:
         yield
     except AiotensorError as error:
-        if error.url is None:
+        if error.url is None and url:
             error.url = redact(url)
             # Other people's drivers may have quoted the URL whole.
             error.args = tuple(
                 part.replace(url, error.url) if isinstance(part, str) else part
                 for part in error.args
             )
+            if error.url != url and url in str(error.__cause__ or error.__context__):
+                error.__cause__ = error.__context__ = None
         raise
 
 
@@ -105,6 +116,8 @@ def translating_os_errors() -> Iterator[None]:
         if isinstance(error, PermissionError):
             raise AccessError(cause) from error
         if isinstance(error, FileExistsError):
-            raise AlreadyExistsError("already exists, and overwrite is false") from error
+            raise already_exists() from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StoreFullError(cause) from error
         passing = isinstance(error, ConnectionError | TimeoutError)
         raise TransportError(cause, retryable=passing) from error

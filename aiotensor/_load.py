@@ -10,10 +10,10 @@ from aiotensor._options import (
     Select,
     StorageOptions,
     Verify,
-    check_flags,
 )
 from aiotensor._reading import Delivery, open_reading
 from aiotensor._tracebacks import forgetful
+from aiotensor.drivers.options import check_flags
 from aiotensor.pipeline.progress import Progress
 
 

@@ -26,12 +26,6 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 AnyClient: TypeAlias = "_client.Client | sync.Client | None"
 
 
-def check_flags(**flags: object) -> None:
-    for name, value in flags.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, not {value!r}")
-
-
 def check_verify(verify: object) -> None:
     if not isinstance(verify, bool) and verify != "required":
         raise ValueError(f"verify must be True, False or 'required', not {verify!r}")

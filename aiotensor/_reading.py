@@ -1,6 +1,8 @@
 """One open checkpoint, and the transfers that run on it. The public calls are built on this."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from aiotensor._client import access
 from aiotensor._errors import IntegrityError, blaming
 from aiotensor._options import URL, AnyClient, StorageOptions, Verify, check_root, check_verify
 from aiotensor._tasks import stop
+from aiotensor._urls import redact
 from aiotensor.format import registry, tree
 from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.pipeline import caller
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
     from aiotensor.pipeline.request import Request
 
 T = TypeVar("T")
+
+_log = logging.getLogger("aiotensor")
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ async def open_reading(
         if verify == "required" and opened.manifest.unverifiable:
             with blaming(opened.url):
                 raise IntegrityError(f"cannot be verified: {opened.manifest.unverifiable}")
+        _log.debug("opened %s as %s", redact(opened.url), opened.manifest.format)
         catalog = await way.resources.workers.run(Catalog, opened.manifest.tree, root)
         async with aclosing(Reading(opened, catalog, way.resources, bool(verify))) as reading:
             yield reading
@@ -186,6 +192,7 @@ class Reading:
         """A transfer as a task, so that closing the checkpoint can stop it."""
 
         async def run() -> None:
+            start = time.perf_counter()
             total = sum(batch.data_nbytes for batch in batches)
             async with reporting(progress, total, self._resources.workers) as advance:
                 await Transfer(
@@ -197,6 +204,8 @@ class Reading:
                     gate=gate,
                     on_done=lambda batch: (advance(batch.data_nbytes), on_done(batch)),  # type: ignore[func-returns-value]
                 ).run()
+            seconds = time.perf_counter() - start
+            _log.info("read %s: %d bytes in %.3f s", redact(self._opened.url), total, seconds)
 
         self._check_open()
         transfer = asyncio.create_task(run())

@@ -1,19 +1,23 @@
 """`save`."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 
 from aiotensor._client import access
 from aiotensor._errors import blaming
-from aiotensor._options import URL, AnyClient, StorageOptions, check_flags, checked_metadata
+from aiotensor._options import URL, AnyClient, StorageOptions, checked_metadata
 from aiotensor._tracebacks import forgetful
-from aiotensor._urls import redact
+from aiotensor._urls import path_of, redact
+from aiotensor.drivers.options import check_flags
 from aiotensor.format import registry
 from aiotensor.format.checksums import XXH3
 from aiotensor.pipeline import caller
 from aiotensor.pipeline.progress import Progress, check_progress, reporting
 from aiotensor.pipeline.saving import Saving
+
+_log = logging.getLogger("aiotensor")
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,8 @@ async def save(
     origin = caller.current()
     async with access(url, client, storage_options) as way:
         way.store.check_writable(way.url)
-        encoder_for = registry.for_writing(redact(way.url), format).encoder
-        workers = way.resources.workers
+        encoder_for = registry.for_writing(path_of(way.url), format).encoder
+        workers, budget = way.resources.workers, way.resources.budget
 
         def prepare() -> Saving:
             from aiotensor.pipeline.state import State  # imports torch, so only in a worker
@@ -64,11 +68,19 @@ async def save(
 
         with blaming(way.url):
             saving = await workers.run(prepare)
+        room = way.store.room_for_writing(saving.size, budget.limit // 2)
         async with (
+            budget.room(room, waits=True),
             reporting(progress, saving.data_nbytes, workers) as advance,
             aclosing(saving.chunks(advance)) as chunks,
         ):
             await way.store.write(
-                way.url, chunks, size=saving.size, overwrite=overwrite, durable=durable
+                way.url,
+                chunks,
+                size=saving.size,
+                overwrite=overwrite,
+                durable=durable,
+                room_nbytes=room,
             )
+        _log.info("saved %s: %d bytes", redact(way.url), saving.size)
         return Receipt(redact(way.url), saving.size, saving.digest)

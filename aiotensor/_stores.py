@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from aiotensor._stats import Tally
 from aiotensor._tasks import uninterrupted
 from aiotensor._workers import Workers
 from aiotensor.drivers import registry
 from aiotensor.drivers.options import checked_count
-from aiotensor.drivers.retry import DEFAULT_RETRIES
+from aiotensor.drivers.scope import DEFAULT_RETRIES
 from aiotensor.drivers.store import Store
 
 _IDLE_DRIVERS = 16  # a server may pass new options, such as a token, with every call
@@ -26,7 +27,8 @@ class _Kept:
 
 
 class Stores:
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, tally: Tally) -> None:
+        self._tally = tally
         self._workers = workers
         self._kept: list[_Kept] = []
         self._making = asyncio.Lock()
@@ -64,7 +66,7 @@ class Stores:
             settings = dict(options)
             retries = checked_count("retries", settings.pop("retries", DEFAULT_RETRIES), least=0)
             driver = registry.factory_for(scheme)(**settings)
-            made.append(_Kept(scheme, options, Store(driver, retries)))
+            made.append(_Kept(scheme, options, Store(driver, retries, self._tally)))
 
         try:
             await self._workers.run(make)

@@ -4,6 +4,8 @@ import re
 from urllib.parse import quote
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_HOST = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
+_MANGLED = re.compile(r"\s+[\w+.-]+://|(https?|s3|rediss?|hf):/", re.IGNORECASE)
 
 
 def scheme_of(url: str) -> str | None:
@@ -18,11 +20,34 @@ def printable(text: str) -> str:
 
 
 def redact(url: str) -> str:
-    """Remove the user, password, query and fragment."""
-    if scheme_of(url):
-        url = re.sub(r"(?<=://)[^/]*@", "", url, count=1)
-        url = re.split(r"[?#]", url, maxsplit=1)[0]
-    return printable(url)
+    """Remove the user, password, query and fragment. Redis's database stays: it is no secret."""
+    scheme = scheme_of(url)
+    if scheme in (None, "hf", "memory"):  # these have neither, whatever they look like
+        return printable(url)
+    start, _, rest = url.partition("://")
+    database = re.search(r"[?&](db=\d+)(&|$)", url) if scheme in ("redis", "rediss") else None
+    if not _HOST.fullmatch(re.split(r"[/?#]", rest)[0].rpartition("@")[2]):
+        rest = rest.rpartition("@")[2]  # a password with a character that should be escaped
+    else:
+        rest = re.sub(r"^[^/?#]*@", "", rest)
+    rest = re.sub(r"(?<=://)[^/]*@", "", rest)  # fsspec chains URLs
+    if scheme != "s3":
+        rest = re.split(r"[?#]", rest, maxsplit=1)[0]
+    return printable(f"{start}://{rest}" + (f"?{database[1]}" if database else ""))
+
+
+def check_not_mangled(path: str) -> None:
+    """Messages show a path whole, so a URL and its secrets must not pass for one."""
+    if _MANGLED.match(path):
+        raise ValueError(
+            "this looks like a URL that has lost a slash or gained a space; pass it as a plain "
+            "string, or start a path like it with ./"
+        )
+
+
+def path_of(url: str) -> str:
+    """The part whose end is the object's name."""
+    return redact(url).partition("?db=")[0] if scheme_of(url) else url
 
 
 def sibling(url: str, name: str) -> str:

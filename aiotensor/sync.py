@@ -16,8 +16,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from aiotensor import _checkpoint, _client, _load, _save, _verify
 from aiotensor._bridge import LoopThread
+from aiotensor._stats import Stats
 from aiotensor._tracebacks import forget_locals
 from aiotensor.format.manifest import TensorInfo
+from aiotensor.pipeline import caller
 
 __all__ = ["Checkpoint", "Client", "load", "open", "save", "verify"]
 
@@ -41,7 +43,7 @@ class Client:
         self._make = partial(
             _client.Client, max_inflight_bytes=max_inflight_bytes, storage_options=storage_options
         )
-        self._make()  # checks the arguments now
+        self._unused = self._make()  # checks the arguments now
         self._locks: dict[int, threading.Lock] = {}
         self._by_process: dict[int, tuple[LoopThread, _client.Client]] = {}
         self._closed = False
@@ -51,6 +53,11 @@ class Client:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    @property
+    def stats(self) -> Stats:
+        running = self._by_process.get(os.getpid())
+        return (running[1] if running else self._unused).stats
 
     def _lock(self) -> threading.Lock:
         # One for each process, as a fork may have copied a lock while it was held.
@@ -68,8 +75,8 @@ class Client:
     def close(self) -> None:
         """Refuse new calls. Connections and threads go now, or with the last running call."""
         with self._lock():
-            self._closed = True
-            running = self._by_process.pop(os.getpid(), None)
+            was_closed, self._closed = self._closed, True
+            running = None if was_closed else self._by_process.get(os.getpid())
         if running:
             with closing(running[0]) as loop:
                 loop.run(running[1].aclose)
@@ -86,6 +93,15 @@ def _loop_for(options: dict[str, Any]) -> LoopThread:
     return loop
 
 
+def _run_for_caller(loop: LoopThread, start: Callable[[], Awaitable[_T]]) -> _T:
+    """The work inherits this thread's context, and with it the CUDA streams current here."""
+    token = caller.bridged.set(caller.this_thread())
+    try:
+        return loop.run(start)
+    finally:
+        caller.bridged.reset(token)
+
+
 def _blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -94,7 +110,7 @@ def _blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
         try:
             with closing(_loop_for(kwargs)) as loop:
                 start = partial(function, *args, **kwargs)
-                return loop.run(start)
+                return _run_for_caller(loop, start)
         except BaseException as error:
             forget_locals(error, up_to=callers_own)
             del args, kwargs, start
@@ -116,7 +132,7 @@ class _Handle:
             raise ValueError(f"the {name} is closed")
         if self._loop.is_inherited:
             raise ValueError(f"the {name} was opened before a fork; open it again here")
-        return self._loop.run(start)
+        return _run_for_caller(self._loop, start)
 
 
 _H = TypeVar("_H", bound=_Handle)

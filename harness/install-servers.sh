@@ -6,7 +6,7 @@ prefix=$PWD/.servers
 PATH=$PATH:/usr/sbin:$prefix/bin
 
 missing=()
-for pair in nginx:nginx; do
+for pair in nginx:nginx redis-server:redis-server minio:minio-server; do
   command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
 done
 [ ${#missing[@]} -gt 0 ] || exit 0
@@ -19,17 +19,7 @@ for installer in micromamba mamba conda; do
   fi
 done
 
-# Without conda, Debian's packages can be unpacked in place, which needs no root.
-if command -v apt-get >/dev/null; then
-  mkdir -p "$prefix/bin" "$prefix/apt/partial"
-  apt=(apt-get -qq -o "Dir::State::Lists=$prefix/apt")
-  if "${apt[@]}" update && (cd "$prefix" && "${apt[@]}" download nginx); then
-    dpkg --extract "$prefix"/nginx_*.deb "$prefix/debian"
-    ln -sf ../debian/usr/sbin/nginx "$prefix/bin/nginx"
-    nginx -v && exit 0
-  fi
-fi
-
-echo "The tests need: ${missing[*]}. Put them on the PATH (apt install, brew install)," >&2
-echo "or install micromamba, mamba or conda, and run this again." >&2
+echo "The tests need these programs: ${missing[*]}." >&2
+echo "Install micromamba, mamba or conda and run this again, or put nginx, redis-server" >&2
+echo "(apt install, brew install) and minio (conda-forge, brew install) on the PATH." >&2
 exit 1

@@ -1,10 +1,11 @@
-"""Real servers on free loopback ports."""
+"""Real servers on free loopback ports: how to run one, and nginx."""
 
 import getpass
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ import trustme
 
 INSTALLED = Path(__file__).parent.parent / ".servers" / "bin"
 CAPPED_BYTES_PER_SECOND = 50_000_000
+_SO_MAX_PACING_RATE = 47
 
 
 class MissingServerError(RuntimeError):
@@ -55,11 +57,15 @@ def free_ports(count: int) -> list[int]:
 
 @contextmanager
 def running(
-    command: Sequence[str], port: int, log: Path, env: dict[str, str] | None = None
+    command: Sequence[str],
+    port: int,
+    log: Path,
+    env: dict[str, str] | None = None,
+    fds: Sequence[int] = (),
 ) -> Iterator[None]:
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command, stdout=output, stderr=output, env={**os.environ, **(env or {})}
+            command, stdout=output, stderr=output, env={**os.environ, **(env or {})}, pass_fds=fds
         )
     try:
         deadline = time.monotonic() + 30
@@ -114,7 +120,14 @@ class Nginx:
 
 @contextmanager
 def nginx(root: Path, scratch: Path) -> Iterator[Nginx]:
-    plain, secure, capped, gzip = free_ports(4)
+    # limit_rate is per request and lets a second's worth through at once, so it would not hold
+    # back ranges. The kernel paces each connection instead, by an option that they inherit.
+    paced = socket.create_server(("127.0.0.1", 0), backlog=511)
+    paced.setblocking(False)
+    if sys.platform == "linux":
+        paced.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, CAPPED_BYTES_PER_SECOND)
+    capped = paced.getsockname()[1]
+    plain, secure, gzip = free_ports(3)
     certificates = Certificates.make(scratch)
     temporary = " ".join(
         f"{kind}_temp_path {scratch};"
@@ -134,7 +147,7 @@ def nginx(root: Path, scratch: Path) -> Iterator[Nginx]:
                 listen 127.0.0.1:{secure} ssl;
                 ssl_certificate {certificates.chain}; ssl_certificate_key {certificates.key};
             }}
-            server {{ listen 127.0.0.1:{capped}; limit_rate {CAPPED_BYTES_PER_SECOND}; }}
+            server {{ listen 127.0.0.1:{capped}; }}
             server {{
                 listen 127.0.0.1:{gzip};
                 location / {{ proxy_pass http://127.0.0.1:{gzip}/compressed/;
@@ -144,7 +157,8 @@ def nginx(root: Path, scratch: Path) -> Iterator[Nginx]:
         }}
     """)
     command = [program("nginx"), "-e", "stderr", "-p", str(scratch), "-c", "nginx.conf"]
-    with running(command, plain, scratch / "nginx.log"):
+    inherited = {"NGINX": f"{paced.fileno()};"}
+    with paced, running(command, plain, scratch / "nginx.log", inherited, [paced.fileno()]):
         yield Nginx(
             root,
             f"http://127.0.0.1:{plain}",

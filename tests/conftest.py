@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 import threading
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from aiotensor.drivers import memory
 from aiotensor.format import checksums
-from harness import servers
+from harness import servers, stores
 from tests.support.memory_store import MemoryStore
 from tests.support.web import Web
 
@@ -82,6 +84,45 @@ def start_or_skip(server):
 def nginx(tmp_path_factory):
     make = tmp_path_factory.mktemp
     yield from start_or_skip(servers.nginx(make("www"), make("nginx")))
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    yield from start_or_skip(stores.minio(tmp_path_factory.mktemp("minio")))
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    yield from start_or_skip(stores.redis_server(tmp_path_factory.mktemp("redis")))
+
+
+@pytest.fixture(scope="session")
+def redis_cluster(tmp_path_factory):
+    yield from start_or_skip(stores.redis_cluster(tmp_path_factory.mktemp("cluster")))
+
+
+@pytest.fixture
+def name():
+    """For an object on a server that the tests share."""
+    return f"model-{secrets.token_hex(6)}"
+
+
+@pytest.fixture(params=["file", "memory", "s3", "redis", "cluster"])
+def folder(request, tmp_path, name, monkeypatch):
+    """The URL of an empty folder, on each store that can be written."""
+    match request.param:
+        case "file":
+            return str(tmp_path)
+        case "memory":
+            monkeypatch.setattr(memory, "objects", {})
+            return f"memory://{name}"
+        case "s3":
+            monkeypatch.setenv("AWS_ENDPOINT_URL", request.getfixturevalue("minio").url)
+            return f"s3://{stores.BUCKET}/{name}"
+    server = request.getfixturevalue(
+        "redis_server" if request.param == "redis" else "redis_cluster"
+    )
+    return f"{server.url}/{name}"
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import fcntl
 import gzip
 import io
 import os
@@ -226,3 +227,28 @@ async def test_a_failed_save_to_a_file_object_is_taken_back():
     with pytest.raises(ZeroDivisionError):
         await aiotensor.save(model(), buffer, progress=lambda done, _: done and 1 / 0)
     assert buffer.getvalue() == b"prefix"
+
+
+async def test_a_file_object_is_never_written_over():
+    buffer = io.BytesIO()
+    await aiotensor.save({"old": 1}, buffer)
+    buffer.seek(0)
+    with pytest.raises(ValueError, match="not at its end"):
+        await aiotensor.save({}, buffer)
+    assert await aiotensor.load(buffer) == {"old": 1}
+
+
+@pytest.mark.parametrize("end", ["out/", "run#1.aiot", "run?1.aiot"])
+async def test_a_destination_that_would_be_misread(tmp_path, end):
+    with pytest.raises(ValueError, match=r"folder|%23"):
+        await aiotensor.save({}, f"file://{tmp_path}/{end}")
+    assert not list(tmp_path.iterdir())
+
+
+async def test_waiting_for_a_lock_can_be_cancelled(path):
+    await aiotensor.save({"old": 1}, path)
+    with path.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(aiotensor.save({}, path), 0.2)
+    assert await aiotensor.load(path) == {"old": 1}

@@ -378,3 +378,12 @@ async def test_https_never_redirects_to_plain_http(web, load, tmp_path):
         with pytest.raises(TransportError, match="plain HTTP"):
             await load(f"{secure.url}/model", ca_file=certificates.ca)
     assert not web.log
+
+
+async def test_early_hints(web, http_options):
+    def hint_first(request):
+        request.wfile.write(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n" * 2)
+        request.serve()
+
+    web.files["/hinted"], web.handler = saved(model()), hint_first
+    assert_same(await aiotensor.load(f"{web.url}/hinted", storage_options=http_options), model())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from aiotensor._errors import NotFoundError
+from aiotensor._errors import NotFoundError, SourceChangedError, already_exists
 
 
 class Source(Protocol):
@@ -46,5 +46,24 @@ class Driver(Protocol):
         """Pin the object's current version, or raise `NotFoundError`."""
 
 
+class BufferingDriver(ABC):
+    """A built-in driver that copies what it writes. Its `write` also takes `room_nbytes`."""
+
+    @abstractmethod
+    def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
+        """The memory to set aside. More than is allowed only if less will not do."""
+
+
 class IsFolderError(NotFoundError):
     """There is no object at the URL, because it names a folder."""
+
+    def __init__(self, message: str = "this is a folder") -> None:
+        super().__init__(message)
+
+
+def check_conditions(found_version: str | None, overwrite: bool, if_version: str | None) -> None:
+    """The conditions of a write, against the version that is stored, if any."""
+    if found_version is not None and not overwrite:
+        raise already_exists()
+    if if_version not in (None, found_version):
+        raise SourceChangedError("the object was replaced after it was read")

@@ -11,9 +11,9 @@ import fcntl
 import os
 import secrets
 import stat
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from urllib.parse import unquote, urlsplit
 
 import aiofiles
@@ -29,10 +29,11 @@ from aiotensor._errors import (
 from aiotensor._tasks import stop, uninterrupted
 from aiotensor._urls import scheme_of
 from aiotensor._workers import Workers, available_cores
-from aiotensor.drivers.contract import IsFolderError, ThreadedSource
+from aiotensor.drivers.contract import IsFolderError, ThreadedSource, check_conditions
 from aiotensor.drivers.descriptor import read_exactly, start_write_back, write_all
 
 _WRITE_BACK_NBYTES = 16 << 20
+_LOCK_SECONDS = 30
 
 
 def _path_of(url: str) -> str:
@@ -41,6 +42,8 @@ def _path_of(url: str) -> str:
     parts = urlsplit(url)
     if parts.netloc not in ("", "localhost"):
         raise ValueError("a file:// URL needs three slashes, as in file:///data/model.aiot")
+    if "?" in url or "#" in url:
+        raise ValueError("in a file:// URL, write ? as %3F and # as %23")
     return unquote(parts.path, errors="surrogateescape")
 
 
@@ -88,7 +91,7 @@ class FileDriver:
                 fd = await self._open(cleanup, path, os.O_RDONLY | os.O_NONBLOCK)
             except TransportError as error:
                 if isinstance(error.__cause__, IsADirectoryError):
-                    raise IsFolderError("this is a folder") from None
+                    raise IsFolderError() from None
                 raise
             status = await self._workers.run(os.fstat, fd)
             if not stat.S_ISREG(status.st_mode):
@@ -110,9 +113,9 @@ class FileDriver:
         with translating_os_errors():
             return await uninterrupted(open_and_register())
 
-    def resolve(self, source: FileSource, name: str) -> str:
+    def sibling(self, url: str, name: str) -> str:
         # Links stay unresolved: in a hub cache, shards are neighbours only as links.
-        return os.path.join(os.path.dirname(source.path), name)
+        return os.path.join(os.path.dirname(_path_of(url)), name)
 
     async def list_folder(self, url: str) -> dict[str, str]:
         folder = _path_of(url)
@@ -130,6 +133,8 @@ class FileDriver:
         if_version: str | None = None,
         durable: bool = True,
     ) -> None:
+        if url.endswith("/"):
+            raise ValueError("a path to save to must name a file, not a folder")
         run = self._workers.run
         with translating_os_errors():
             # As a plain write would, go through a symbolic link and keep the file's mode.
@@ -142,7 +147,18 @@ class FileDriver:
                 if mode is not None:
                     await run(os.fchmod, fd, mode)
                 await self._fill(fd, chunks, durable)
-                await run(partial(_publish, temporary, path, overwrite, if_version, durable))
+                await self._publish(temporary, path, overwrite, if_version)
+                if durable:
+                    await run(_sync_folder, path)
+
+    async def _publish(
+        self, temporary: str, path: str, overwrite: bool, if_version: str | None
+    ) -> None:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not await self._workers.run(_publish, temporary, path, overwrite, if_version):
+            if time.monotonic() > deadline:
+                raise TransportError("another program keeps the file locked")
+            await asyncio.sleep(0.005)
 
     async def _fill(self, fd: int, chunks: AsyncIterable[memoryview], durable: bool) -> None:
         end = flushed = 0
@@ -189,39 +205,40 @@ def _mode_to_keep(path: str, overwrite: bool) -> int | None:
     return stat.S_IMODE(mode)
 
 
-def _publish(
-    temporary: str, path: str, overwrite: bool, if_version: str | None, durable: bool
-) -> None:
-    folder = os.open(os.path.dirname(path), os.O_RDONLY)
-    try:
-        # Saves take turns here, so that none slips between another's check and its rename.
+def _publish(temporary: str, path: str, overwrite: bool, if_version: str | None) -> bool:
+    """False if another save is publishing just now."""
+    if not overwrite:
+        os.link(temporary, path)  # unlike a rename, fails if the name is taken
+        os.unlink(temporary)
+        return True
+    with ExitStack() as cleanup:
+        # Saves lock the file that they replace, so that none slips between another's check of
+        # its version and the rename.
+        version = None
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        except OSError:  # NFS cannot lock a folder
-            if if_version is not None:
-                raise TransportError("this file system cannot replace conditionally") from None
-        if if_version is not None and not _has_version(path, if_version):
-            raise SourceChangedError("the file was replaced after it was read")
-        if overwrite:
-            os.replace(temporary, path)
-        else:
-            os.link(temporary, path)  # unlike a rename, fails if the name is taken
-            os.unlink(temporary)
-        if durable:
-            _sync_folder(folder)
-    finally:
-        with suppress(OSError):
-            fcntl.flock(folder, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
-        os.close(folder)
+            fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            cleanup.callback(os.close, fd)
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            cleanup.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child shares the lock
+            version = _version(os.fstat(fd))
+            if version != _version(os.stat(path)):
+                return False
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if if_version is not None and not isinstance(error, FileNotFoundError):
+                raise TransportError("this file system cannot replace conditionally") from error
+        check_conditions(version, overwrite, if_version)
+        os.replace(temporary, path)
+    return True
 
 
-def _has_version(path: str, version: str) -> bool:
-    return os.path.exists(path) and _version(os.stat(path)) == version
-
-
-def _sync_folder(folder: int) -> None:
+def _sync_folder(path: str) -> None:
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
     try:
         os.fsync(folder)
     except OSError as error:
         if error.errno != errno.EINVAL:  # some network file systems have nothing to sync
             raise
+    finally:
+        os.close(folder)

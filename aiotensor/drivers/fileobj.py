@@ -54,6 +54,8 @@ class FileObjectDriver:
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[Source]:
+        if hasattr(self._file, "readable") and not self._file.readable():
+            raise ValueError("the file object is not open for reading")
         if _is_seekable(self._file):
             source = await self._workers.run(_SeekableSource, self._file, self._workers)
             try:
@@ -66,7 +68,7 @@ class FileObjectDriver:
                     await self._workers.run(spool.append, data)
                 yield spool
 
-    def resolve(self, source: Source, name: str) -> str:
+    def sibling(self, url: str, name: str) -> str:
         raise FormatError("the checkpoint has several files; pass its path, not a file object")
 
     async def write(
@@ -86,13 +88,21 @@ class FileObjectDriver:
             raise
 
     def _appending_at(self) -> int | None:
-        """The position, if it is the end: only then can a failed save be taken back."""
+        """The position, which must be the end: only then can a failed save be taken back."""
+        if hasattr(self._file, "writable") and not self._file.writable():
+            raise ValueError("the file object is not open for writing")
+        position, end = self._position_and_end() or (None, None)
+        if position != end:
+            raise ValueError("the file object is not at its end; truncate it, or seek there")
+        return position
+
+    def _position_and_end(self) -> tuple[int, int] | None:
         with suppress(OSError, ValueError):  # a gzip writer calls itself seekable
             if _is_seekable(self._file):
                 position = self._file.tell()
                 end = self._file.seek(0, io.SEEK_END)
                 self._file.seek(position)
-                return position if position == end else None
+                return position, end
         return None
 
     def _cut_back(self, start: int) -> None:

@@ -1,16 +1,16 @@
-"""Checks of the storage options that several drivers share."""
+"""Checks of plain options, for drivers and calls alike."""
 
 import math
 
 DEFAULT_TIMEOUT = 30.0
 
 
-def checked_timeout(timeout: float) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
-        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"timeout must be positive and finite, not {timeout}")
-    return float(timeout)
+def checked_seconds(name: str, seconds: float) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {type(seconds).__name__}")
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {seconds}")
+    return float(seconds)
 
 
 def checked_count(name: str, value: int, *, least: int = 1) -> int:
@@ -19,3 +19,9 @@ def checked_count(name: str, value: int, *, least: int = 1) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
     return value
+
+
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")

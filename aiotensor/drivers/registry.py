@@ -1,6 +1,7 @@
 """Which driver serves which scheme. A driver's module is imported on first use."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TypeAlias, cast
 
@@ -11,8 +12,13 @@ Factory: TypeAlias = Callable[..., Driver]
 
 _factories: dict[str, Factory | str] = {
     "file": "aiotensor.drivers.file:FileDriver",
+    "hf": "aiotensor.drivers.hub:HubDriver",
     "http": "aiotensor.drivers.http.driver:HttpDriver",
     "https": "aiotensor.drivers.http.driver:HttpDriver",
+    "memory": "aiotensor.drivers.memory:MemoryDriver",
+    "redis": "aiotensor.drivers.redis.driver:RedisDriver",
+    "rediss": "aiotensor.drivers.redis.driver:RedisDriver",
+    "s3": "aiotensor.drivers.s3.driver:S3Driver",
 }
 
 
@@ -30,10 +36,26 @@ def register_driver(scheme: str, factory: Callable[..., Driver]) -> None:
 
 def factory_for(scheme: str) -> Factory:
     """May import a module, so belongs in a worker thread."""
-    if scheme not in _factories:
+    factory = _factories.get(scheme) or _from_entry_point(scheme) or _from_fsspec(scheme)
+    if factory is None:
         raise ValueError(
-            f"no driver for {scheme}:// URLs; there are drivers for {sorted(_factories)}, "
-            "and aiotensor.register_driver adds more"
+            f"no driver for {scheme}:// URLs; there are drivers for {sorted(_factories)} and for "
+            "the schemes of fsspec, and aiotensor.register_driver adds more"
         )
-    factory = _factories[scheme]
     return cast(Factory, resolve_name(factory)) if isinstance(factory, str) else factory
+
+
+def _from_entry_point(scheme: str) -> Factory | None:
+    from importlib.metadata import entry_points
+
+    for entry_point in entry_points(group="aiotensor.drivers", name=scheme):
+        return cast(Factory, entry_point.load())
+    return None
+
+
+def _from_fsspec(scheme: str) -> Factory | None:
+    if not find_spec("fsspec"):
+        return None
+    from aiotensor.drivers import fsspec_bridge
+
+    return fsspec_bridge.FsspecDriver if fsspec_bridge.knows(scheme) else None

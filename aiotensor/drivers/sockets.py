@@ -11,6 +11,7 @@ per core, and give theirs up while they wait for the network.
 
 import asyncio
 import io
+import os
 import queue
 import select
 import socket
@@ -36,6 +37,7 @@ _THREADS = 512
 _SMALL_READ_NBYTES = 32 << 10
 _WAKE_AT_NBYTES = 1 << 20
 _WAKE_AFTER_MILLISECONDS = 20
+_LONGEST_POLL_MILLISECONDS = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,13 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
     session: Hashable = None
     """Keeps apart connections that were greeted differently, such as by another user."""
+
+
+def tls_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file and os.fspath(ca_file))
+    except OSError as error:
+        raise ValueError(f"ca_file {ca_file!r} cannot be used: {error}") from None
 
 
 def network_error(error: BaseException, *, nbytes_done: int = 0) -> TransportError:
@@ -131,7 +140,7 @@ class Connection:
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, enough)
                 poll.poll(_WAKE_AFTER_MILLISECONDS)
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-            if not poll.poll(self._pool.timeout * 1000):
+            if not poll.poll(min(self._pool.timeout * 1000, _LONGEST_POLL_MILLISECONDS)):
                 raise TimeoutError
         finally:
             self._pool.turns.get()

@@ -1,15 +1,21 @@
-"""What is written once above all drivers: retries, resuming, defaults and error messages."""
+"""What is written once above all drivers: retries, resuming, defaults, counts and messages."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from aiotensor import _urls
-from aiotensor._errors import TransportError, blaming, translating_os_errors
+from aiotensor._errors import TransportError, translating_os_errors
+from aiotensor._stats import Tally
 from aiotensor._tasks import uninterrupted
-from aiotensor.drivers.contract import Driver, Source, ThreadedSource
+from aiotensor.drivers.contract import BufferingDriver, Driver, Source, ThreadedSource
 from aiotensor.drivers.retry import retrying
+from aiotensor.drivers.scope import Scope
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Reader:
 
     url: str
     source: Source
-    retries: int
+    store: "Store"
 
     async def read_into(
         self, buffer: memoryview, offset: int, then: Callable[[], None] | None = None
@@ -39,47 +45,67 @@ class Reader:
                 done += error.nbytes_done
                 raise
 
-        with blaming(self.url):
-            await retrying(partial(read_rest, buffer, then), self.retries)
+        if buffer:
+            with self.store.tally.timing("fetch"):
+                await self.store.request(self.url, partial(read_rest, buffer, then))
+            self.store.tally.add("bytes_read", len(buffer))
 
 
 class Store:
     """A driver, with everything that it may leave out filled in."""
 
-    def __init__(self, driver: Driver, retries: int) -> None:
+    def __init__(self, driver: Driver, retries: int, tally: Tally) -> None:
         self._driver = driver
         self._retries = retries
+        self.tally = tally
         self.request_nbytes: int = getattr(driver, "request_nbytes", 8 << 20)
         self.concurrency: int = getattr(driver, "concurrency", 16)
+        self._requests_per_call = 0 if getattr(driver, "counts_requests", False) else 1
+
+    async def request(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        with Scope(url, self._retries, self.tally).entered():
+            return await retrying(partial(self._counted, attempt))
+
+    def _counted(self, attempt: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        self.tally.add("requests", self._requests_per_call)
+        return attempt()
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[Reader]:
         opened = AsyncExitStack()
         try:
-            with blaming(url):
-                source = await retrying(
-                    lambda: opened.enter_async_context(self._driver.open(url)), self._retries
-                )
-            yield Reader(url, source, self._retries)
+            source = await self.request(
+                url, lambda: opened.enter_async_context(self._driver.open(url))
+            )
+            yield Reader(url, source, self)
         finally:
             await uninterrupted(opened.aclose())
 
+    def sibling(self, url: str, name: str) -> str:
+        """The URL of the object called `name` in the same folder."""
+        return str(getattr(self._driver, "sibling", _urls.sibling)(url, name))
+
     def resolve(self, reader: Reader, name: str) -> str:
-        """The URL of the object called `name` in the folder of an open one."""
+        """As `sibling`, at the version of the folder that the open object is from."""
         if resolve := getattr(self._driver, "resolve", None):
             return str(resolve(reader.source, name))
-        return _urls.sibling(reader.url, name)
+        return self.sibling(reader.url, name)
 
     async def list_folder(self, url: str) -> dict[str, str] | None:
-        """The names and URLs of the objects in a folder, if the driver can list."""
+        """The names and URLs of the objects in a folder, if the driver can list it."""
         if list_folder := getattr(self._driver, "list_folder", None):
-            with blaming(url):
-                return dict(await retrying(lambda: list_folder(url), self._retries))
+            return await self.request(url, lambda: list_folder(url))  # type: ignore[no-any-return]
         return None
 
     def check_writable(self, url: str) -> None:
         if not hasattr(self._driver, "write"):
             raise ValueError(f"cannot save to {_urls.redact(url)}: its driver only reads")
+
+    def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
+        """The memory that the driver will hold during a write."""
+        if isinstance(self._driver, BufferingDriver):
+            return self._driver.room_for_writing(size, allowed_nbytes)
+        return 0
 
     async def write(
         self,
@@ -90,11 +116,25 @@ class Store:
         overwrite: bool,
         durable: bool,
         if_version: str | None = None,
+        room_nbytes: int = 0,
     ) -> None:
-        with blaming(url), translating_os_errors():
-            await self._driver.write(  # type: ignore[attr-defined]
-                url, chunks, size=size, overwrite=overwrite, if_version=if_version, durable=durable
-            )
+        write = partial(self._driver.write, size=size, overwrite=overwrite)  # type: ignore[attr-defined]
+        if room_nbytes:
+            write = partial(write, room_nbytes=room_nbytes)
+        self.tally.add("requests", self._requests_per_call)
+        with Scope(url, self._retries, self.tally).entered(), translating_os_errors():
+            async with aclosing(self._measured(chunks)) as measured:
+                await write(url, measured, if_version=if_version, durable=durable)
+
+    async def _measured(self, chunks: AsyncIterable[memoryview]) -> AsyncGenerator[memoryview]:
+        async for chunk in chunks:
+            start = time.perf_counter()
+            yield chunk
+            self.tally.add_seconds("write", time.perf_counter() - start)
+            self.tally.add("bytes_written", len(chunk))
+
+    async def delete(self, url: str) -> None:
+        await self.request(url, lambda: self._driver.delete(url))  # type: ignore[attr-defined]
 
     async def aclose(self) -> None:
         if aclose := getattr(self._driver, "aclose", None):

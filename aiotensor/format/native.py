@@ -1,4 +1,4 @@
-"""The `.aiot` format, as docs/format.md specifies it.
+"""The `.aiot` format, as docs/aiot-format.md specifies it.
 
 Every byte of a file is checked: the header and trailer against fixed values and the file's
 size, the index against its hash, data against chunk checksums, and padding against zero.

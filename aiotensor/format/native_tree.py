@@ -1,4 +1,4 @@
-"""A tree as the nodes of a native index; docs/format.md has the grammar."""
+"""A tree as the nodes of a native index; docs/aiot-format.md has the grammar."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence

@@ -6,8 +6,8 @@ budget can wait for one another but never deadlock.
 
 import asyncio
 import mmap
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -39,12 +39,14 @@ class Allowance:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.taken = 0
+        self.set_aside = 0
+        """Lowers the limit, but never to less than one grant at a time."""
         self._turn = asyncio.Lock()
         self._returned = asyncio.Event()
 
     async def take(self, nbytes: int) -> None:
         async with self._turn:
-            while self.taken and self.taken + nbytes > self.limit:
+            while self.taken and self.taken + self.set_aside + nbytes > self.limit:
                 self._returned.clear()
                 await self._returned.wait()
             self.taken += nbytes
@@ -68,6 +70,7 @@ class Budget:
     def __init__(self, limit: int, workers: Workers) -> None:
         self.limit = limit
         self._allowance = Allowance(limit)
+        self._rooms = Allowance(limit // 2)
         self._workers = workers
         self._idle: list[Lease] = []
         self._idle_nbytes = 0
@@ -84,9 +87,7 @@ class Budget:
         nbytes = self.cost(nbytes, allocator)
         await self._allowance.take(nbytes)
         lease = self._take_idle(nbytes, allocator) or Lease(nbytes, allocator)
-        while self._idle and self._allowance.taken + self._idle_nbytes > self.limit:
-            self._idle_nbytes -= self._idle[0].nbytes
-            _discard(self._idle.pop(0).buffer)
+        self._evict()
         if allocator and lease.buffer is None:
             try:
                 lease.buffer = await self._workers.run(allocator, nbytes)
@@ -94,6 +95,35 @@ class Budget:
                 self.release(lease)
                 raise
         return lease
+
+    @asynccontextmanager
+    async def room(self, nbytes: int, *, waits: bool) -> AsyncIterator[None]:
+        """Set memory aside for a driver, for as long as it writes. Leases can still be had.
+
+        A write that is paced by its caller must not wait: they may be holding another open.
+        """
+        queued = nbytes if waits else 0
+        if queued:
+            await self._rooms.take(queued)
+        try:
+            if queued:
+                await self._allowance.take(queued)
+                self._allowance.give_back(queued)
+            self._allowance.set_aside += nbytes
+            try:
+                self._evict()
+                yield
+            finally:
+                self._allowance.set_aside -= nbytes
+                self._allowance.give_back(0)
+        finally:
+            self._rooms.give_back(queued)
+
+    def _evict(self) -> None:
+        in_use = self._allowance.taken + self._allowance.set_aside
+        while self._idle and in_use + self._idle_nbytes > self.limit:
+            self._idle_nbytes -= self._idle[0].nbytes
+            _discard(self._idle.pop(0).buffer)
 
     def _take_idle(self, nbytes: int, allocator: Allocator | None) -> Lease | None:
         for lease in reversed(self._idle):  # the newest is likeliest to be in cache

@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from aiotensor import _urls
 from aiotensor._errors import AccessError, FormatError, NotFoundError, blaming
 from aiotensor._tasks import run_all, uninterrupted
 from aiotensor._workers import Workers
@@ -67,10 +66,15 @@ class _Opener:
         listing = await self._store.list_folder(url)
         if listing is not None:
             return await self._open_object(listing[shards.choose(listing)])
+        denied = None
         for name in shards.USUAL_NAMES:
-            # A bucket that may not be listed denies access to what it lacks.
-            with suppress(NotFoundError, AccessError):
-                return await self._open_object(_urls.sibling(url.rstrip("/") + "/", name))
+            try:
+                with suppress(NotFoundError):
+                    return await self._open_object(self._store.sibling(url, name))
+            except AccessError as error:  # as a bucket that may not be listed says of what it lacks
+                denied = error
+        if denied:
+            raise denied
         try:
             return await self._open_object(url)
         except NotFoundError:

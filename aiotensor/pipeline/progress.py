@@ -1,6 +1,7 @@
 """The `progress` option."""
 
 import importlib
+import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeAlias
@@ -12,8 +13,9 @@ Advance: TypeAlias = Callable[[int], object]
 
 
 def check_progress(progress: Progress) -> None:
-    if not (progress is None or isinstance(progress, bool) or callable(progress)):
-        raise TypeError("progress must be True, or a function of (done_bytes, total_bytes)")
+    is_function = callable(progress) and not inspect.iscoroutinefunction(progress)
+    if not (progress is None or isinstance(progress, bool) or is_function):
+        raise TypeError("progress must be True, or a plain function of (done_bytes, total_bytes)")
 
 
 @asynccontextmanager

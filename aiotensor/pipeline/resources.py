@@ -1,5 +1,6 @@
 """What the calls of one client share."""
 
+from aiotensor._stats import Tally
 from aiotensor._workers import Workers, available_cores
 from aiotensor.pipeline.budget import Budget
 
@@ -10,6 +11,7 @@ class Resources:
     def __init__(self, max_inflight_bytes: int) -> None:
         # At least two, so that one long job does not hold up every other call.
         self.workers = Workers("worker", min(max(2, available_cores()), _MAX_WORKERS))
+        self.tally = Tally()
         self.budget = Budget(max_inflight_bytes, self.workers)
         self.call_nbytes = max_inflight_bytes - max_inflight_bytes // 8
         """The most that one call takes, so that a stalled store does not stop all others."""

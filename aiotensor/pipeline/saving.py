@@ -79,6 +79,7 @@ class Saving:
         self._algorithm = algorithm
         self._workers = resources.workers
         self._budget = resources.budget
+        self._tally = resources.tally
         self._depth = resources.workers.limit + 1
         block_nbytes = resources.batch_nbytes(_BLOCK_NBYTES, 2 * self._depth)
         self._blocks = _cut_into_blocks(encoder.placements, encoder.chunk_nbytes, block_nbytes)
@@ -117,7 +118,7 @@ class Saving:
             lease = leases[number] = await self._budget.lease(block.nbytes, self._state.allocator)
             assert lease.buffer is not None
             data = lease.buffer[: block.nbytes]
-            await self._workers.run(self._fill, block, data)
+            await self._workers.run(self._timed_fill, block, data)
             return data
 
         try:
@@ -133,6 +134,10 @@ class Saving:
             finally:
                 for lease in leases.values():
                     self._budget.release(lease)
+
+    def _timed_fill(self, block: _Block, data: memoryview) -> None:
+        with self._tally.timing("gather"):
+            self._fill(block, data)
 
     def _fill(self, block: _Block, data: memoryview) -> None:
         copies = []

@@ -67,6 +67,7 @@ class Transfer:
         self._materializer = materializer
         self._workers = resources.workers
         self._budget = resources.budget
+        self._tally = resources.tally
         self._share = Allowance(resources.call_nbytes)
         self._verifying = verifying
         self._on_done = on_done
@@ -138,9 +139,11 @@ class Transfer:
 
     def _verify_and_materialize(self, batch: Batch, data: memoryview) -> None:
         if self._verifying:
-            verify(batch, data)
+            with self._tally.timing("verify"):
+                verify(batch, data)
         if self._materializer and not batch.in_place:
-            self._materializer.materialize(batch, data)
+            with self._tally.timing("materialize"):
+                self._materializer.materialize(batch, data)
 
 
 async def _stage(

@@ -26,6 +26,8 @@ class Request(BaseHTTPRequestHandler):
             web.log.append((self.path, self.range, self.headers))
         web.handler(self)
 
+    do_HEAD = do_GET
+
     @property
     def is_data(self):
         """A request for tensors, not for the head or the index."""
@@ -47,6 +49,7 @@ class Request(BaseHTTPRequestHandler):
         self.body(body)
 
     def body(self, data):
+        data = b"" if self.command == "HEAD" else data
         self.server.web.sent_nbytes += len(data)
         self.wfile.write(data)
 

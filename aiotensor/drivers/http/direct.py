@@ -11,6 +11,8 @@ from aiotensor._errors import TransportError
 from aiotensor.drivers.http.reply import Landing, check_landed
 from aiotensor.drivers.sockets import Connection, ConnectionPool, Endpoint, network_error
 
+_INTERIM_REPLIES = 16
+
 
 class _Borrowed:
     """The little of a socket that `http.client` uses, without the right to close it."""
@@ -27,15 +29,21 @@ class _Borrowed:
 
 
 class _DirectReply:
-    def __init__(self, connection: Connection, url: SplitResult, headers: Mapping[str, str]):
+    def __init__(
+        self, connection: Connection, method: str, url: SplitResult, headers: Mapping[str, str]
+    ):
         """Send the request and wait for the head of the reply. Blocks."""
         self._connection = connection
         client = http.client.HTTPConnection(url.hostname or "")
         client.sock = _Borrowed(connection)
         target = (url.path or "/") + (f"?{url.query}" if url.query else "")
         try:
-            client.request("GET", target, headers={"Host": url.netloc, **headers})
+            client.request(method, target, headers={"Host": url.netloc, **headers})
             self._response = client.getresponse()
+            for _ in range(_INTERIM_REPLIES):  # http.client skips only the status 100
+                if self._response.status in (102, 103):
+                    self._response.headers = None  # type: ignore[assignment]
+                    self._response.begin()
         except (OSError, http.client.HTTPException) as error:
             raise network_error(connection.failure or error) from None
         if connection.failure:
@@ -46,7 +54,7 @@ class _DirectReply:
         }
         length = self.headers.get("content-length", "").strip()
         framed = length.isdecimal() and "transfer-encoding" not in self.headers
-        self._remaining = int(length) if framed else None
+        self._remaining = int(length) if framed and method == "GET" else None
 
     async def read_into(self, buffer: memoryview) -> int:
         return await self._connection.run(self.receive, buffer)
@@ -69,9 +77,13 @@ class _DirectReply:
 
 
 def _exchange(
-    connection: Connection, url: SplitResult, headers: Mapping[str, str], landing: Landing | None
+    connection: Connection,
+    method: str,
+    url: SplitResult,
+    headers: Mapping[str, str],
+    landing: Landing | None,
 ) -> _DirectReply:
-    reply = _DirectReply(connection, url, headers)
+    reply = _DirectReply(connection, method, url, headers)
     if landing and (buffer := landing.place_for(reply)):
         nbytes = reply.receive(buffer)
         # Reading on takes in a chunked body's end mark, which frees the connection.
@@ -82,8 +94,9 @@ def _exchange(
 
 
 @asynccontextmanager
-async def get(
+async def send(
     pool: ConnectionPool,
+    method: str,
     url: SplitResult,
     headers: Mapping[str, str],
     landing: Landing | None,
@@ -91,4 +104,4 @@ async def get(
 ) -> AsyncIterator[_DirectReply]:
     endpoint = Endpoint(url.hostname or "", url.port or (443 if tls else 80), tls)
     async with pool.borrow(endpoint) as connection:
-        yield await connection.run(_exchange, connection, url, headers, landing)
+        yield await connection.run(_exchange, connection, method, url, headers, landing)

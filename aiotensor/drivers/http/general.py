@@ -14,8 +14,10 @@ from aiotensor.drivers.sockets import network_error
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
-def _translated(error: Exception, nbytes_done: int = 0) -> AiotensorError:
+def _translated(error: Exception, nbytes_done: int = 0) -> AiotensorError | ValueError:
     """Never chained, since aiohttp's errors quote signed URLs and tokens."""
+    if isinstance(error, aiohttp.InvalidURL):
+        return ValueError("the proxy's URL is not valid")
     if isinstance(error, aiohttp.ClientHttpProxyError):
         answer = f"the proxy answered {error.status}"
         if error.status in (401, 403, 407):
@@ -55,8 +57,9 @@ class Session:
         )
 
     @asynccontextmanager
-    async def get(
+    async def send(
         self,
+        method: str,
         url: str,
         headers: Mapping[str, str],
         landing: Landing | None,
@@ -64,7 +67,8 @@ class Session:
         proxy: str | None,
     ) -> AsyncIterator[_GeneralReply]:
         try:
-            response = await self._session.get(
+            response = await self._session.request(
+                method,
                 URL(url, encoded=True),  # or yarl rewrites escapes, and signatures fail
                 headers=headers,
                 ssl=tls or True,

@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Protocol
@@ -47,6 +48,35 @@ def check_landed(nbytes: int, buffer: memoryview, excess: int) -> None:
         raise TransportError("the server sent more than its Content-Range says")
 
 
+async def read_body(reply: Reply, limit: int) -> bytes:
+    """A document, cut off at about `limit` bytes."""
+    body, piece = bytearray(), memoryview(bytearray(min(limit, 256 << 10)))
+    with without_resuming():
+        while len(body) < limit and (nbytes := await reply.read_into(piece)):
+            body += piece[:nbytes]
+    return bytes(body)
+
+
+@contextmanager
+def without_resuming() -> Iterator[None]:
+    """For reads into buffers of our own, where a failure leaves nothing to resume."""
+    try:
+        yield
+    except TransportError as error:
+        error.nbytes_done = 0
+        raise
+
+
+def cache_status(reply: Reply) -> str | None:
+    """What the cache nearest to us did, in one word."""
+    headers = reply.headers
+    if standard := headers.get("cache-status"):  # RFC 9211
+        return "HIT" if re.search(r";\s*hit\b", standard.rpartition(",")[2]) else "MISS"
+    said = headers.get("cf-cache-status") or headers.get("x-cache-status") or headers.get("x-cache")
+    word = re.search(r"\w{1,24}", (said or "").rpartition(",")[2], re.ASCII)
+    return word[0].upper() if word else None
+
+
 def refusal(reply: Reply) -> AiotensorError:
     """The error for a status that brings no data. A server's own words may hold secrets."""
     answer = f"the server answered {reply.status}"
@@ -56,7 +86,8 @@ def refusal(reply: Reply) -> AiotensorError:
         return AccessError(f"access denied: {answer}")
     if reply.status == 412:
         return SourceChangedError("the object was replaced while it was being read")
-    wait = _retry_after(reply.headers.get("retry-after", ""))
+    reset = re.search(r"\bt=(\d+)", reply.headers.get("ratelimit", "") * (reply.status == 429))
+    wait = _retry_after(reply.headers.get("retry-after") or (reset[1] if reset else ""))
     if wait:
         answer += f" and asks to wait {wait:.0f} s"
     return TransportError(answer, retryable=reply.status in _PASSING, retry_after=wait)

@@ -69,6 +69,22 @@ class RedirectingRoute:
                         break
             yield reply
 
+    async def head(self) -> Reply:
+        """What the URL's own origin says of it. A redirect to another is not followed."""
+        url = self._start
+        for _ in range(_MAX_REDIRECTS + 1):
+            async with self._transport.get(url, self._own_headers, method="HEAD") as reply:
+                await reply.read_into(memoryview(bytearray(1)))  # frees the connection
+            if reply.status not in _REDIRECTS or "location" not in reply.headers:
+                return reply
+            url = _redirect_target(url, reply.headers["location"])
+            if url[:2] != self._start[:2]:
+                return reply
+        raise TransportError(f"more than {_MAX_REDIRECTS} redirects")
+
+    def expect_redirect(self) -> None:
+        self._redirecting.add(self._start)
+
     async def _follow(
         self,
         url: SplitResult,

@@ -2,14 +2,22 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 from aiotensor._errors import SourceChangedError, TransportError
 from aiotensor._workers import Workers
 from aiotensor.drivers.contract import ThreadedSource
-from aiotensor.drivers.http.reply import Landing, Part, Reply, Validators, content_coding, refusal
+from aiotensor.drivers.http.reply import (
+    Landing,
+    Part,
+    Reply,
+    Validators,
+    content_coding,
+    refusal,
+    without_resuming,
+)
 from aiotensor.drivers.http.route import Route
 from aiotensor.drivers.spool import PIECE_NBYTES, Spool
 
@@ -36,7 +44,7 @@ class HttpSource(ThreadedSource):
     @asynccontextmanager
     async def open(cls, url: str, route: Route, workers: Workers) -> AsyncIterator["HttpSource"]:
         async with aclosing(cls(url, route, workers)) as source:
-            with _without_resuming():
+            with without_resuming():
                 await source._probe()
             yield source
 
@@ -130,7 +138,7 @@ class HttpSource(ThreadedSource):
         try:
             inflater = _Inflater(spool, coding) if (coding := content_coding(reply)) else None
             piece = memoryview(bytearray(PIECE_NBYTES))
-            with _without_resuming():
+            with without_resuming():
                 while nbytes := await reply.read_into(piece):
                     await self._workers.run((inflater or spool).append, piece[:nbytes])
             if inflater and not inflater.has_ended:
@@ -143,16 +151,6 @@ class HttpSource(ThreadedSource):
     async def aclose(self) -> None:
         if self._spool:
             await self._spool.aclose()
-
-
-@contextmanager
-def _without_resuming() -> Iterator[None]:
-    """For reads into buffers of our own, where a failure leaves nothing to resume."""
-    try:
-        yield
-    except TransportError as error:
-        error.nbytes_done = 0
-        raise
 
 
 class _Inflater:

@@ -1,4 +1,4 @@
-"""Sends one GET: over our own sockets, or through aiohttp where a proxy is in the way.
+"""Sends one request: over our own sockets, or through aiohttp where a proxy is in the way.
 
 aiohttp is imported only when needed. That takes about as long as loading a gigabyte.
 """
@@ -6,6 +6,7 @@ aiohttp is imported only when needed. That takes about as long as loading a giga
 import asyncio
 import importlib
 import os
+import re
 import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
@@ -15,30 +16,48 @@ from typing import TYPE_CHECKING
 from urllib.parse import SplitResult
 
 from aiotensor._version import __version__
+from aiotensor.drivers import scope
 from aiotensor.drivers.http import direct
-from aiotensor.drivers.http.reply import Landing, Reply
-from aiotensor.drivers.sockets import ConnectionPool
+from aiotensor.drivers.http.reply import Landing, Reply, cache_status
+from aiotensor.drivers.options import DEFAULT_TIMEOUT, check_flags, checked_seconds
+from aiotensor.drivers.sockets import ConnectionPool, tls_context
 
 if TYPE_CHECKING:
     from aiotensor.drivers.http.general import Session
 
 
-def tls_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file and os.fspath(ca_file))
-    except OSError as error:
-        raise ValueError(f"ca_file {ca_file!r} cannot be used: {error}") from None
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+_OUR_HEADERS = frozenset({"range", "if-match", "accept-encoding"})
+
+
+def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Messages name the header but never quote its value."""
+    if not isinstance(headers, Mapping):
+        raise TypeError(f"headers must be a mapping, not {type(headers).__name__}")
+    for name, value in headers.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError("headers must map strings to strings")
+        if not _HEADER_NAME.fullmatch(name) or name.lower() in _OUR_HEADERS:
+            raise ValueError(f"the header {name!r} cannot be set")
+        if not _HEADER_VALUE.fullmatch(value):
+            raise ValueError(f"the header {name!r} has a line break or a non-ASCII character")
+    return {"Host" if name.lower() == "host" else name: value for name, value in headers.items()}
 
 
 class Transport:
     def __init__(
         self,
         *,
-        timeout: float,
+        timeout: float = DEFAULT_TIMEOUT,
         ca_file: str | os.PathLike[str] | None = None,
         proxy: str | None = None,
         in_place: bool = True,
     ) -> None:
+        timeout = checked_seconds("timeout", timeout)
+        check_flags(in_place=in_place)
+        if not isinstance(proxy, str | None):
+            raise TypeError(f"proxy must be a URL, not {type(proxy).__name__}")
         self._pool = ConnectionPool(timeout)
         self.workers = self._pool.workers
         self._timeout = timeout
@@ -51,7 +70,11 @@ class Transport:
 
     @asynccontextmanager
     async def get(
-        self, url: SplitResult, headers: Mapping[str, str], landing: Landing | None = None
+        self,
+        url: SplitResult,
+        headers: Mapping[str, str],
+        landing: Landing | None = None,
+        method: str = "GET",
     ) -> AsyncIterator[Reply]:
         """Redirects are not followed. A body that is left unread costs the connection."""
         tls = await self._tls_context() if url.scheme == "https" else None
@@ -61,10 +84,15 @@ class Transport:
             headers["User-Agent"] = f"aiotensor/{__version__}"
         request: AbstractAsyncContextManager[Reply]
         if self._in_place and not proxy:
-            request = direct.get(self._pool, url, headers, landing, tls)
+            request = direct.send(self._pool, method, url, headers, landing, tls)
         else:
-            request = (await self._general()).get(url.geturl(), headers, landing, tls, proxy)
+            request = (await self._general()).send(
+                method, url.geturl(), headers, landing, tls, proxy
+            )
+        scope.count_request()
         async with request as reply:
+            if status := cache_status(reply):
+                scope.current().tally.add_cache_status(status)
             yield reply
 
     def _proxy_for(self, url: SplitResult) -> str | None:

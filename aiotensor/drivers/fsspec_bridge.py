@@ -1,0 +1,171 @@
+"""Any scheme that fsspec knows, through its blocking calls in threads."""
+
+import posixpath
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar, TypeVarTuple
+
+import fsspec
+
+from aiotensor._errors import (
+    AccessError,
+    AiotensorError,
+    NotFoundError,
+    SourceChangedError,
+    TransportError,
+    translating_os_errors,
+)
+from aiotensor._workers import Workers
+from aiotensor.drivers.contract import IsFolderError
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+# fsspec has no common name for either. Its `ukey` hashes every detail, access times included.
+_IDENTIFIERS = ("generation", "etag", "ino")
+_TIMES = ("mtime", "lastmodified", "last_modified", "updated", "modificationtime", "modify")
+
+
+def knows(scheme: str) -> bool:
+    return scheme in fsspec.available_protocols() or scheme in fsspec.registry
+
+
+def _translated(call: Callable[[*Args], T], *args: *Args) -> T:
+    try:
+        with translating_os_errors():
+            return call(*args)
+    except (AiotensorError, ImportError, TypeError, ValueError):
+        raise
+    except Exception as error:  # each file system has errors of its own, which may quote secrets
+        raise TransportError(f"the file system raised {type(error).__name__}") from error
+
+
+class _Object:
+    """A source, and what else is done with one URL. All but `read_into` block."""
+
+    def __init__(self, url: str, options: dict[str, Any], workers: Workers) -> None:
+        self.system, self.path = fsspec.core.url_to_fs(url, **options)
+        self.size = 0
+        self.version: str | None = None
+        self._workers = workers
+
+    def _describe(self) -> tuple[int, str | None]:
+        self.system.invalidate_cache(posixpath.dirname(self.path))
+        info = {name.lower(): value for name, value in self.system.info(self.path).items()}
+        if info["type"] == "directory":
+            raise IsFolderError()
+        if info.get("size") is None:
+            raise TransportError("the file system does not tell the object's size")
+        marks = [str(info[name]) for name in (*_IDENTIFIERS, *_TIMES) if info.get(name)]
+        return info["size"], "-".join([str(info["size"]), *marks]) if marks else None
+
+    def pin(self) -> None:
+        self.size, self.version = self._describe()
+
+    async def read_into(self, buffer: memoryview, *, offset: int) -> None:
+        await self._workers.run(_translated, self._read, buffer, offset)
+
+    def _read(self, buffer: memoryview, offset: int) -> None:
+        try:
+            data = self.system.cat_file(self.path, start=offset, end=offset + len(buffer))
+            is_same = self._describe() == (self.size, self.version)
+        except FileNotFoundError:
+            is_same = False
+        if not is_same:
+            raise SourceChangedError("the object was replaced while it was being read")
+        if len(data) != len(buffer):
+            raise TransportError("the file system returned another length than was asked for")
+        buffer[:] = data
+
+    def names(self) -> list[str]:
+        self.system.invalidate_cache(self.path)
+        return [posixpath.basename(path) for path in self.system.ls(self.path, detail=False)]
+
+
+class _Upload:
+    """Under a name of its own until it is whole, as some file systems publish as they go."""
+
+    def __init__(self, destination: _Object) -> None:
+        self._system, self._path = destination.system, destination.path
+        self._temporary = f"{self._path}.aiotensor-{secrets.token_hex(8)}"
+        self._file: Any = None
+
+    def start(self) -> None:
+        if self._system.isdir(self._path):
+            raise AccessError("this is a folder, so a save will not replace it")
+        self._file = self._system.open(self._temporary, "wb")
+
+    def append(self, chunk: memoryview) -> None:
+        self._file.write(bytes(chunk))
+
+    def publish(self) -> None:
+        self._file.close()
+        self._system.mv(self._temporary, self._path)
+
+    def discard(self) -> None:
+        with suppress(Exception):
+            self._file.close()
+        with suppress(Exception):
+            self._system.rm_file(self._temporary)
+
+
+class FsspecDriver:
+    request_nbytes = 8 << 20
+    concurrency = 8
+
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+        self._workers = Workers("fsspec", self.concurrency)
+
+    async def _run(self, call: Callable[[*Args], T], *args: *Args) -> T:
+        return await self._workers.run(lambda: _translated(call, *args))
+
+    async def _object(self, url: str) -> _Object:
+        return await self._run(_Object, url, self._options, self._workers)
+
+    @asynccontextmanager
+    async def open(self, url: str) -> AsyncIterator[_Object]:
+        source = await self._object(url)
+        await self._run(source.pin)
+        yield source
+
+    def sibling(self, url: str, name: str) -> str:
+        inner, chain, outer = url.partition("::")
+        return f"{inner.rpartition('/')[0]}/{name}{chain}{outer}"
+
+    async def list_folder(self, url: str) -> dict[str, str]:
+        inner, chain, outer = url.partition("::")
+        folder = inner.removesuffix("/") + "/"
+        names = await self._run((await self._object(url)).names)
+        return {name: f"{folder}{name}{chain}{outer}" for name in names}
+
+    async def write(
+        self,
+        url: str,
+        chunks: AsyncIterable[memoryview],
+        *,
+        overwrite: bool,
+        if_version: str | None,
+        **_: object,
+    ) -> None:
+        if not overwrite or if_version is not None:
+            raise ValueError("fsspec cannot write conditionally, as overwrite=False and rekey do")
+        upload = _Upload(await self._object(url))
+        try:
+            await self._run(upload.start)
+            async for chunk in chunks:
+                await self._workers.run(_translated, upload.append, chunk)
+            await self._run(upload.publish)
+        except BaseException:
+            await self._workers.finish(upload.discard)
+            raise
+
+    async def delete(self, url: str) -> None:
+        doomed = await self._object(url)
+        if not await self._run(doomed.system.isfile, doomed.path):
+            raise NotFoundError("not found")
+        await self._run(doomed.system.rm_file, doomed.path)
+
+    async def aclose(self) -> None:
+        self._workers.shutdown()

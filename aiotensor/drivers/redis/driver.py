@@ -1,0 +1,131 @@
+"""The Redis driver."""
+
+import os
+import ssl
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
+from urllib.parse import urlsplit
+
+from aiotensor import _urls
+from aiotensor._bridge import LoopThread
+from aiotensor._errors import AiotensorError, IntegrityError, NotFoundError, SourceChangedError
+from aiotensor.drivers.contract import BufferingDriver, IsFolderError
+from aiotensor.drivers.options import DEFAULT_TIMEOUT, checked_count, checked_seconds
+from aiotensor.drivers.redis import layout
+from aiotensor.drivers.redis.layout import Account, Head
+from aiotensor.drivers.redis.server import Server
+from aiotensor.drivers.redis.source import RedisSource
+from aiotensor.drivers.redis.writing import Lifetimes, Writing
+from aiotensor.drivers.sockets import ConnectionPool, tls_context
+
+# With Redis's own header, a value of a full MiB would take the allocator's next size, 1.25 MiB.
+_CHUNK_NBYTES = (1 << 20) - 64
+_LARGEST_VALUE_NBYTES = 512 << 20
+
+
+def _milliseconds(name: str, seconds: float) -> int:
+    return max(1, round(checked_seconds(name, seconds) * 1000))
+
+
+class RedisDriver(BufferingDriver):
+    request_nbytes = 8 << 20
+    counts_requests = True
+
+    def __init__(
+        self,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        ca_file: str | os.PathLike[str] | None = None,
+        concurrency: int = 8,
+        in_place: bool = True,
+        chunk_nbytes: int = _CHUNK_NBYTES,
+        ttl: float | None = None,
+        grace: float = 300,
+        lease: float = 300,
+    ) -> None:
+        self.concurrency = checked_count("concurrency", concurrency)
+        self._timeout = checked_seconds("timeout", timeout)
+        self._chunk_nbytes = checked_count("chunk_nbytes", chunk_nbytes)
+        if chunk_nbytes > _LARGEST_VALUE_NBYTES:
+            raise ValueError("chunk_nbytes must be at most 512 MiB")
+        self._lives = Lifetimes(
+            lease=_milliseconds("lease", lease),
+            grace=0 if grace == 0 else _milliseconds("grace", grace),
+            ttl=0 if ttl is None else _milliseconds("ttl", ttl),
+        )
+        self._ca_file = ca_file
+        self._tls: ssl.SSLContext | None = tls_context(ca_file) if ca_file else None
+        self._in_place = in_place
+        self._pool = ConnectionPool(self._timeout)
+        self._servers: dict[Account, Server] = {}
+        self._loop = LoopThread()
+
+    def _locate(self, url: str) -> tuple[Server, str]:
+        account, name = layout.parse_url(url)
+        if account not in self._servers:
+            self._servers[account] = Server(account, self._loop, self._timeout, self._ca_file)
+        return self._servers[account], name
+
+    @asynccontextmanager
+    async def open(self, url: str) -> AsyncIterator[RedisSource]:
+        server, name = self._locate(url)
+        if name.endswith("/"):
+            raise IsFolderError()
+        value = await server.command("GET", layout.head_key(name))
+        if value is None:
+            raise NotFoundError("not found: Redis has no object of this name")
+        head = Head.decode(value)
+        if server.account.is_secure and not self._tls:
+            self._tls = await self._pool.workers.run(tls_context, None)
+        yield RedisSource(
+            head.size,
+            head.generation,
+            partial(head.runs, name),
+            partial(_explain_loss, server, name, value),
+            server,
+            self._pool if self._in_place else None,
+            self._tls if server.account.is_secure else None,
+        )
+
+    def sibling(self, url: str, name: str) -> str:
+        query = urlsplit(url).query
+        return _urls.sibling(url, name) + (query and f"?{query}")
+
+    def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
+        return min(2 * self._chunk_nbytes, size or 2 * self._chunk_nbytes)
+
+    async def write(
+        self,
+        url: str,
+        chunks: AsyncIterable[memoryview],
+        *,
+        size: int | None,
+        overwrite: bool,
+        if_version: str | None,
+        **_: object,
+    ) -> None:
+        server, name = self._locate(url)
+        if name.endswith("/"):
+            raise ValueError("a Redis URL to save to must name an object, not a folder")
+        layout.check_chunk_count((size or 0) // self._chunk_nbytes)
+        writing = Writing(server, name, self._chunk_nbytes, self._lives)
+        await writing.save(chunks, overwrite=overwrite, if_version=if_version)
+
+    async def delete(self, url: str) -> None:
+        await Writing(*self._locate(url), self._chunk_nbytes, self._lives).delete()
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as cleanup:
+            cleanup.enter_context(closing(self._loop))
+            cleanup.enter_context(closing(self._pool))
+            for server in self._servers.values():
+                cleanup.push_async_callback(server.aclose)
+
+
+async def _explain_loss(server: Server, name: str, opened: bytes) -> AiotensorError:
+    if await server.command("GET", layout.head_key(name)) != opened:
+        return SourceChangedError(
+            "the object was replaced or removed, and its grace period is over"
+        )
+    return IntegrityError("a chunk of the object is missing or cut; Redis may have evicted it")

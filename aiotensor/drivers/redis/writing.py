@@ -1,0 +1,189 @@
+"""One save to Redis.
+
+Chunks are written under a new generation with a short life, which is renewed while the save
+runs, so those of a killed writer expire. One script then swaps the head, makes the new chunks
+last and starts the old ones' grace period. In a cluster a script reaches only the head, so the
+chunks are dealt with just before and after it.
+"""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from aiotensor._errors import AiotensorError, NotFoundError, StoreFullError
+from aiotensor._tasks import settle, stop, uninterrupted
+from aiotensor.drivers.contract import check_conditions
+from aiotensor.drivers.redis import layout
+from aiotensor.drivers.redis.layout import Head
+from aiotensor.drivers.redis.server import Server
+from aiotensor.drivers.retry import retrying
+
+_SETS_AT_ONCE = 8
+
+# KEYS: the head, the new chunks, the old chunks. An empty head stands for none.
+_SWAP = """
+local expected, head, count, ttl, grace = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4], ARGV[5]
+local found = redis.call('GET', KEYS[1]) or ''
+if found == head then return 'done' end
+if found ~= expected then return 'raced' end
+for i = 2, count + 1 do
+  if redis.call('EXISTS', KEYS[i]) == 0 then return 'lost' end
+end
+if head == '' then redis.call('DEL', KEYS[1])
+elseif ttl == '0' then redis.call('SET', KEYS[1], head)
+else redis.call('SET', KEYS[1], head, 'PX', ttl) end
+for i = 2, #KEYS do
+  if i > count + 1 then redis.call('PEXPIRE', KEYS[i], grace)
+  elseif ttl == '0' then redis.call('PERSIST', KEYS[i])
+  else redis.call('PEXPIRE', KEYS[i], ARGV[6]) end
+end
+return 'done'
+"""
+
+
+@dataclass(frozen=True)
+class Lifetimes:
+    """In milliseconds."""
+
+    lease: int
+    grace: int
+    ttl: int
+    """Zero for ever."""
+
+
+def _lost() -> StoreFullError:
+    return StoreFullError("chunks were evicted, or their lease ran out, before the save ended")
+
+
+class Writing:
+    def __init__(self, server: Server, name: str, chunk_nbytes: int, lives: Lifetimes) -> None:
+        self._server = server
+        self._name = name
+        self._chunk_nbytes = chunk_nbytes
+        self._lives = lives
+        self._generation = secrets.token_hex(16)
+        self._prefix = layout.chunk_prefix(name, self._generation)
+        self._keys: list[str] = []
+        self._may_be_published = False
+
+    async def save(
+        self, chunks: AsyncIterable[memoryview], *, overwrite: bool, if_version: str | None
+    ) -> None:
+        await self._current(overwrite, if_version)  # early; what counts is the swap
+        renewing = asyncio.create_task(self._renew())
+        try:
+            try:
+                size = await self._write_all(chunks)
+            finally:
+                await stop([renewing])
+            head = Head(layout.LAYOUT, self._generation, size, self._chunk_nbytes)
+            await uninterrupted(self._publish(msgspec.json.encode(head), overwrite, if_version))
+        except BaseException:
+            if not self._may_be_published:
+                await uninterrupted(self._discard())
+            raise
+
+    async def delete(self) -> None:
+        if not await uninterrupted(self._publish(b"", overwrite=True, if_version=None)):
+            raise NotFoundError("not found")
+
+    async def _current(self, overwrite: bool, if_version: str | None) -> tuple[bytes, list[str]]:
+        """The head as it is stored, and the keys of its chunks."""
+        value = await retrying(partial(self._server.command, "GET", layout.head_key(self._name)))
+        head = None if value is None else Head.decode(value)
+        check_conditions(head.generation if head else None, overwrite, if_version)
+        return value or b"", head.keys(self._name) if head else []
+
+    async def _write_all(self, chunks: AsyncIterable[memoryview]) -> int:
+        """Values are sent from the chunks themselves, but for those that span two."""
+        step = self._chunk_nbytes
+        size, begun = 0, bytearray()
+        async for chunk in chunks:
+            data = memoryview(chunk).cast("B")
+            size += len(data)
+            values = []
+            if begun:
+                missing = step - len(begun)
+                begun += data[:missing]
+                data = data[missing:]
+                if len(begun) == step:
+                    values, begun = [memoryview(begun)], bytearray()
+            whole = len(data) - len(data) % step
+            values += [data[start : start + step] for start in range(0, whole, step)]
+            begun += data[whole:]
+            for first in range(0, len(values), _SETS_AT_ONCE):
+                await self._set_all(values[first : first + _SETS_AT_ONCE])
+        await self._set_all([memoryview(begun)] if begun else [])
+        return size
+
+    async def _set_all(self, values: Sequence[memoryview]) -> None:
+        layout.check_chunk_count(len(self._keys) + len(values))
+        sets = []
+        for value in values:
+            self._keys.append(f"{self._prefix}{len(self._keys)}")
+            sets.append(asyncio.create_task(retrying(partial(self._set, self._keys[-1], value))))
+        try:
+            await asyncio.gather(*sets)
+        finally:
+            await stop(sets)
+
+    async def _set(self, key: str, value: memoryview) -> None:
+        # To its end, or it could arrive after the clean-up, from a buffer that was given back.
+        sent = asyncio.create_task(self._server.command("SET", key, value, "PX", self._lives.lease))
+        await settle([sent])
+        sent.result()
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(self._lives.lease / 3000)
+            with suppress(AiotensorError):  # a chunk that expires is noticed at the swap
+                await self._expire(list(self._keys), self._lives.lease)
+
+    async def _expire(self, keys: Sequence[str], milliseconds: int) -> None:
+        await self._server.commands(("PEXPIRE", key, milliseconds) for key in keys)
+
+    async def _publish(self, head: bytes, overwrite: bool, if_version: str | None) -> bool:
+        """Whether there was an object before."""
+        lives, is_cluster = self._lives, self._server.is_cluster
+        if is_cluster:
+            await self._make_last()
+        outcome = b"raced"
+        while outcome == b"raced":
+            expected, old_keys = await self._current(overwrite, if_version)
+            is_cluster = self._server.is_cluster
+            new, old = ([], []) if is_cluster else (self._keys, old_keys)
+            keys = [layout.head_key(self._name), *new, *old]
+            arguments = [expected, head, len(new), lives.ttl, lives.grace, lives.ttl + lives.grace]
+            outcome = await retrying(partial(self._swap, keys, arguments))
+        if outcome == b"lost":
+            raise _lost()
+        self._may_be_published = True
+        if is_cluster:
+            with suppress(AiotensorError):  # the save has succeeded
+                await self._expire(old_keys, lives.grace)
+        return bool(expected)
+
+    async def _swap(self, keys: list[str], arguments: Sequence[object]) -> bytes:
+        try:
+            outcome: bytes = await self._server.command("EVAL", _SWAP, len(keys), *keys, *arguments)
+        except AiotensorError as error:
+            self._may_be_published |= getattr(error, "retryable", False)  # the reply may be lost
+            raise
+        return outcome
+
+    async def _make_last(self) -> None:
+        if self._lives.ttl:
+            await self._expire(self._keys, self._lives.ttl + self._lives.grace)
+        else:
+            await self._server.commands(("PERSIST", key) for key in self._keys)
+        if not all(await self._server.commands(("STRLEN", key) for key in self._keys)):
+            raise _lost()
+
+    async def _discard(self) -> None:
+        with suppress(AiotensorError):  # they expire anyway
+            await self._server.commands((("UNLINK", key) for key in self._keys), retries=1)

@@ -1,0 +1,142 @@
+"""The S3 driver."""
+
+import os
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+from aiotensor._errors import AccessError, AiotensorError, NotFoundError, already_exists
+from aiotensor._tasks import uninterrupted
+from aiotensor.drivers.contract import BufferingDriver, IsFolderError
+from aiotensor.drivers.http.source import HttpSource
+from aiotensor.drivers.http.transport import Transport
+from aiotensor.drivers.options import DEFAULT_TIMEOUT, checked_count, checked_seconds
+from aiotensor.drivers.retry import retrying
+from aiotensor.drivers.s3 import parts
+from aiotensor.drivers.s3.api import Api, Location
+from aiotensor.drivers.s3.route import SignedRoute
+from aiotensor.drivers.s3.upload import Upload
+
+_USUAL_ROOM_NBYTES = 128 << 20
+
+
+class S3Driver(BufferingDriver):
+    request_nbytes = 8 << 20
+    counts_requests = True
+
+    def __init__(
+        self,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        ca_file: str | os.PathLike[str] | None = None,
+        proxy: str | None = None,
+        in_place: bool = True,
+        concurrency: int = 32,
+        part_nbytes: int | None = None,
+        **account: Any,
+    ) -> None:
+        self.concurrency = checked_count("concurrency", concurrency)
+        if part_nbytes is not None and not (
+            parts.SMALLEST_NBYTES
+            <= checked_count("part_nbytes", part_nbytes)
+            <= parts.LARGEST_NBYTES
+        ):
+            raise ValueError("part_nbytes must be from 5 MiB to 5 GiB")
+        self._part_nbytes = part_nbytes
+        self._api = Api(
+            timeout=checked_seconds("timeout", timeout), ca_file=ca_file, proxy=proxy, **account
+        )
+        self._transport = Transport(
+            timeout=timeout, ca_file=self._api.ca_file, proxy=proxy, in_place=in_place
+        )
+
+    @asynccontextmanager
+    async def open(self, url: str) -> AsyncIterator[HttpSource]:
+        location = Location.of(url)
+        if not location.key:
+            raise IsFolderError()
+        route = SignedRoute(self._transport, self._api, location)
+        async with AsyncExitStack() as opened:
+            try:
+                source = await opened.enter_async_context(
+                    HttpSource.open(url, route, self._transport.workers)
+                )
+            except NotFoundError:
+                if await self._is_folder(location):
+                    raise IsFolderError() from None
+                raise
+            yield source
+
+    async def _is_folder(self, location: Location) -> bool:
+        with suppress(AccessError):
+            page = await self._list(location, MaxKeys=1)
+            return "Contents" in page or "CommonPrefixes" in page
+        return False
+
+    async def _list(self, folder: Location, **params: Any) -> Any:
+        prefix = folder.key and folder.key.removesuffix("/") + "/"
+        return await self._api.call(
+            "list_objects_v2", Bucket=folder.bucket, Prefix=prefix, Delimiter="/", **params
+        )
+
+    async def list_folder(self, url: str) -> dict[str, str] | None:
+        folder = Location.of(url)
+        found = {}
+        try:
+            page = await self._list(folder)
+            while True:
+                for key in (listed["Key"] for listed in page.get("Contents", [])):
+                    found[key.rpartition("/")[2]] = f"s3://{folder.bucket}/{key}"
+                if not page.get("IsTruncated"):
+                    return found
+                page = await self._list(folder, ContinuationToken=page["NextContinuationToken"])
+        except AccessError:
+            return None
+
+    def sibling(self, url: str, name: str) -> str:
+        location = Location.of(url)
+        folder, slash, _ = location.key.rpartition("/")
+        return f"s3://{location.bucket}/{folder}{slash}{name}"
+
+    def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
+        sizes = parts.PartSizes.plan(size, allowed_nbytes, self._part_nbytes)
+        room = max(1, min(allowed_nbytes // sizes.first_nbytes, self.concurrency))
+        return room * sizes.first_nbytes if size is None else min(room * sizes.first_nbytes, size)
+
+    async def write(
+        self,
+        url: str,
+        chunks: AsyncIterable[memoryview],
+        *,
+        size: int | None,
+        overwrite: bool,
+        if_version: str | None,
+        durable: bool,
+        room_nbytes: int = _USUAL_ROOM_NBYTES,
+    ) -> None:
+        location = Location.of(url)
+        if not location.key or location.key.endswith("/"):
+            raise ValueError("an S3 URL to save to must name an object, not a folder")
+        if not overwrite and await self._surely_exists(location):
+            raise already_exists()  # early; what counts is the condition on the last request
+        sizes = parts.PartSizes.plan(size, room_nbytes, self._part_nbytes)
+        upload = Upload(self._api, location, sizes, room_nbytes, self._transport.workers)
+        await upload.run(chunks, overwrite=overwrite, if_version=if_version)
+
+    async def _surely_exists(self, location: Location) -> bool:
+        with suppress(AiotensorError):
+            await self._api.call("head_object", **location.params)
+            return True
+        return False
+
+    async def delete(self, url: str) -> None:
+        params = Location.of(url).params
+        await self._api.call("head_object", **params)  # S3 deletes what is missing without a word
+        await retrying(partial(self._api.call, "delete_object", **params))
+
+    async def aclose(self) -> None:
+        try:
+            await uninterrupted(self._api.aclose())
+        finally:
+            await self._transport.aclose()

@@ -1,0 +1,28 @@
+"""What S3's error codes mean."""
+
+from aiotensor._errors import (
+    AccessError,
+    AiotensorError,
+    NotFoundError,
+    SourceChangedError,
+    StoreFullError,
+    TransportError,
+)
+
+_CREDENTIALS = frozenset({"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"})
+_PASSING = frozenset({"RequestTimeout", "InternalError", "SlowDown", "IncompleteBody"})
+
+
+def s3_refusal(status: int, code: str) -> AiotensorError:
+    """Only the code is quoted: the message beside it may hold a signature."""
+    answer = f"S3 answered {status}" + (f" {code[:60]}" if code.isalpha() else "")
+    if status == 412 or code == "ConditionalRequestConflict":
+        return SourceChangedError("the object was replaced meanwhile")
+    if status == 404 and code != "NoSuchUpload":
+        return NotFoundError(f"not found: {answer}")
+    if status in (401, 403) or code in _CREDENTIALS:
+        return AccessError(f"access denied: {answer}")
+    if status == 507 or "QuotaExceeded" in code:
+        return StoreFullError(f"the store is full: {answer}")
+    passing = status in (408, 429, 500, 502, 503, 504) or code in _PASSING
+    return TransportError(answer, retryable=passing)

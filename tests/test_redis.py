@@ -1,0 +1,214 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+import redis
+
+import aiotensor
+from aiotensor.drivers.redis.driver import RedisDriver
+from harness import stores
+from harness.servers import free_ports
+from tests.support.compare import assert_same
+from tests.support.proxy import Proxy, lose_reply
+from tests.support.samples import MIB, blocks, model
+
+
+@pytest.fixture(params=["redis_server", "redis_cluster"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def url(server, name):
+    return f"{server.url}/{name}"
+
+
+@pytest.fixture
+def proxy(redis_server):
+    with Proxy(redis_server.port) as proxy:
+        yield proxy
+
+
+def lives(server, name):
+    """The milliseconds left to each chunk; -1 is for ever."""
+    return {key: server.client.pttl(key) for key in server.client.scan_iter(f"aiotensor:{name}:*")}
+
+
+async def test_the_old_generation_gets_a_grace_period(server, url, name):
+    await aiotensor.save(model(0), url)
+    old = lives(server, name)
+    async with aiotensor.open(url) as checkpoint:
+        await aiotensor.save(model(1), url, storage_options={"grace": 50})
+        assert_same(await checkpoint.get("embed"), model(0)["embed"])
+        assert_same(await aiotensor.load(url), model(1))
+        for key, life in lives(server, name).items():
+            assert 0 < life <= 50_000 if key in old else life == -1
+        server.client.delete(*old)
+        with pytest.raises(aiotensor.SourceChangedError):
+            await checkpoint.get("embed")
+
+
+async def test_ttl(server, url, name):
+    await aiotensor.save(model(), url, storage_options={"ttl": 1000})
+    head = server.client.pttl(f"aiotensor:{name}")
+    assert 0 < head <= 1_000_000 < min(lives(server, name).values())
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("damage", [lambda c, key: c.delete(key), lambda c, key: c.set(key, "cut")])
+async def test_an_evicted_chunk_is_an_error_even_unverified(server, url, name, in_place, damage):
+    await aiotensor.save(model(), url)
+    damage(server.client, next(key for key in lives(server, name) if key.endswith(b":4")))
+    with pytest.raises(aiotensor.IntegrityError, match="evicted"):
+        await aiotensor.load(url, verify=False, storage_options={"in_place": in_place})
+
+
+async def test_a_chunk_evicted_during_a_save(server, url, name):
+    await aiotensor.save({"old": 1}, url)
+    old = lives(server, name)
+
+    def evict(done, total):
+        if done == total:
+            server.client.delete(min(lives(server, name).keys() - old))
+
+    with pytest.raises(aiotensor.StoreFullError, match="evicted"):
+        await aiotensor.save(model(), url, progress=evict)
+    assert await aiotensor.load(url) == {"old": 1}
+    assert lives(server, name) == old
+
+
+async def test_a_slow_save_renews_its_lease(server, url):
+    async def slowly():
+        for _ in range(3):
+            yield memoryview(b"x" * 10)
+            await asyncio.sleep(0.5)
+
+    driver = RedisDriver(lease=0.9, chunk_nbytes=10)
+    await driver.write(url, slowly(), size=None, overwrite=True, if_version=None)
+    async with driver.open(url) as source:
+        await source.read_into(found := memoryview(bytearray(30)), offset=0)
+    await driver.aclose()
+    assert found == b"x" * 30
+
+
+async def test_the_chunks_of_a_killed_writer_expire(server, url, name):
+    await aiotensor.save({"old": 1}, url)
+    old = lives(server, name)
+    script = (
+        "import os, sys, torch, aiotensor\n"
+        "die = lambda done, total: done == total and os.kill(os.getpid(), 9)\n"
+        "aiotensor.sync.save(torch.ones(5 << 20), sys.argv[1], progress=die)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, url]).returncode == -9
+    assert await aiotensor.load(url) == {"old": 1}
+    left = [life for key, life in lives(server, name).items() if key not in old]
+    assert left and min(left) > 0
+
+
+async def test_chunks_spread_over_a_cluster_whatever_the_name(redis_cluster, name):
+    url = f"{redis_cluster.url}/{name}%7Btag%7D"
+    await aiotensor.save(blocks(40), url)
+    keys = redis_cluster.client.scan_iter(f"aiotensor:{name}*")
+    assert len({redis_cluster.client.get_node_from_key(key).port for key in keys}) == 3
+
+
+async def test_a_slot_that_moves_during_a_load(tmp_path):
+    with stores.redis_cluster(tmp_path) as cluster:
+        await aiotensor.save(model(), url := f"{cluster.url}/model")
+        async with aiotensor.open(url) as checkpoint:
+            client = cluster.client
+            [key] = client.scan_iter("aiotensor:model:*:3")
+            slot, old = client.keyslot(key), client.get_node_from_key(key)
+            new = next(node for node in client.get_primaries() if node.port != old.port)
+            old_id, new_id = (client.cluster_myid(node) for node in (old, new))
+            here, there = (client.get_redis_connection(node) for node in (old, new))
+            there.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
+            here.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new_id)
+            for moved in here.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 100):
+                here.migrate("127.0.0.1", new.port, moved, 0, 5000)
+            assert_same(await checkpoint.get("embed"), model()["embed"])  # -ASK
+            for node in (there, here):
+                node.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new_id)
+            assert_same(await checkpoint.get("embed"), model()["embed"])  # -MOVED
+
+
+async def test_tls_a_user_and_a_database(tmp_path):
+    user = ["--user", "reader", "on", ">p@ss/word", "~aiotensor:*", "+@all"]
+    with stores.redis_server(tmp_path, *user, secure=True) as server:
+        address, options = server.url.removeprefix("rediss://"), {"ca_file": server.ca_file}
+        url = f"rediss://reader:p%40ss%2Fword@{address}/1/2?db=3"
+        receipt = await aiotensor.save(model(), url, storage_options=options)
+        assert receipt.url == f"rediss://{address}/1/2?db=3"
+        server.client.execute_command("ACL", "SETUSER", "default", "-get", "-getrange")
+        assert_same(await aiotensor.load(url, storage_options=options), model())
+        with redis.Redis("127.0.0.1", server.port, db=3) as third:
+            assert third.exists("aiotensor:1/2")
+        with pytest.raises(aiotensor.TransportError, match="certificate"):
+            await aiotensor.load(url)
+        for wrong in (url.replace("word", "wort"), f"{server.url}/1/2?db=3"):
+            with pytest.raises(aiotensor.AccessError) as raised:
+                await aiotensor.load(wrong, storage_options=options)
+            assert "p%40ss" not in str(raised.value)
+
+
+async def test_a_full_server_with_a_limit_on_values(tmp_path):
+    limits = ["--maxmemory", "30mb", "--proto-max-bulk-len", "1mb"]
+    with stores.redis_server(tmp_path, *limits) as server:
+        await aiotensor.save(model(), url := f"{server.url}/model")
+        keys = set(server.client.keys())
+        with pytest.raises(aiotensor.StoreFullError, match="maxmemory"):
+            await aiotensor.save(blocks(40), url, storage_options={"chunk_nbytes": 100_000})
+        assert set(server.client.keys()) == keys
+        assert_same(await aiotensor.load(url), model())
+
+
+async def test_other_failures(redis_server, name):
+    url = f"{redis_server.url}/{name}"
+    with pytest.raises(aiotensor.NotFoundError):
+        await aiotensor.load(url)
+    with pytest.raises(aiotensor.TransportError):
+        await aiotensor.load(
+            f"redis://127.0.0.1:{free_ports(1)[0]}/a", storage_options={"retries": 1}
+        )
+    for value, cause in [("junk", "did not write"), ('{"layout": 2}', "layout 2")]:
+        redis_server.client.set(f"aiotensor:{name}", value)
+        with pytest.raises(aiotensor.FormatError, match=cause):
+            await aiotensor.load(url)
+    for wrong in (redis_server.url, f"{url}?db=x", f"{url}?bd=1", "redis://:hun/ter2@127.0.0.1/a"):
+        with pytest.raises(ValueError, match="has the form") as raised:
+            await aiotensor.load(wrong)
+        assert "hun" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("needle", "fault"), [(b"SET", lambda link, _: link.cut()), (b"EVAL", lose_reply)]
+)
+async def test_a_save_outlasts_a_fault(proxy, name, needle, fault):
+    fired = proxy.once(b"\r\n%b\r\n" % needle, fault)
+    await aiotensor.save(model(), url := f"redis://{proxy.address}/{name}", overwrite=False)
+    assert fired.is_set()
+    assert_same(await aiotensor.load(url), model())
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+async def test_cut_replies_are_resumed(proxy, name, in_place):
+    await aiotensor.save(model(), url := f"redis://{proxy.address}/{name}")
+    proxy.on_reply = lambda link, data: link.cut() if link.received_nbytes > 3 * MIB else data
+    assert_same(await aiotensor.load(url, storage_options={"in_place": in_place}), model())
+    assert proxy.received_nbytes < 20 * MIB
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+async def test_a_stalled_server(proxy, name, in_place):
+    await aiotensor.save(model(), url := f"redis://{proxy.address}/{name}")
+    proxy.on_reply = lambda link, data: link.stall() if link.received_nbytes > 300_000 else data
+    loading = asyncio.create_task(aiotensor.load(url, storage_options={"in_place": in_place}))
+    await asyncio.to_thread(proxy.stalled.wait)
+    loading.cancel()
+    await asyncio.wait([loading])
+    assert loading.cancelled()
+    with pytest.raises(aiotensor.TransportError, match="timeout"):
+        await aiotensor.load(
+            url, storage_options={"in_place": in_place, "timeout": 0.2, "retries": 0}
+        )
