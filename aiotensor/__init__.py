@@ -8,6 +8,7 @@ import logging as _logging
 from aiotensor import sync
 from aiotensor._checkpoint import Checkpoint, open
 from aiotensor._client import Client
+from aiotensor._convert import convert
 from aiotensor._errors import (
     AccessError,
     AiotensorError,
@@ -22,11 +23,17 @@ from aiotensor._errors import (
     TransportError,
     WrongKeyError,
 )
+from aiotensor._keys import KeyProvider, Passphrase, generate_key
 from aiotensor._load import load
-from aiotensor._save import Receipt, save
+from aiotensor._load_into import LoadReport, load_into
+from aiotensor._modules import empty_weights, from_burn, to_burn
+from aiotensor._publishing import Receipt
+from aiotensor._rekey import rekey
+from aiotensor._save import PendingSave, save, start_save
 from aiotensor._stats import Stats
 from aiotensor._verify import VerifyReport, verify
 from aiotensor._version import __version__
+from aiotensor._writer import Writer, create
 from aiotensor.drivers.contract import Driver, Source
 from aiotensor.drivers.registry import register_driver
 from aiotensor.format.manifest import TensorInfo
@@ -42,9 +49,13 @@ __all__ = [
     "Driver",
     "FormatError",
     "IntegrityError",
+    "KeyProvider",
     "LimitError",
+    "LoadReport",
     "MismatchError",
     "NotFoundError",
+    "Passphrase",
+    "PendingSave",
     "Receipt",
     "Source",
     "SourceChangedError",
@@ -53,12 +64,22 @@ __all__ = [
     "TensorInfo",
     "TransportError",
     "VerifyReport",
+    "Writer",
     "WrongKeyError",
     "__version__",
+    "convert",
+    "create",
+    "empty_weights",
+    "from_burn",
+    "generate_key",
     "load",
+    "load_into",
     "open",
     "register_driver",
+    "rekey",
     "save",
+    "start_save",
     "sync",
+    "to_burn",
     "verify",
 ]

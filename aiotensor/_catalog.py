@@ -1,15 +1,21 @@
-"""The flat names of a checkpoint's tensors: the `root` and `select` options."""
+"""The flat names of a checkpoint's tensors: the options `root`, `select`, `slices` and `rename`."""
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
-from aiotensor._options import Select
+from aiotensor._options import Rename, Select, Slices
 from aiotensor.format import tree
-from aiotensor.format.manifest import TensorEntry, Tree
+from aiotensor.format.manifest import TensorEntry, TensorInfo, Tree
+from aiotensor.pipeline.wanted import Ranges
+
+T = TypeVar("T")
+
+Picks: TypeAlias = dict[str, tuple[TensorEntry, Ranges | None]]
 
 _NAMES_SEARCHED_FOR_A_HINT = 2000
 
@@ -19,6 +25,71 @@ def near_miss(name: str, names: Iterable[str]) -> str:
     candidates = [other for other in islice(names, _NAMES_SEARCHED_FOR_A_HINT) if len(other) < 500]
     close = difflib.get_close_matches(name[:500], candidates, n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
+
+
+class Selector:
+    """The `select` option, as a predicate on names. Each pattern must match one of `names`."""
+
+    def __init__(self, select: Select, names: Collection[str]) -> None:
+        self._exact: set[str] = set()
+        self._tests: list[Callable[[str], object]] = []
+        if select is None or callable(select):
+            self._tests.append(select or (lambda name: True))
+            return
+        is_several = isinstance(select, Iterable) and not isinstance(select, str | bytes)
+        for pattern in select if is_several else [select]:  # type: ignore[union-attr]
+            self._add(pattern, names)
+
+    def _add(self, pattern: object, names: Collection[str]) -> None:
+        if isinstance(pattern, re.Pattern):
+            self._tests.append(pattern.fullmatch)
+        elif not isinstance(pattern, str):
+            raise TypeError("select takes names, globs, compiled patterns or a function of a name")
+        elif pattern in names:
+            return self._exact.add(pattern)
+        else:
+            self._tests.append(lambda name: fnmatchcase(name, pattern))
+        if not any(map(self._tests[-1], names)):
+            hint = near_miss(pattern, names) if isinstance(pattern, str) else ""
+            raise ValueError(f"select={pattern!r} matches no tensor{hint}")
+
+    def __call__(self, name: str) -> bool:
+        return name in self._exact or any(test(name) for test in self._tests)
+
+
+def renamed(values: dict[str, T], rename: Rename) -> dict[str, T]:
+    if rename is None:
+        return values
+    if not isinstance(rename, Mapping) and not callable(rename):
+        raise TypeError("rename must be a mapping of names, or a function of a name")
+    origins: dict[str, str] = {}
+    for name in values:
+        new = rename.get(name, name) if isinstance(rename, Mapping) else rename(name)
+        if not isinstance(new, str):
+            raise TypeError(f"rename gave {type(new).__name__} for {name!r}, not a name")
+        if origins.setdefault(new, name) != name:
+            raise ValueError(f"rename gives both {origins[new]!r} and {name!r} the name {new!r}")
+    return {new: values[name] for new, name in origins.items()}
+
+
+def ranges_for(name: str, shape: tuple[int, ...], index: object) -> Ranges | None:
+    """None if the index takes everything."""
+    if index is None:
+        return None
+    slices: list[Any] = list(index) if isinstance(index, tuple) else [index]
+    if any(not isinstance(one, slice) and one is not ... for one in slices):
+        raise TypeError(
+            f"the index for {name!r} must be a tuple of slices; for row n, slice(n, n + 1)"
+        )
+    at = slices.index(...) if ... in slices else len(slices)
+    del slices[at : at + 1]
+    if len(slices) > len(shape) or ... in slices:
+        raise ValueError(f"the index for {name!r} has more dimensions than its shape {shape}")
+    slices[at:at] = [slice(None)] * (len(shape) - len(slices))
+    ranges = tuple(range(length)[one] for length, one in zip(shape, slices, strict=True))
+    if any(taken.step < 0 for taken in ranges):
+        raise ValueError(f"the index for {name!r} has a negative step")
+    return None if tuple(map(len, ranges)) == shape else ranges
 
 
 class Catalog:
@@ -43,27 +114,22 @@ class Catalog:
 
     def select(self, select: Select) -> dict[str, TensorEntry]:
         """The chosen tensors, in the checkpoint's order."""
-        if select is None:
-            names: Iterable[str] = self.entries
-        elif callable(select):
-            names = filter(select, self.entries)
-        else:
-            is_several = isinstance(select, Iterable) and not isinstance(select, str | bytes)
-            patterns = select if is_several else [select]
-            chosen = {name for pattern in patterns for name in self._matches(pattern)}  # type: ignore[union-attr]
-            names = filter(chosen.__contains__, self.entries)
+        names = (
+            self.entries if select is None else filter(Selector(select, self.entries), self.entries)
+        )
         return {name: self.entry(name) for name in names}
 
-    def _matches(self, pattern: object) -> list[str]:
-        if isinstance(pattern, re.Pattern):
-            names, hint = [name for name in self.entries if pattern.fullmatch(name)], ""
-        elif not isinstance(pattern, str):
-            raise TypeError("select takes names, globs, compiled patterns or a function of a name")
-        elif pattern in self.entries:
-            return [pattern]
-        else:
-            names = [name for name in self.entries if fnmatchcase(name, pattern)]
-            hint = "" if names else near_miss(pattern, self.entries)
-        if not names:
-            raise ValueError(f"select={pattern!r} matches no tensor{hint}")
-        return names
+    def pick(self, select: Select, slices: Slices, rename: Rename) -> Picks:
+        if isinstance(slices, Mapping):
+            for name in slices:
+                self.entry(name)
+        elif slices is not None and not callable(slices):
+            raise TypeError("slices must map names to indexes, or be a function of name and info")
+        picks: Picks = {}
+        for name, entry in self.select(select).items():
+            if callable(slices):
+                index = slices(name, TensorInfo.of(entry))
+            else:
+                index = slices.get(name) if slices else None
+            picks[name] = entry, ranges_for(name, entry.shape, index)
+        return renamed(picks, rename)

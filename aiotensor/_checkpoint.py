@@ -1,15 +1,33 @@
 """`open`, and the checkpoint that it gives."""
 
-import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from aiotensor._options import URL, AnyClient, Device, DType, Select, StorageOptions, Verify
-from aiotensor._reading import Delivery, Reading, open_reading
-from aiotensor._tracebacks import forget_locals, forgetful
+from aiotensor._catalog import ranges_for
+from aiotensor._keys import Keys
+from aiotensor._load import load_picked, request_for
+from aiotensor._options import (
+    URL,
+    AnyClient,
+    Device,
+    DType,
+    Framework,
+    Index,
+    Rename,
+    Select,
+    Slices,
+    StorageOptions,
+    Transform,
+    Verify,
+)
+from aiotensor._reading import Opening, Reading
+from aiotensor._stream import Stream
+from aiotensor._tracebacks import forgetful
 from aiotensor.format.manifest import TensorInfo
+from aiotensor.pipeline.delivery import Delivery
 from aiotensor.pipeline.progress import Progress
 
 
@@ -18,6 +36,7 @@ class Checkpoint:
 
     def __init__(self, reading: Reading, tensors: dict[str, TensorInfo]) -> None:
         self._reading = reading
+        self._manifest = reading.opened.manifest
         self._tensors = MappingProxyType(tensors)
 
     @property
@@ -27,59 +46,62 @@ class Checkpoint:
 
     @property
     def metadata(self) -> dict[str, str]:
-        return dict(self._reading.manifest.metadata)
+        return dict(self._manifest.metadata)
 
     @property
     def format(self) -> str:
-        return self._reading.manifest.format
+        return self._manifest.format
 
     @property
     def digest(self) -> str | None:
         """`"blake3:<hex>"` of a native file's index, checksums included; None for others."""
-        return self._reading.manifest.digest
+        return self._manifest.digest
 
     @forgetful
     async def get(
-        self, name: str, *, device: Device = "cpu", dtype: DType = None, progress: Progress = None
+        self,
+        name: str,
+        *,
+        index: Index = None,
+        device: Device = "cpu",
+        transform: Transform = None,
+        dtype: DType = None,
+        framework: Framework = "torch",
+        progress: Progress = None,
     ) -> Any:
-        """Fetch one tensor, by its exact name."""
+        """Fetch one tensor by its exact name, or only the chunks that `index` needs of it."""
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
-        delivery = Delivery.of(device=device, dtype=dtype, progress=progress)
-        catalog = self._reading.catalog
-        loaded = await self._reading.load(
-            lambda: {name: catalog.entry(name)}, delivery, as_tree=False
+        delivery = Delivery(
+            device=device, dtype=dtype, framework=framework, transform=transform, progress=progress
         )
-        return loaded[name]
+        entry = self._reading.catalog.entry(name)
+        picks = {name: (entry, ranges_for(name, entry.shape, index))}
+        return (await load_picked(self._reading, delivery, lambda: picks))[name]
 
     def stream(
         self,
         *,
         select: Select = None,
+        slices: Slices = None,
+        rename: Rename = None,
         device: Device = "cpu",
+        transform: Transform = None,
         dtype: DType = None,
+        framework: Framework = "torch",
         progress: Progress = None,
-    ) -> AsyncGenerator[tuple[str, Any]]:
+    ) -> Stream:
         """Yield `(name, tensor)` in file order, each verified and the caller's to keep.
 
         At most half the client's budget is read ahead, or one tensor if that is larger. Closing
         the stream, or the checkpoint, stops the transfer.
         """
-        delivery = Delivery.of(device=device, dtype=dtype, progress=progress)
-        catalog = self._reading.catalog
-        return _forgetting(self._reading.stream(lambda: catalog.select(select), delivery))
-
-
-async def _forgetting(stream: AsyncGenerator[tuple[str, Any]]) -> AsyncGenerator[tuple[str, Any]]:
-    callers_own = sys.exception()
-    try:
-        async with aclosing(stream):
-            async for item in stream:
-                yield item
-                del item
-    except BaseException as error:
-        forget_locals(error, up_to=callers_own)
-        raise
+        delivery = Delivery(
+            device=device, dtype=dtype, framework=framework, transform=transform, progress=progress
+        )
+        reading = self._reading
+        make = partial(request_for, delivery, partial(reading.catalog.pick, select, slices, rename))
+        return Stream(reading, make, progress, reading.resources.budget.limit // 2)
 
 
 @asynccontextmanager
@@ -88,7 +110,10 @@ async def open(
     *,
     root: str | None = None,
     verify: Verify = True,
+    expect: str | None = None,
+    key: Keys = None,
     format: str | None = None,
+    u16_as_bfloat16: bool = False,
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> AsyncIterator[Checkpoint]:
@@ -98,9 +123,8 @@ async def open(
         print(checkpoint.tensors["embed.weight"].shape)
         embedding = await checkpoint.get("embed.weight")
     """
-    async with open_reading(
-        url, root=root, verify=verify, format=format, client=client, storage_options=storage_options
-    ) as reading:
+    opening = Opening(root, verify, expect, key, format, u16_as_bfloat16, client, storage_options)
+    async with opening.open(url) as reading:
         infos = await reading.in_worker(
             lambda: {name: TensorInfo.of(e) for name, e in reading.catalog.entries.items()}
         )

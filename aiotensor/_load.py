@@ -1,20 +1,35 @@
 """`load`."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from aiotensor._catalog import Picks
+from aiotensor._keys import Keys
 from aiotensor._options import (
     URL,
     AnyClient,
     Device,
     DType,
+    Framework,
+    Rename,
     Select,
+    Slices,
     StorageOptions,
+    Transform,
     Verify,
 )
-from aiotensor._reading import Delivery, open_reading
+from aiotensor._reading import Opening, Reading
 from aiotensor._tracebacks import forgetful
 from aiotensor.drivers.options import check_flags
+from aiotensor.format import tree
+from aiotensor.format.manifest import TensorEntry
+from aiotensor.pipeline.delivery import Delivery
 from aiotensor.pipeline.progress import Progress
+from aiotensor.pipeline.wanted import Wanted
+
+if TYPE_CHECKING:
+    from aiotensor.pipeline.request import Request
 
 
 @forgetful
@@ -22,29 +37,86 @@ async def load(
     url: URL,
     *,
     device: Device = "cpu",
-    dtype: DType = None,
     root: str | None = None,
     select: Select = None,
+    slices: Slices = None,
+    rename: Rename = None,
+    transform: Transform = None,
+    dtype: DType = None,
     flat: bool = False,
+    framework: Framework = "torch",
+    mmap: bool = False,
     verify: Verify = True,
+    expect: str | None = None,
+    key: Keys = None,
     format: str | None = None,
+    u16_as_bfloat16: bool = False,
     progress: Progress = None,
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> Any:
-    """Return the tree that was saved, or `{name: tensor}` with `flat` or `select`.
+    """Return the tree that was saved, or `{name: tensor}` with `flat` or an option that implies it.
 
     Every tensor is verified against the file's checksums, comes from one version of the file,
     owns its memory and is ready on any stream. Cancelling stops the transfer.
 
         state = await aiotensor.load("model.aiot", device="cuda")
     """
-    check_flags(flat=flat)
-    delivery = Delivery.of(device=device, dtype=dtype, progress=progress)
-    async with open_reading(
-        url, root=root, verify=verify, format=format, client=client, storage_options=storage_options
-    ) as reading:
-        catalog = reading.catalog
-        if flat or select is not None:
-            return await reading.load(lambda: catalog.select(select), delivery, as_tree=False)
-        return await reading.load(lambda: catalog.tree, delivery, as_tree=True)
+    check_flags(flat=flat, mmap=mmap)
+    delivery = Delivery(
+        device=device, dtype=dtype, framework=framework, transform=transform, progress=progress
+    )
+    opening = Opening(root, verify, expect, key, format, u16_as_bfloat16, client, storage_options)
+    async with opening.open(url) as reading:
+        make = request_maker(reading, delivery, flat, select, slices, rename)
+        return await (_load_mapped if mmap else load_with)(reading, make, progress)
+
+
+def request_maker(
+    reading: Reading, delivery: Delivery, flat: bool, select: Select, slices: Slices, rename: Rename
+) -> Callable[[], "Request"]:
+    if flat or any(option is not None for option in (select, slices, rename)):
+        return partial(request_for, delivery, partial(reading.catalog.pick, select, slices, rename))
+    return partial(_request_for_tree, delivery, reading)
+
+
+def request_for(delivery: Delivery, pick: Callable[[], Picks]) -> "Request":
+    request = delivery.request()
+    request.tree = {name: request.want(name, *picked) for name, picked in pick().items()}
+    return request
+
+
+def _request_for_tree(delivery: Delivery, reading: Reading) -> "Request":
+    request = delivery.request()
+    want = partial(request.want, in_tree=True)
+    request.tree = tree.replace_leaves(reading.catalog.tree, TensorEntry, want)
+    return request
+
+
+async def load_picked(reading: Reading, delivery: Delivery, pick: Callable[[], Picks]) -> Any:
+    return await load_with(reading, partial(request_for, delivery, pick), delivery.progress)
+
+
+async def load_with(reading: Reading, make: Callable[[], "Request"], progress: Progress) -> Any:
+    request = await reading.prepare(make, keeps_all=True)
+    await reading.run(request, progress)
+    return await reading.in_worker(request.hand_over)
+
+
+async def _load_mapped(reading: Reading, make: Callable[[], "Request"], progress: Progress) -> Any:
+    """What is mapped is verified by reading it: a fault in a mapping would kill the process."""
+    if reading.opened.manifest.is_encrypted:
+        raise ValueError("mmap=True cannot map an encrypted file")
+    request = await reading.prepare(make)
+
+    def map_tensors() -> Wanted:
+        from aiotensor.pipeline import mapped
+
+        return mapped.map_tensors(request, reading.opened.readers)
+
+    to_check = await reading.in_worker(map_tensors)
+    if reading.verifying and to_check.parts:
+        await reading.run(await reading.prepare(lambda: to_check), progress)
+    if request.parts:
+        await reading.run(await reading.prepare(lambda: request), progress)
+    return await reading.in_worker(request.hand_over)

@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from types import EllipsisType
 from typing import IO, TYPE_CHECKING, Any, Literal, TypeAlias
 
 from aiotensor.format.manifest import TensorInfo
@@ -21,19 +22,15 @@ DType: TypeAlias = (
 Select: TypeAlias = (
     str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | Callable[[str], object] | None
 )
+Index: TypeAlias = slice | tuple[slice | EllipsisType, ...] | None
+Slices: TypeAlias = Mapping[str, Index] | Callable[[str, TensorInfo], Index] | None
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
+Transform: TypeAlias = Callable[[str, Any], Any] | None
+Framework: TypeAlias = Literal["torch", "numpy", "paddle"]
+Checksum: TypeAlias = Literal["xxh3", "blake3"]
 Verify: TypeAlias = bool | Literal["required"]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 AnyClient: TypeAlias = "_client.Client | sync.Client | None"
-
-
-def check_verify(verify: object) -> None:
-    if not isinstance(verify, bool) and verify != "required":
-        raise ValueError(f"verify must be True, False or 'required', not {verify!r}")
-
-
-def check_root(root: object) -> None:
-    if root is not None and not isinstance(root, str):
-        raise TypeError(f"root must be a string, not {type(root).__name__}")
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

@@ -2,221 +2,225 @@
 
 import asyncio
 import logging
+import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from aiotensor._catalog import Catalog
 from aiotensor._client import access
-from aiotensor._errors import IntegrityError, blaming
-from aiotensor._options import URL, AnyClient, StorageOptions, Verify, check_root, check_verify
+from aiotensor._errors import FormatError, IntegrityError, blaming
+from aiotensor._keys import Keys, checked_keys
+from aiotensor._options import URL, AnyClient, StorageOptions, Verify
 from aiotensor._tasks import stop
 from aiotensor._urls import redact
+from aiotensor.drivers.options import check_flags
 from aiotensor.format import registry, tree
-from aiotensor.format.manifest import TensorEntry, Tree
-from aiotensor.pipeline import caller
+from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree
+from aiotensor.pipeline import headers
 from aiotensor.pipeline.opening import Opened, open_checkpoint
-from aiotensor.pipeline.plan import Batch, Target, plan
-from aiotensor.pipeline.progress import Progress, check_progress, reporting
+from aiotensor.pipeline.plan import Batch, in_file_order, plan
+from aiotensor.pipeline.progress import Progress, reporting
 from aiotensor.pipeline.resources import Resources
-from aiotensor.pipeline.stream import Window
-from aiotensor.pipeline.transfer import Materializer, Transfer
-
-if TYPE_CHECKING:
-    from aiotensor.pipeline.request import Request
+from aiotensor.pipeline.transfer import Transfer
+from aiotensor.pipeline.wanted import Wanted
+from aiotensor.pipeline.window import Window
 
 T = TypeVar("T")
+W = TypeVar("W", bound=Wanted)
 
 _log = logging.getLogger("aiotensor")
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """The form in which a call wants its tensors."""
+class Opening:
+    """The options that say how to open a checkpoint."""
 
-    device: object
-    dtype: object
-    progress: Progress
-    caller: caller.Caller
+    root: str | None
+    verify: Verify
+    expect: str | None
+    key: Keys = field(repr=False)
+    format: str | None
+    u16_as_bfloat16: bool
+    client: AnyClient
+    storage_options: StorageOptions = field(repr=False)
 
-    @classmethod
-    def of(cls, *, device: object, dtype: object, progress: Progress) -> "Delivery":
-        """Must be called on the caller's thread, at the call."""
-        check_progress(progress)
-        return cls(device, dtype, progress, caller.current())
+    def __post_init__(self) -> None:
+        check_flags(u16_as_bfloat16=self.u16_as_bfloat16)
+        if not isinstance(self.verify, bool) and self.verify != "required":
+            raise ValueError(f"verify must be True, False or 'required', not {self.verify!r}")
+        if not isinstance(self.root, str | None):
+            raise TypeError(f"root must be a string, not {type(self.root).__name__}")
+        if self.expect is not None:
+            if not isinstance(self.expect, str) or not re.fullmatch(
+                "blake3:[0-9a-f]{64}", self.expect
+            ):
+                raise ValueError("expect must be a digest: 'blake3:' and 64 hexadecimal digits")
+            if not self.verify:
+                raise ValueError("expect cannot be honoured with verify=False")
 
-    def request(self) -> "Request":
-        from aiotensor.pipeline.request import Request  # imports torch, so only in a worker
+    @asynccontextmanager
+    async def open(self, url: URL) -> AsyncIterator["Reading"]:
+        keys = checked_keys(self.key)
+        only = None if self.format is None else registry.named(self.format)
+        async with AsyncExitStack() as stack:
+            way = await stack.enter_async_context(access(url, self.client, self.storage_options))
+            with blaming(way.url):
+                try:
+                    opened = await stack.enter_async_context(
+                        open_checkpoint(way.store, way.url, way.resources, keys, only)
+                    )
+                except FormatError as error:
+                    if self.expect:
+                        raise IntegrityError(
+                            f"not the content expected: {error.args[0]}"
+                        ) from error
+                    raise
+                self._check_trust(opened.manifest)
+            _log.debug("opened %s as %s", redact(opened.url), opened.manifest.format)
+            catalog = await way.resources.workers.run(self._catalog, opened.manifest.tree)
+            reading = Reading(opened, catalog, way.resources, bool(self.verify))
+            yield await stack.enter_async_context(aclosing(reading))
 
-        return Request(self.device, self.dtype, self.caller)
+    def _check_trust(self, manifest: Manifest) -> None:
+        if self.verify == "required" and manifest.unverifiable:
+            raise IntegrityError(f"cannot be verified: {manifest.unverifiable}")
+        if self.expect and manifest.digest != self.expect:
+            found = "another" if manifest.is_encrypted else manifest.digest or "none"
+            raise IntegrityError(f"not the content expected: its digest is {found}")
+        if self.expect and not manifest.is_tamper_proof:
+            raise IntegrityError("expect needs a file that was saved with checksum='blake3'")
+
+    def _catalog(self, structure: Tree) -> Catalog:
+        if self.u16_as_bfloat16:
+            structure = tree.replace_leaves(structure, TensorEntry, partial(_as_bfloat16, {}))
+        return Catalog(structure, self.root)
 
 
-@asynccontextmanager
-async def open_reading(
-    url: URL,
-    *,
-    root: str | None,
-    verify: Verify,
-    format: str | None,
-    client: AnyClient,
-    storage_options: StorageOptions,
-) -> AsyncIterator["Reading"]:
-    check_verify(verify)
-    check_root(root)
-    only = None if format is None else registry.named(format)
-    async with (
-        access(url, client, storage_options) as way,
-        open_checkpoint(way.store, way.url, only, way.resources.workers) as opened,
-    ):
-        if verify == "required" and opened.manifest.unverifiable:
-            with blaming(opened.url):
-                raise IntegrityError(f"cannot be verified: {opened.manifest.unverifiable}")
-        _log.debug("opened %s as %s", redact(opened.url), opened.manifest.format)
-        catalog = await way.resources.workers.run(Catalog, opened.manifest.tree, root)
-        async with aclosing(Reading(opened, catalog, way.resources, bool(verify))) as reading:
-            yield reading
+def _as_bfloat16(seen: dict[TensorEntry, TensorEntry], _: str, entry: TensorEntry) -> TensorEntry:
+    if entry.dtype != "uint16":
+        return entry
+    return seen.setdefault(entry, replace(entry, dtype="bfloat16"))
 
 
 class Reading:
     def __init__(
         self, opened: Opened, catalog: Catalog, resources: Resources, verifying: bool
     ) -> None:
-        self.manifest = opened.manifest
+        self.opened = opened
         self.catalog = catalog
-        self._opened = opened
-        self._resources = resources
-        self._verifying = verifying
+        self.resources = resources
+        self.verifying = verifying
         store = opened.store
-        self._batch_nbytes = resources.batch_nbytes(store.request_nbytes, store.concurrency)
-        self._transfers: set[asyncio.Task[None]] = set()
+        self.batch_nbytes = resources.batch_nbytes(store.request_nbytes, store.concurrency)
+        self.make_transfer: Callable[..., Transfer] = Transfer
+        self._resolved: dict[Extent, Extent] = {}
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._streamed: weakref.WeakSet[Wanted] = weakref.WeakSet()
         self._closed = False
 
     async def aclose(self) -> None:
         self._closed = True
-        await stop(list(self._transfers))
+        await stop(list(self._tasks))
+        for wanted in list(self._streamed):
+            wanted.drop_tensors()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise ValueError("the checkpoint is closed")
 
     async def in_worker(self, function: Callable[[], T]) -> T:
-        self._check_open()
-        with blaming(self._opened.url):
-            return await self._resources.workers.run(function)
+        self.check_open()
+        with blaming(self.opened.url):
+            return await self.resources.workers.run(function)
 
-    async def load(self, choose: Callable[[], Tree], delivery: Delivery, *, as_tree: bool) -> Tree:
-        """The tree that `choose` gives, with tensors for its entries."""
+    async def prepare(
+        self, make: Callable[[], W], *, in_given_order: bool = False, keeps_all: bool = False
+    ) -> W:
+        """Call `make` in a worker, and plan the reads for what it wants."""
 
-        def prepare() -> tuple["Request", Tree, list[Batch]]:
-            request = delivery.request()
-            targets = tree.replace_leaves(
-                choose(), TensorEntry, lambda name, e: request.want(name, e, in_tree=as_tree)
-            )
-            batches = request.plan(self._batch_nbytes)
-            for batch in batches:  # now, which saves a hop each
-                if batch.in_place:
-                    request.materializer.allocate(batch.pieces[0])
-            return request, targets, batches
+        def make_plan(wanted: W) -> None:
+            for part in wanted.parts if self._resolved else ():
+                part.extent = self._resolved.get(part.extent, part.extent)
+            wanted.parts = wanted.parts if in_given_order else in_file_order(wanted.parts)
+            wanted.batches = plan(wanted.parts, self.batch_nbytes, self.verifying)
+            if keeps_all:
+                wanted.allocate_in_place()
 
-        request, targets, batches = await self.in_worker(prepare)
-        async with self._holding(request):
-            await self._run(batches, request.materializer, delivery.progress)
-            return await self.in_worker(
-                lambda: tree.replace_leaves(targets, Target, lambda _, t: request.result(t))
-            )
+        def begin() -> tuple[W, list[headers.Read]]:
+            wanted = make()
+            extents = (part.extent for part in wanted.parts if part.extent.header)
+            reads = headers.plan_reads(e for e in extents if e not in self._resolved)
+            if not reads:
+                make_plan(wanted)
+            return wanted, reads
 
-    async def stream(
-        self, choose: Callable[[], Mapping[str, TensorEntry]], delivery: Delivery
-    ) -> AsyncGenerator[tuple[str, Any]]:
-        def prepare() -> tuple["Request", dict[Target, list[str]], list[Batch]]:
-            request = delivery.request()
-            names: dict[Target, list[str]] = {}
-            for name, entry in choose().items():
-                names.setdefault(request.want(name, entry), []).append(name)
-            return request, names, request.plan(self._batch_nbytes)
+        wanted, reads = await self.in_worker(begin)
+        if reads:
+            resolving = headers.resolve(reads, self.opened, self.resources.workers)
+            self._resolved |= await self._to_its_end(self._track(asyncio.create_task(resolving)))
+            await self.in_worker(partial(make_plan, wanted))
+        return wanted
 
-        request, names, batches = await self.in_worker(prepare)
-        window = Window(batches, self._resources.budget.limit // 2)
-        async with (
-            self._holding(request),
-            self._started(
-                batches, request.materializer, delivery.progress, window.gate, window.mark_done
-            ) as transfer,
-            aclosing(window.targets(transfer)) as finished,
-        ):
-            async for target in finished:
-                for name in names[target]:
-                    yield name, request.result(target)
-                    self._check_open()
-                target.tensor = None
-            await asyncio.shield(transfer)
-
-    async def check(self, entries: Sequence[tuple[str, TensorEntry]], progress: Progress) -> None:
-        """Fetch and verify, making no tensors."""
-
-        def prepare() -> list[Batch]:
-            unique = {entry: Target(name, entry, entry.dtype) for name, entry in entries}
-            return plan(unique.values(), self._batch_nbytes)
-
-        await self._run(await self.in_worker(prepare), None, progress)
-
-    @asynccontextmanager
-    async def _holding(self, request: "Request") -> AsyncIterator[None]:
+    async def run(self, wanted: Wanted, progress: Progress) -> None:
         try:
-            yield
+            await self._to_its_end(self.start(wanted, progress))
         except BaseException:
-            if self._closed:  # its workers may be gone
-                request.drop_tensors()
-            else:
-                await self._resources.workers.finish(request.drop_tensors)
+            await self.drop(wanted)
             raise
 
-    async def _run(
-        self, batches: Sequence[Batch], materializer: Materializer | None, progress: Progress
-    ) -> None:
-        async with self._started(batches, materializer, progress) as transfer:
-            await asyncio.wait([transfer])
-            transfer.result()
+    async def drop(self, wanted: Wanted) -> None:
+        if self._closed:  # its workers may be gone
+            wanted.drop_tensors()
+        else:
+            await self.resources.workers.finish(wanted.drop_tensors)
 
-    @asynccontextmanager
-    async def _started(
-        self,
-        batches: Sequence[Batch],
-        materializer: Materializer | None,
-        progress: Progress,
-        gate: Callable[[Batch], Awaitable[None]] | None = None,
-        on_done: Callable[[Batch], None] = lambda batch: None,
-    ) -> AsyncIterator[asyncio.Task[None]]:
+    def start(
+        self, wanted: Wanted, progress: Progress, window: Window | None = None
+    ) -> asyncio.Task[None]:
         """A transfer as a task, so that closing the checkpoint can stop it."""
+        self.check_open()
+        if window:
+            self._streamed.add(wanted)
+        return self._track(asyncio.create_task(self._transfer(wanted, progress, window)))
 
-        async def run() -> None:
-            start = time.perf_counter()
-            total = sum(batch.data_nbytes for batch in batches)
-            async with reporting(progress, total, self._resources.workers) as advance:
-                await Transfer(
-                    self._opened,
-                    batches,
-                    materializer,
-                    self._resources,
-                    verifying=self._verifying,
-                    gate=gate,
-                    on_done=lambda batch: (advance(batch.data_nbytes), on_done(batch)),  # type: ignore[func-returns-value]
-                ).run()
-            seconds = time.perf_counter() - start
-            _log.info("read %s: %d bytes in %.3f s", redact(self._opened.url), total, seconds)
+    def _track(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
-        self._check_open()
-        transfer = asyncio.create_task(run())
-        self._transfers.add(transfer)
-        transfer.add_done_callback(self._transfers.discard)
+    async def _to_its_end(self, task: asyncio.Task[T]) -> T:
         try:
-            yield transfer
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if task and not task.cancelling():  # it was the transfer that was cancelled
-                self._check_open()
-            raise
+            await asyncio.wait([task])
         finally:
-            await stop([transfer])
+            await stop([task])
+        if task.cancelled():
+            self.check_open()
+        return task.result()
+
+    async def _transfer(self, wanted: Wanted, progress: Progress, window: Window | None) -> None:
+        start = time.perf_counter()
+        total = sum(batch.data_nbytes for batch in wanted.batches)
+        async with reporting(progress, total, self.resources.workers) as advance:
+            await self.make_transfer(
+                self.opened,
+                wanted,
+                self.resources,
+                verifying=self.verifying,
+                gate=window.gate if window else None,
+                on_done=partial(_report, advance, window),
+            ).run()
+        seconds = time.perf_counter() - start
+        _log.info("read %s: %d bytes in %.3f s", redact(self.opened.url), total, seconds)
+
+
+def _report(advance: Callable[[int], object], window: Window | None, batch: Batch) -> None:
+    advance(batch.data_nbytes)
+    if window:
+        window.notify(batch)

@@ -65,7 +65,14 @@ class Stores:
         def make() -> None:
             settings = dict(options)
             retries = checked_count("retries", settings.pop("retries", DEFAULT_RETRIES), least=0)
-            driver = registry.factory_for(scheme)(**settings)
+            factory = registry.factory_for(scheme)
+            try:
+                driver = factory(**settings)
+            except TypeError as error:
+                _, is_unknown, option = str(error).partition("unexpected keyword argument ")
+                if not is_unknown:
+                    raise
+                raise TypeError(f"{scheme}:// has no storage option {option}") from None
             made.append(_Kept(scheme, options, Store(driver, retries, self._tally)))
 
         try:

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import quote
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::[A-Za-z0-9]+)*://")  # fsspec chains with ::
 _HOST = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
 _MANGLED = re.compile(r"\s+[\w+.-]+://|(https?|s3|rediss?|hf):/", re.IGNORECASE)
 
@@ -48,6 +48,14 @@ def check_not_mangled(path: str) -> None:
 def path_of(url: str) -> str:
     """The part whose end is the object's name."""
     return redact(url).partition("?db=")[0] if scheme_of(url) else url
+
+
+def appended(url: str, suffix: str) -> str:
+    """The URL of the object whose name is this one's and `suffix`."""
+    if scheme_of(url) in (None, "s3", "hf", "memory"):
+        return url + suffix
+    path, mark, query = url.partition("?")
+    return path + suffix + mark + query
 
 
 def sibling(url: str, name: str) -> str:

@@ -6,22 +6,57 @@ running. Ctrl-C cancels the work, and is raised once it has cleaned up.
     state = aiotensor.sync.load("model.aiot")
 """
 
+import asyncio
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing, contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    closing,
+    contextmanager,
+    suppress,
+)
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from aiotensor import _checkpoint, _client, _load, _save, _verify
+from aiotensor import (
+    _checkpoint,
+    _client,
+    _convert,
+    _load,
+    _load_into,
+    _rekey,
+    _save,
+    _stream,
+    _verify,
+    _writer,
+)
 from aiotensor._bridge import LoopThread
+from aiotensor._modules import empty_weights
+from aiotensor._publishing import Receipt
 from aiotensor._stats import Stats
 from aiotensor._tracebacks import forget_locals
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline import caller
 
-__all__ = ["Checkpoint", "Client", "load", "open", "save", "verify"]
+__all__ = [
+    "Checkpoint",
+    "Client",
+    "PendingSave",
+    "Writer",
+    "convert",
+    "create",
+    "empty_weights",
+    "load",
+    "load_into",
+    "open",
+    "rekey",
+    "save",
+    "start_save",
+    "verify",
+]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -169,21 +204,29 @@ def _blocking_method(
     return wraps(method)(call)
 
 
-def _blocking_stream(
-    method: Callable[Concatenate[_Wrapped, _P], AsyncGenerator[_T]],
-) -> Callable[Concatenate[_Handle, _P], Generator[_T]]:
-    def items(self: _Handle, stream: AsyncGenerator[_T]) -> Generator[_T]:
-        try:
-            while True:
-                yield self._run(stream.__anext__)
-        except StopAsyncIteration:
-            return
-        finally:
-            if self._loop and not self._loop.is_inherited:
-                self._loop.run(stream.aclose)
+class _Stream(Iterator[tuple[str, Any]]):
+    """Dropping it drops the async one, which stops the transfer without blocking."""
 
-    def call(self: _Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> Generator[_T]:
-        return items(self, method(self._inner, *args, **kwargs))
+    def __init__(self, handle: _Handle, inner: _stream.Stream) -> None:
+        self._handle = handle
+        self._inner = inner
+
+    def __next__(self) -> tuple[str, Any]:
+        try:
+            return self._handle._run(self._inner.__anext__)
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        if (loop := self._handle._loop) and not loop.is_inherited:
+            loop.run(self._inner.aclose)
+
+
+def _blocking_stream(
+    method: Callable[Concatenate[_Wrapped, _P], _stream.Stream],
+) -> Callable[Concatenate[_Handle, _P], _Stream]:
+    def call(self: _Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _Stream:
+        return _Stream(self, method(self._inner, *args, **kwargs))
 
     return wraps(method)(call)
 
@@ -213,7 +256,71 @@ class Checkpoint(_Handle):
     stream = _blocking_stream(_checkpoint.Checkpoint.stream)
 
 
+class Writer(_Handle):
+    """`aiotensor.Writer`, blocking."""
+
+    _inner: _writer.Writer
+
+    @property
+    def receipt(self) -> Receipt:
+        return self._inner.receipt
+
+    write = _blocking_method(_writer.Writer.write)
+
+
+class PendingSave:
+    """`aiotensor.PendingSave`, blocking. The interpreter waits for it before it exits."""
+
+    def __init__(self, loop: LoopThread, inner: _save.PendingSave) -> None:
+        self._task = inner._task
+        self._pid = os.getpid()
+        self._thread = threading.Thread(
+            target=self._see_out, args=(loop,), name="aiotensor-save", daemon=False
+        )
+        self._thread.start()
+
+    def _see_out(self, loop: LoopThread) -> None:
+        with closing(loop):
+            loop.run(partial(asyncio.wait, [self._task]))
+
+    def done(self) -> bool:
+        return self._task.done()
+
+    def _join(self) -> None:
+        if self._pid != os.getpid():
+            raise ValueError("the save belongs to the process that started it")
+        self._thread.join()
+
+    def wait(self) -> Receipt:
+        """Give the receipt, or raise what the save raised. Ctrl-C leaves it running."""
+        self._join()
+        return _save.outcome(self._task)
+
+    def cancel(self) -> None:
+        """Stop the save, unless it has ended, and wait for its clean-up."""
+        with suppress(RuntimeError):  # it has ended, and its loop is closed
+            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        self._join()
+
+
+def _in_background(
+    function: Callable[_P, Awaitable[_save.PendingSave]],
+) -> Callable[_P, PendingSave]:
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> PendingSave:
+        with closing(_loop_for(kwargs)) as loop:
+            pending = _run_for_caller(loop, partial(function, *args, **kwargs))
+            return PendingSave(loop.share(), pending)
+
+    return call
+
+
+convert = _blocking(_convert.convert)
+create = _blocking_context(_writer.create, Writer)
 load = _blocking(_load.load)
-save = _blocking(_save.save)
-verify = _blocking(_verify.verify)
+load_into = _blocking(_load_into.load_into)
 open = _blocking_context(_checkpoint.open, Checkpoint)
+rekey = _blocking(_rekey.rekey)
+save = _blocking(_save.save)
+start_save = _in_background(_save.start_save)
+verify = _blocking(_verify.verify)

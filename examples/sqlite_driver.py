@@ -29,7 +29,11 @@ class SqliteDriver:
             with closing(sqlite3.connect(self._database, timeout=60)) as connection, connection:
                 return connection.execute(sql, parameters).fetchall()
 
-        return await asyncio.to_thread(run)
+        job = asyncio.create_task(asyncio.to_thread(run))
+        try:
+            return await asyncio.shield(job)
+        finally:
+            await asyncio.wait([job])  # a thread cannot be cancelled, and must not outlive us
 
     @asynccontextmanager
     async def open(self, url):

@@ -216,6 +216,15 @@ class PublishesAsItGoes(memory.MemoryDriver):
             memory.objects[url] = memory.MemorySource(data := data + chunk)
 
 
+class ChecksThenPublishes(memory.MemoryDriver):
+    async def write(self, url, chunks, *, overwrite, **_):
+        data = b"".join([bytes(chunk) async for chunk in chunks])
+        if url in memory.objects and not overwrite:
+            raise FileExistsError
+        await asyncio.sleep(0.01)
+        memory.objects[url] = memory.MemorySource(data)
+
+
 class KeepsChunks(memory.MemoryDriver):
     async def write(self, url, chunks, **_):
         memory.objects[url] = memory.MemorySource(b"".join([chunk async for chunk in chunks]))
@@ -230,6 +239,7 @@ class KeepsChunks(memory.MemoryDriver):
         (PublishesAsItGoes, "test_nothing_is_published_early"),
         (PublishesAsItGoes, "test_a_failed_write_changes_nothing"),
         (PublishesAsItGoes, "test_a_cancelled_write_changes_nothing"),
+        (ChecksThenPublishes, "test_one_of_several_conditional_writers_wins"),
         (KeepsChunks, "test_writes"),
         (KeepsChunks, "test_no_overwrite_holds_in_a_race"),
     ],

@@ -110,7 +110,7 @@ def one_tensor(dtype, shape, offset=64, kind="tensor"):
         (one_tensor("uint8", [0, 2**62, 2**62]), LimitError, "size"),
         (one_tensor("uint8", [1] * 100), LimitError, "rank"),
         (one_tensor("uint8", [4], offset=-8), FormatError, "start after the header"),
-        (one_tensor("bfloat16", [2], kind="ndarray"), FormatError, "NumPy"),
+        (one_tensor("bits16", [2], kind="ndarray"), FormatError, "NumPy"),
         (one_tensor("uint8", [2**50], None) | {"checksums": b""}, LimitError, "without data"),
         ({"tree": ["tensor", 1]}, FormatError, "malformed"),
         ({"tree": ["tensor", -1]}, FormatError, "malformed"),

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import redis
 
 import aiotensor
 from aiotensor.drivers.redis.driver import RedisDriver
+from aiotensor.drivers.redis.server import Server
 from harness import stores
 from harness.servers import free_ports
 from tests.support.compare import assert_same
@@ -212,3 +214,21 @@ async def test_a_stalled_server(proxy, name, in_place):
         await aiotensor.load(
             url, storage_options={"in_place": in_place, "timeout": 0.2, "retries": 0}
         )
+
+
+async def test_a_save_whose_swap_was_overtaken_unseen(server, url, name, monkeypatch):
+    command, swaps = Server.command, []
+
+    async def lose_first_reply(self, *words):
+        reply = await command(self, *words)
+        if words[0] == "EVAL" and not swaps:
+            swaps.append(reply)
+            await aiotensor.save(model(1), url)
+            raise aiotensor.TransportError("lost", retryable=True)
+        return reply
+
+    monkeypatch.setattr(Server, "command", lose_first_reply)
+    await aiotensor.save(model(0), url)
+    assert_same(await aiotensor.load(url), model(1))
+    current = json.loads(server.client.get(f"aiotensor:{name}"))["generation"].encode()
+    assert all((life == -1) == (current in key) for key, life in lives(server, name).items())

@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from contextlib import aclosing
 
 import botocore.session
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import aiotensor
 from aiotensor.drivers.s3 import parts
+from aiotensor.drivers.s3.api import Api, Location
 from harness import stores
 from harness.servers import free_ports
 from harness.stores import BUCKET
@@ -195,3 +197,37 @@ def test_a_missing_extra_says_what_to_install():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'aiotensor[s3]'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("bucket", "start"),
+    [("plain", "plain.s3.af-south-1.amazonaws.com/"), ("a.b", "s3.af-south-1.amazonaws.com/a.b/")],
+)
+async def test_aws_urls_are_signed_for_their_region(bucket, start):
+    """Signing sends nothing."""
+    endpoint = "https://s3.af-south-1.amazonaws.com"
+    api = Api(timeout=1, ca_file=None, proxy=None, endpoint_url=endpoint, region="af-south-1")
+    async with aclosing(api):
+        assert (await api.sign(Location(bucket, "key"))).startswith(f"https://{start}key?")
+
+
+async def test_upload_checksums_when_asked_for(proxy, url, monkeypatch):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
+    listed = proxy.once(b"<ChecksumCRC32>", lambda link, data: data)
+    await aiotensor.save(model(), url, storage_options=SMALL_PARTS)
+    assert listed.is_set()
+    assert_same(await aiotensor.load(url), model())
+
+
+async def test_a_conflict_is_not_taken_for_an_existing_object(proxy, url):
+    proxy.once(b"PUT ", lambda link, _: link.answer(409, "ConditionalRequestConflict"))
+    await aiotensor.save({"new": 1}, url, overwrite=False)
+    assert await aiotensor.load(url) == {"new": 1}
+
+
+async def test_an_endpoint_that_is_not_s3(proxy, url):
+    proxy.once(b"PUT ", lambda link, _: link.answer(200, "Welcome"))
+    with pytest.raises(aiotensor.TransportError):
+        await aiotensor.save({}, url, storage_options={"retries": 0})
+    with pytest.raises(TypeError, match="s3:// has no storage option 'endpoint'"):
+        await aiotensor.load(url, storage_options={"endpoint": "x"})

@@ -14,6 +14,7 @@ import stat
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import aiofiles
@@ -52,11 +53,10 @@ def _version(status: os.stat_result) -> str:
 
 
 class FileSource(ThreadedSource):
-    def __init__(self, path: str, fd: int, status: os.stat_result, workers: Workers) -> None:
-        self.path = path
+    def __init__(self, fd: int, status: os.stat_result, workers: Workers) -> None:
         self.size = status.st_size
         self.version = _version(status)
-        self._fd = fd
+        self.fd = fd
         self._workers = workers
 
     async def read_into(
@@ -66,9 +66,9 @@ class FileSource(ThreadedSource):
 
     def _read(self, buffer: memoryview, offset: int, then: Callable[[], None] | None) -> None:
         with translating_os_errors():
-            read_exactly(self._fd, buffer, offset)
+            read_exactly(self.fd, buffer, offset)
             # A write stamps the file before it copies, so checking afterwards misses none.
-            if _version(os.fstat(self._fd)) != self.version:
+            if _version(os.fstat(self.fd)) != self.version:
                 raise SourceChangedError("the file was written to while it was being read")
         if then:
             then()
@@ -96,7 +96,7 @@ class FileDriver:
             status = await self._workers.run(os.fstat, fd)
             if not stat.S_ISREG(status.st_mode):
                 raise NotFoundError("not a regular file; open it and pass the file object")
-            yield FileSource(path, fd, status, self._workers)
+            yield FileSource(fd, status, self._workers)
 
     async def _open(self, cleanup: AsyncExitStack, path: str, flags: int) -> int:
         async def open_and_register() -> int:
@@ -116,6 +116,9 @@ class FileDriver:
     def sibling(self, url: str, name: str) -> str:
         # Links stay unresolved: in a hub cache, shards are neighbours only as links.
         return os.path.join(os.path.dirname(_path_of(url)), name)
+
+    async def is_within_folder(self, url: str, name: str) -> bool:
+        return await self._workers.run(_is_within_folder, _path_of(url), name)
 
     async def list_folder(self, url: str) -> dict[str, str]:
         folder = _path_of(url)
@@ -188,6 +191,13 @@ class FileDriver:
 
     async def aclose(self) -> None:
         self._workers.shutdown()
+
+
+def _is_within_folder(path: str, name: str) -> bool:
+    """In a hub cache the file itself is a link, and its neighbours lead to where it does."""
+    target = Path(path).parent.joinpath(name).resolve()
+    folders = (Path(path).parent.resolve(), Path(path).resolve().parent)
+    return any(target.is_relative_to(folder) for folder in folders)
 
 
 def _mode_to_keep(path: str, overwrite: bool) -> int | None:

@@ -32,13 +32,17 @@ def knows(scheme: str) -> bool:
 
 
 def _translated(call: Callable[[*Args], T], *args: *Args) -> T:
+    """Never quotes or chains an error, as file systems put signed URLs in theirs."""
     try:
-        with translating_os_errors():
-            return call(*args)
-    except (AiotensorError, ImportError, TypeError, ValueError):
+        return call(*args)
+    except (AiotensorError, ImportError, TypeError):
         raise
-    except Exception as error:  # each file system has errors of its own, which may quote secrets
-        raise TransportError(f"the file system raised {type(error).__name__}") from error
+    except Exception as error:
+        kind = type(error) if type(error).__module__ == "builtins" else OSError
+        number = error.errno if isinstance(error, OSError) else None
+        cause = f"the file system raised {type(error).__name__}"
+    with translating_os_errors():
+        raise kind(number, cause) if issubclass(kind, OSError) else TransportError(cause)
 
 
 class _Object:
@@ -92,6 +96,8 @@ class _Upload:
         self._file: Any = None
 
     def start(self) -> None:
+        if set("*?[") & set(self._path):
+            raise AccessError("fsspec would take a name with *, ? or [ for a pattern")
         if self._system.isdir(self._path):
             raise AccessError("this is a folder, so a save will not replace it")
         self._file = self._system.open(self._temporary, "wb")

@@ -82,7 +82,10 @@ def _stored_token() -> str:
 def _hub_refusal(reply: Reply) -> AiotensorError:
     match reply.headers.get("x-error-code"):
         case "RepoNotFound":
-            return NotFoundError("no such repository, or it is private and needs HF_TOKEN")
+            return NotFoundError(
+                "no such repository, or it is private and needs HF_TOKEN; "
+                "one without an owner is written hf://name@main/path"
+            )
         case "RevisionNotFound":
             return NotFoundError("the repository has no such revision")
         case "GatedRepo":

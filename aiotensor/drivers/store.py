@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from aiotensor import _urls
-from aiotensor._errors import TransportError, translating_os_errors
+from aiotensor._errors import FormatError, TransportError, translating_os_errors
 from aiotensor._stats import Tally
 from aiotensor._tasks import uninterrupted
 from aiotensor.drivers.contract import BufferingDriver, Driver, Source, ThreadedSource
@@ -91,6 +91,12 @@ class Store:
             return str(resolve(reader.source, name))
         return self.sibling(reader.url, name)
 
+    async def check_within_folder(self, reader: Reader, name: str) -> None:
+        """For a file whose bytes are taken as they come, so that any file at all would do."""
+        is_within = getattr(self._driver, "is_within_folder", None)
+        if is_within and not await is_within(reader.url, name):
+            raise FormatError(f"the file {name!r} is a link that leads out of the folder")
+
     async def list_folder(self, url: str) -> dict[str, str] | None:
         """The names and URLs of the objects in a folder, if the driver can list it."""
         if list_folder := getattr(self._driver, "list_folder", None):
@@ -132,6 +138,10 @@ class Store:
             yield chunk
             self.tally.add_seconds("write", time.perf_counter() - start)
             self.tally.add("bytes_written", len(chunk))
+
+    @property
+    def can_delete(self) -> bool:
+        return hasattr(self._driver, "delete")
 
     async def delete(self, url: str) -> None:
         await self.request(url, lambda: self._driver.delete(url))  # type: ignore[attr-defined]

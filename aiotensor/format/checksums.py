@@ -1,7 +1,8 @@
-"""Checksums of chunks."""
+"""Checksums of chunks, and of whole tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import blake3
 import xxhash
@@ -40,6 +41,19 @@ class Checksums:
     def expected(self, chunk: int) -> bytes:
         width = self.algorithm.digest_nbytes
         return self.digests[chunk * width : (chunk + 1) * width]
+
+
+class RunningChecksum(Protocol):
+    def update(self, data: memoryview) -> None: ...
+
+    def mismatch(self) -> str | None:
+        """What is wrong, once all bytes have been given."""
+
+
+class WholeChecksum(Protocol):
+    """Covers a whole extent, whose pieces it has to be given in order."""
+
+    def begin(self) -> RunningChecksum: ...
 
 
 def count_chunks(nbytes: int, chunk_nbytes: int) -> int:

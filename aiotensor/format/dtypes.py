@@ -20,5 +20,6 @@ CASTABLE = frozenset({"float16", "bfloat16", "float32", "float64"})
 NUMPY = frozenset(
     {"bool", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+    | {name for name in ITEMSIZE if name.startswith(("bfloat", "float8"))}
 )
-"""What NumPy itself has, under the same names."""
+"""What NumPy has under the same names, the last few through ml_dtypes."""

@@ -12,6 +12,14 @@ RANK = 64
 TENSOR_NBYTES = (1 << 63) - 1
 CHUNK_NBYTES = 64 << 20
 SHARDS = 10_000
+SPLIT_AXES = 4
+READ_NBYTES = 4 << 40  # by one call: planning for what a server merely claims must end
+KEY_BLOCK_NBYTES = 1 << 20
+KEY_SLOTS = 16
+ARGON2_NBYTES = 1 << 30
+ARGON2_WORK_NBYTES = 4 << 30  # memory times passes, over all slots of a file
+ARGON2_PASSES = 256
+ARGON2_LANES = 64
 DATALESS_NBYTES = 16 << 30  # zeros allocated by one load for tensors stored without data
 
 

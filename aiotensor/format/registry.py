@@ -1,29 +1,42 @@
 """The table of formats, and telling them apart."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiotensor._errors import FormatError
-from aiotensor.format import native, safetensors, shards
-from aiotensor.format.checksums import Algorithm
-from aiotensor.format.manifest import Encoder, Manifest, Parser, Span, Stored, Tree
-from aiotensor.format.shards import ShardIndex
+from aiotensor.format import safetensors, shards
+from aiotensor.format.encoding import Output, Settings
+from aiotensor.format.manifest import Tree
+from aiotensor.format.native import reader, writer
+from aiotensor.format.parsing import Parser, Stored
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    suffix: str
+    suffixes: tuple[str, ...]
     looks_like: Callable[[bytes], bool]
     parse: Callable[[Stored], Parser]
-    encoder: Callable[[Tree, Mapping[str, str], Algorithm], Encoder]
+    output: Callable[[Tree, Settings], Output] | None = None
+    save_options: tuple[str, ...] = ()
+    """Those of `key`, `checksum` and `max_shard_bytes` that it can honour."""
 
 
 NATIVE = Format(
-    "aiot", ".aiot", lambda head: head.startswith(native.MAGIC), native.parse, native.Encoder
+    "aiot",
+    (".aiot",),
+    reader.looks_like,
+    reader.parse,
+    writer.output,
+    ("key", "checksum", "max_shard_bytes"),
 )
 SAFETENSORS = Format(
-    "safetensors", ".safetensors", safetensors.looks_like, safetensors.parse, safetensors.Encoder
+    "safetensors",
+    (".safetensors", ".safetensors.index.json"),
+    safetensors.looks_like,
+    safetensors.parse,
+    safetensors.output,
+    ("checksum", "max_shard_bytes"),
 )
 FORMATS = {known.name: known for known in (NATIVE, SAFETENSORS)}
 
@@ -47,11 +60,11 @@ def named(name: str) -> Format:
 def for_writing(path: str, name: str | None) -> Format:
     if name is not None:
         return named(name)
-    by_suffix = (known for known in FORMATS.values() if path.lower().endswith(known.suffix))
+    by_suffix = (known for known in FORMATS.values() if path.lower().endswith(known.suffixes))
     return next(by_suffix, NATIVE)
 
 
-def parse(stored: Stored, only: Format | None) -> Generator[Span, bytes, Manifest | ShardIndex]:
+def parse(stored: Stored, only: Format | None) -> Parser:
     """Parse by content. With `only`, any other format of weights is an error."""
     for known in FORMATS.values():
         if known.looks_like(stored.head):

@@ -12,19 +12,20 @@ import msgspec
 import xxhash
 
 from aiotensor._errors import FormatError
-from aiotensor.format import checksums, limits, strict_json, tree
-from aiotensor.format.checksums import ALGORITHMS, Algorithm, Checksums, count_chunks
+from aiotensor.format import checksums, limits, notes, shards, strict_json
+from aiotensor.format.checksums import ALGORITHMS, Checksums, count_chunks
 from aiotensor.format.dtypes import ITEMSIZE
-from aiotensor.format.manifest import (
-    Extent,
-    Manifest,
-    Parser,
-    Span,
-    Stored,
-    TensorEntry,
-    Tree,
-    tensor_nbytes,
+from aiotensor.format.encoding import (
+    Encoder,
+    Output,
+    Placement,
+    Settings,
+    flat_entries,
+    split_into_shards,
+    unsupported,
 )
+from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree, tensor_nbytes
+from aiotensor.format.parsing import Parser, Span, Stored
 
 _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
@@ -94,6 +95,7 @@ def parse(stored: Stored) -> Parser:
         chunk += count_chunks(nbytes, chunk_nbytes) if chunk_nbytes else 0
     if sums is not None and chunk != len(sums):
         raise FormatError("the header does not have one checksum per chunk")
+    notes.from_metadata(metadata, records)
     return Manifest("safetensors", records, metadata, unverifiable=unverifiable)
 
 
@@ -173,15 +175,30 @@ def _take_seal(
     return Checksums(algorithm, seal.checksums, _ADVICE), seal.chunk_nbytes, None
 
 
-class Encoder:
+def output(structure: Tree, settings: Settings) -> Output:
+    entries = flat_entries(structure, "safetensors")
+    if _SEAL_KEY in settings.metadata:
+        raise ValueError(f"the metadata key {_SEAL_KEY!r} is reserved")
+    if _METADATA in entries:
+        raise ValueError(f"the name {_METADATA!r} is taken in safetensors")
+    if not settings.max_shard_nbytes:
+        return Output.single(_Encoder(entries, settings))
+    if not entries:
+        raise ValueError("a shard index needs at least one tensor")
+    files = dict(split_into_shards(entries, settings, ".safetensors"))
+    index = shards.index_of(files)
+    encoders = {file: _Encoder(shard, settings) for file, shard in files.items()}
+    return Output(lambda: index, encoders, shards.INDEX_SUFFIX)
+
+
+class _Encoder(Encoder):
     head_has_checksums = True
 
-    def __init__(self, structure: Tree, metadata: Mapping[str, str], algorithm: Algorithm) -> None:
-        if _SEAL_KEY in metadata:
-            raise ValueError(f"the metadata key {_SEAL_KEY!r} is reserved")
-        entries = _flat_entries(structure)
+    def __init__(self, entries: Mapping[str, TensorEntry], settings: Settings) -> None:
+        metadata = notes.into_metadata(settings.metadata, {n: e.notes for n, e in entries.items()})
+        self.algorithm = algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES
-        self.placements: list[tuple[int, TensorEntry]] = []
+        self.placements: list[Placement] = []
         # The format allows no padding, but widest first keeps every element aligned.
         names = sorted(entries, key=lambda name: -ITEMSIZE[entries[name].dtype])
         records = {}
@@ -190,12 +207,12 @@ class Encoder:
             entry = entries[name]
             records[name] = _Record(*_header_view(name, entry), (end, end + entry.nbytes))
             if entry.nbytes:
-                self.placements.append((end, entry))
+                self.placements.append((b"", entry))
             end += entry.nbytes
             chunks += count_chunks(entry.nbytes, self.chunk_nbytes)
         self._records = {name: records[name] for name in entries}
         # Hugging Face loaders refuse metadata that has no "format".
-        self._metadata = {"format": "pt", **dict(sorted(metadata.items()))}
+        self._metadata = {"format": "pt", **metadata}
         layout = _layout_hash(names, records)
         self._seal = _Seal(algorithm.name, self.chunk_nbytes, layout, "format" not in metadata, b"")
         self.size = len(self.head(bytes(chunks * algorithm.digest_nbytes))) + end
@@ -208,29 +225,10 @@ class Encoder:
         limits.check("the header size", len(header), limits.JSON_NBYTES)
         return _LENGTH.pack(len(header)) + header
 
-    def tail(self, digests: bytes) -> tuple[bytes, str | None]:
-        return b"", None
-
-
-def _flat_entries(structure: Tree) -> dict[str, TensorEntry]:
-    entries: dict[str, TensorEntry] = {}
-    for name, leaf in tree.leaves(structure):
-        if not isinstance(leaf, TensorEntry):
-            raise TypeError(
-                f"{name!r} is of type {type(leaf).__name__}, but safetensors holds only tensors"
-            )
-        if name in entries or name == _METADATA:
-            raise ValueError(f"the name {name!r} is taken, and safetensors has only flat names")
-        entries[name] = leaf
-    limits.check("the tensor count", len(entries), limits.TENSORS)
-    return entries
-
 
 def _header_view(name: str, entry: TensorEntry) -> tuple[str, tuple[int, ...]]:
-    if entry.is_meta:
-        raise ValueError(f"{name!r} is a meta tensor, which safetensors cannot hold")
     if entry.dtype not in _LABELS:
-        raise ValueError(f"{name!r} has dtype {entry.dtype}, which safetensors cannot hold")
+        raise unsupported(name, entry, "safetensors")
     if entry.dtype != _PACKED_PAIRS:
         return _LABELS[entry.dtype], entry.shape
     if not entry.shape:

@@ -1,83 +1,84 @@
-"""Checkpoints of several files: the shard index, and which file of a folder to open."""
+"""Checkpoints of several files: the JSON shard index, and which file of a folder to open."""
 
 import json
 import re
-from collections.abc import Collection, Generator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 
 from aiotensor._errors import FormatError, NotFoundError
 from aiotensor.format import limits, strict_json, tree
-from aiotensor.format.manifest import Manifest, Span, Stored, TensorEntry
+from aiotensor.format.encoding import Document
+from aiotensor.format.manifest import Manifest, TensorEntry
+from aiotensor.format.parsing import Parser, Shards, Span, Stored
 
-USUAL_NAMES = ("model.safetensors.index.json", "model.safetensors", "model.aiot")
+INDEX_SUFFIX = ".index.json"
+USUAL_NAMES = {
+    "model.safetensors.index.json": "safetensors",
+    "model.safetensors": "safetensors",
+    "model.aiot": "aiot",
+}
 """What to try in a folder that cannot be listed."""
 
-_WEIGHTS = re.compile(r"[^.].*\.(aiot|safetensors)(\.index(\.\w+)?\.json)?")
+_WEIGHTS = re.compile(r"[^.].*\.(?P<format>aiot|safetensors)(\.index(\.\w+)?\.json)?")
 _SHARD = re.compile(r".*-\d+-of-\d+\b.*")
-
-
-@dataclass(frozen=True)
-class ShardIndex:
-    weight_map: dict[str, str]
-
-    @property
-    def files(self) -> list[str]:
-        return sorted(set(self.weight_map.values()))
-
-    def merge(self, shards: Mapping[str, Manifest]) -> Manifest:
-        """One manifest of the tensors that the index lists, each from the shard it names."""
-        held = {file: dict(tree.leaves(shard.tree)) for file, shard in shards.items()}
-        entries = {name: held[file].get(name) for name, file in self.weight_map.items()}
-        for name, entry in entries.items():
-            if not isinstance(entry, TensorEntry):
-                raise FormatError(f"tensor {name!r} is not in shard {self.weight_map[name]!r}")
-        metadata = {key: text for shard in shards.values() for key, text in shard.metadata.items()}
-        reasons = (
-            f"of shard {file!r}, {shard.unverifiable}"
-            for file, shard in shards.items()
-            if shard.unverifiable
-        )
-        return Manifest(
-            shards[self.files[0]].format, entries, metadata, unverifiable=next(reasons, None)
-        )
 
 
 def looks_like(head: bytes) -> bool:
     return head.decode(json.detect_encoding(head), "replace").lstrip().startswith("{")
 
 
-def parse(stored: Stored) -> Generator[Span, bytes, ShardIndex]:
+def parse(stored: Stored) -> Parser:
     limits.check("the shard index's size", stored.size, limits.JSON_NBYTES)
     text = yield Span(0, stored.size)
     weight_map = strict_json.load_object(text, "the shard index").get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
+    if not isinstance(weight_map, dict):
         raise FormatError("this is JSON, but not a shard index: it has no weight_map")
     limits.check("the tensor count", len(weight_map), limits.TENSORS)
-    if not all(isinstance(file, str) for file in weight_map.values()):
-        raise FormatError("the weight_map holds something other than file names")
-    index = ShardIndex(weight_map)
-    limits.check("the shard count", len(index.files), limits.SHARDS)
-    for file in index.files:
-        check_relative(file)
-    return index
+    if not weight_map or not all(isinstance(file, str) for file in weight_map.values()):
+        raise FormatError("the weight_map is empty, or holds something other than file names")
+    return _merge(weight_map, (yield Shards(sorted(set(weight_map.values())))))
 
 
-def check_relative(name: str) -> None:
-    """Refuse a file name that could lead out of the checkpoint's folder."""
-    if {"", ".."} & set(name.split("/")) or "\\" in name or not name.isprintable():
-        raise FormatError(f"the file name {name[:200]!r} is not a path within the folder")
-
-
-def choose(names: Collection[str]) -> str:
-    """The file that stands for a folder with these files in it."""
-    found = sorted(
-        name
-        for name in names
-        if _WEIGHTS.fullmatch(name) and not _SHARD.fullmatch(name.removesuffix(".json"))
+def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Manifest:
+    """One manifest of the tensors that the index lists, each from the shard it names."""
+    held = {file: dict(tree.leaves(shard.tree)) for file, shard in shards.items()}
+    entries = {name: held[file].get(name) for name, file in weight_map.items()}
+    for name, entry in entries.items():
+        if not isinstance(entry, TensorEntry):
+            raise FormatError(f"tensor {name!r} is not in shard {weight_map[name]!r}")
+    metadata = {key: text for shard in shards.values() for key, text in shard.metadata.items()}
+    reasons = (
+        f"of shard {file!r}, {shard.unverifiable}"
+        for file, shard in shards.items()
+        if shard.unverifiable
     )
+    return Manifest(
+        next(iter(shards.values())).format,
+        entries,
+        metadata,
+        unverifiable=next(reasons, None),
+        is_encrypted=all(shard.is_encrypted for shard in shards.values()),
+    )
+
+
+def index_of(shards: Mapping[str, Mapping[str, TensorEntry]]) -> Document:
+    total = sum(entry.nbytes for shard in shards.values() for entry in shard.values())
+    weight_map = {name: file for file, shard in shards.items() for name in shard}
+    text = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
+    limits.check("the shard index's size", len(text), limits.JSON_NBYTES)
+    return Document(text.encode())
+
+
+def choose(names: Collection[str], only: str | None) -> str:
+    """The file that stands for a folder with these files in it."""
+    matches = filter(None, map(_WEIGHTS.fullmatch, sorted(names)))
+    found = [
+        match[0]
+        for match in matches
+        if only in (None, match["format"]) and not _SHARD.fullmatch(match[0].removesuffix(".json"))
+    ]
     choices = [name for name in found if name in USUAL_NAMES] or found
     if not choices:
-        raise NotFoundError("the folder holds no .aiot file, .safetensors file or shard index")
+        raise NotFoundError(f"the folder holds no {only or 'weights'} file or shard index")
     if len(choices) > 1:
         raise FormatError(f"the folder holds several checkpoints; name one of {choices[:10]}")
     return choices[0]

@@ -3,78 +3,96 @@
 import ctypes
 import threading
 from functools import partial
-from typing import Any
 
 import torch
 
-from aiotensor.pipeline import places, tensors
-from aiotensor.pipeline.plan import Batch, Piece, Target
+from aiotensor._errors import LimitError
+from aiotensor.format.manifest import Tile
+from aiotensor.pipeline import tensors
+from aiotensor.pipeline.budget import Allocator, pageable
+from aiotensor.pipeline.places import Place
+from aiotensor.pipeline.plan import Batch, Piece
+from aiotensor.pipeline.wanted import Part, Target
 
 
 class TorchMaterializer:
-    def __init__(self, place: places.Place) -> None:
-        self.allocator = place.allocator
-        self._place = place
+    def __init__(self) -> None:
+        self.allocator: Allocator = pageable
         self._allocating = threading.Lock()
 
-    def _place_of(self, target: Target) -> places.Place:
-        return places.HOST if target.on_host else self._place
-
-    def allocate(self, piece: Piece) -> None:
-        target = piece.target
-        if piece.is_first and piece.is_last:
-            target.tensor = self._empty(target)
-            return
+    def allocate(self, target: Target) -> None:
         with self._allocating:  # its other pieces may be with other workers
-            if target.tensor is None:
-                target.tensor = self._empty(target)
-
-    def _empty(self, target: Target) -> torch.Tensor:
-        return self._place_of(target).empty(target.entry.shape, tensors.torch_dtype(target.dtype))
+            if target.tensor is not None:
+                return
+            try:
+                target.tensor = target.place.empty(target.shape, tensors.torch_dtype(target.dtype))
+            except RuntimeError as error:
+                if not target.place.is_host:
+                    raise
+                raise LimitError(
+                    f"there is no memory for the {target.nbytes:,} bytes of tensor {target.name!r}"
+                ) from error
 
     def memory_of(self, piece: Piece) -> memoryview:
-        return tensors.memory_of(piece.target.tensor, piece.start, piece.nbytes)
+        [part] = piece.parts
+        return tensors.memory_of(part.target.tensor, piece.start - part.start, piece.nbytes)
 
     def materialize(self, batch: Batch, data: memoryview) -> None:
-        origin = tensors.address_of(data) - batch.offset if data else 0
-        through_torch = []
+        address = tensors.address_of(data) if data else 0
+        through_torch: dict[Place, list[tuple[Part, int, memoryview]]] = {}
         for piece in batch.pieces:
-            self.allocate(piece)
-            target = piece.target
-            if target.in_place and piece.nbytes:
-                address = target.tensor.data_ptr() + piece.start
-                ctypes.memmove(address, origin + piece.offset, piece.nbytes)
-            elif target.entry.nbytes:
-                through_torch.append(piece)
-        if through_torch:
-            self._place.run(partial(self._copy_all, through_torch, data, batch.offset))
+            position = piece.offset - batch.offset
+            elements, origin = data[position : position + piece.nbytes], address + position
+            if piece.nbytes and (decoder := piece.extent.decoder):
+                elements = memoryview(decoder.decode(elements)).cast("B")
+                origin = tensors.address_of(elements)
+            for part in piece.parts:
+                target = part.target
+                self.allocate(target)
+                target.is_touched = True
+                start = max(part.start, piece.start)
+                stop = min(part.start + part.nbytes, piece.start + len(elements))
+                if target.is_plain and part.nbytes and not part.tile:
+                    destination = target.tensor.data_ptr() + start - part.start
+                    ctypes.memmove(destination, origin + start - piece.start, stop - start)
+                elif target.nbytes:
+                    own = elements[start - piece.start : stop - piece.start]
+                    through_torch.setdefault(target.place, []).append((part, start, own))
+        for place, copies in through_torch.items():
+            place.run(partial(_copy_all, copies, place.non_blocking))
 
-    def _copy_all(self, pieces: list[Piece], data: memoryview, offset: int) -> None:
-        for piece in pieces:
-            if piece.nbytes:
-                start = piece.offset - offset
-                self._copy(piece, tensors.over(data[start : start + piece.nbytes]))
-            else:
-                tensors.as_bytes(piece.target.tensor).zero_()
 
-    def _copy(self, piece: Piece, raw: torch.Tensor) -> None:
-        target, non_blocking = piece.target, self._place.non_blocking
-        if target.dtype == target.entry.dtype:
-            destination = tensors.as_bytes(target.tensor)[piece.start : piece.start + piece.nbytes]
-            destination.copy_(raw, non_blocking=non_blocking)
-            return
-        stored = tensors.torch_dtype(target.entry.dtype)
-        # Bytes cross to a GPU as they are stored. Old files leave elements misaligned.
-        device = target.tensor.device if non_blocking else raw.device
-        misaligned = raw.data_ptr() % stored.itemsize != 0
-        values = raw.to(device, non_blocking=non_blocking, copy=misaligned).view(stored)
-        first = piece.start // stored.itemsize
+def _copy_all(copies: list[tuple[Part, int, memoryview]], non_blocking: bool) -> None:
+    for part, start, data in copies:
+        if part.nbytes:
+            _copy(part, start, tensors.over(data), non_blocking)
+        else:
+            tensors.as_bits(part.target.tensor).zero_()
+
+
+def _copy(part: Part, start: int, raw: torch.Tensor, non_blocking: bool) -> None:
+    """`raw` holds the extent's bytes from `start` on."""
+    target = part.target
+    if target.dtype == target.stored_dtype and not part.tile:
+        first = start - part.start
+        tensors.as_bytes(target.tensor)[first : first + len(raw)].copy_(raw, non_blocking)
+        return
+    stored = tensors.torch_dtype(target.stored_dtype)
+    # Bytes cross to a GPU as they are stored. Some files leave elements misaligned.
+    device = target.tensor.device if non_blocking else raw.device
+    misaligned = raw.data_ptr() % stored.itemsize != 0
+    values = raw.to(device, non_blocking=non_blocking, copy=misaligned).view(stored)
+    if part.tile:
+        _scatter(part.tile, values, start // stored.itemsize, target.tensor)
+    else:
+        first = (start - part.start) // stored.itemsize
         tensors.flat(target.tensor)[first : first + len(values)].copy_(values)
 
 
-def result_of(target: Target) -> Any:
-    """What a finished target is in a tree."""
-    if not target.on_host:
-        return target.tensor
-    array = target.tensor.numpy()
-    return array[()] if target.entry.kind == "npscalar" else array
+def _scatter(tile: Tile, values: torch.Tensor, first: int, tensor: torch.Tensor) -> None:
+    for corner, view in tile.view.within(first, first + len(values), tile.corner):
+        source = values.as_strided(view.shape, view.strides, view.offset - first)
+        source = source.conj() if tile.is_conj else source
+        source = source.neg() if tile.is_neg else source
+        box = tuple(slice(at, at + length) for at, length in zip(corner, view.shape, strict=True))
+        tensors.copy(tensor[box], source)

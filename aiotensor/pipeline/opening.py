@@ -1,22 +1,34 @@
 """From a URL to a manifest and the open objects that it refers to."""
 
-from collections.abc import AsyncIterator, Generator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from aiotensor._errors import AccessError, FormatError, NotFoundError, blaming
+from aiotensor import _urls
+from aiotensor._errors import AccessError, FormatError, NotFoundError, WrongKeyError, blaming
+from aiotensor._keys import Key
 from aiotensor._tasks import run_all, uninterrupted
-from aiotensor._workers import Workers
 from aiotensor.drivers.contract import IsFolderError
 from aiotensor.drivers.store import Reader, Store
-from aiotensor.format import registry, shards
-from aiotensor.format.manifest import HEAD_NBYTES, Manifest, Span, Stored
-from aiotensor.format.shards import ShardIndex
+from aiotensor.format import limits, registry, shards
+from aiotensor.format.manifest import Manifest
+from aiotensor.format.parsing import (
+    HEAD_NBYTES,
+    DataFiles,
+    Need,
+    Shards,
+    Span,
+    Steps,
+    Stored,
+    Unlock,
+    check_relative,
+)
+from aiotensor.pipeline.resources import Resources
 
 T = TypeVar("T")
 
-_SHARDS_AT_ONCE = 16
+_FILES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -24,103 +36,176 @@ class Opened:
     url: str
     store: Store
     manifest: Manifest
-    readers: Mapping[str, Reader]
+    readers: dict[str, Reader]
     """By the `source` of an extent."""
 
 
-@asynccontextmanager
-async def open_checkpoint(
-    store: Store, url: str, only: registry.Format | None, workers: Workers
-) -> AsyncIterator[Opened]:
-    opener = _Opener(store, only, workers)
-    try:
-        with blaming(url):
-            opened = await opener.open(url)
-        yield opened
-    finally:
-        await uninterrupted(opener.objects.aclose())
+class Opener:
+    """Answers what parsers ask for, and keeps the objects that it opens until it is closed."""
 
-
-class _Opener:
-    def __init__(self, store: Store, only: registry.Format | None, workers: Workers) -> None:
-        self.objects = AsyncExitStack()
+    def __init__(
+        self,
+        store: Store,
+        resources: Resources,
+        keys: Sequence[Key] = (),
+        only: registry.Format | None = None,
+    ) -> None:
         self._store = store
+        self._workers = resources.workers
+        self._keyring = resources.keyring
+        self._keys = keys
         self._only = only
-        self._workers = workers
+        self._objects = AsyncExitStack()
         self._readers: dict[str, Reader] = {}
 
-    async def open(self, url: str) -> Opened:
-        main = await self._open_object_or_folder(url)
-        parsed = await self._parse("", main)
-        if isinstance(parsed, ShardIndex):
-            parsed = await self._merge_shards(parsed, main)
-        return Opened(main.url, self._store, parsed, self._readers)
+    async def aclose(self) -> None:
+        await uninterrupted(self._objects.aclose())
 
-    async def _open_object(self, url: str) -> Reader:
-        return await self.objects.enter_async_context(self._store.open(url))
+    async def checkpoint(self, url: str) -> Opened:
+        with blaming(url):
+            main = await self.find(url)
+        manifest = await self._manifest("", main, self._keys)
+        return Opened(main.url, self._store, manifest, self._readers)
 
-    async def _open_object_or_folder(self, url: str) -> Reader:
+    async def object(self, url: str) -> Reader:
+        return await self._objects.enter_async_context(self._store.open(url))
+
+    async def find(self, url: str) -> Reader:
+        """The object at the URL, or the one that stands for a folder or a set of shards."""
         if not url.endswith("/"):
             with suppress(IsFolderError):
-                return await self._open_object(url)
+                return await self._object_or_index(url)
+        only = self._only.name if self._only else None
         listing = await self._store.list_folder(url)
         if listing is not None:
-            return await self._open_object(listing[shards.choose(listing)])
-        denied = None
-        for name in shards.USUAL_NAMES:
+            return await self.object(listing[shards.choose(listing, only)])
+        names = [name for name, format in shards.USUAL_NAMES.items() if only in (None, format)]
+        error: type[Exception] = NotFoundError
+        for name in names:
             try:
                 with suppress(NotFoundError):
-                    return await self._open_object(self._store.sibling(url, name))
-            except AccessError as error:  # as a bucket that may not be listed says of what it lacks
-                denied = error
-        if denied:
-            raise denied
+                    return await self.object(self._store.sibling(url, name))
+            except AccessError:  # as a bucket that may not be listed says of what it lacks
+                error = AccessError
+        with suppress(NotFoundError, AccessError):
+            return await self.object(url)
+        cause = "access denied to" if error is AccessError else "the folder has none of"
+        raise error(f"{cause} {', '.join(names)}")
+
+    async def _object_or_index(self, url: str) -> Reader:
         try:
-            return await self._open_object(url)
+            return await self.object(url)
         except NotFoundError:
-            raise NotFoundError(f"the folder has none of {', '.join(shards.USUAL_NAMES)}") from None
+            if _urls.path_of(url).endswith(".safetensors"):  # it may have been saved in shards
+                with suppress(NotFoundError, AccessError):
+                    return await self.object(_urls.appended(url, shards.INDEX_SUFFIX))
+            raise
 
-    async def _merge_shards(self, index: ShardIndex, main: Reader) -> Manifest:
-        files = await self._workers.run(lambda: index.files)
-        manifests = {}
-        waiting = iter(files)
+    async def companions(self, reader: Reader) -> Sequence[str]:
+        """The names of a checkpoint's other files, which are not opened."""
 
-        async def open_shards() -> None:
-            for file in waiting:
-                reader = await self._open_object(self._store.resolve(main, file))
-                parsed = await self._parse(file, reader)
-                if isinstance(parsed, ShardIndex):
-                    raise FormatError(f"the shard {file!r} is itself an index")
-                manifests[file] = parsed
+        def until_asked(stored: Stored) -> Steps[Sequence[str]]:
+            parser, answer = registry.parse(stored, None), None
+            while isinstance(need := _resume(parser, answer), Span | Unlock):
+                answer = yield need
+            return _checked_names(need) if isinstance(need, Shards | DataFiles) else ()
 
-        await run_all(open_shards() for _ in files[:_SHARDS_AT_ONCE])
-        return await self._workers.run(index.merge, {file: manifests[file] for file in files})
+        return await self.run("", reader, until_asked)
 
-    async def _parse(self, name: str, reader: Reader) -> Manifest | ShardIndex:
+    async def _manifest(self, name: str, reader: Reader, keys: Sequence[Key]) -> Manifest:
+        manifest = await self.run(name, reader, lambda s: registry.parse(s, self._only), keys)
+        if keys and not manifest.is_encrypted:
+            with blaming(reader.url):
+                raise WrongKeyError("a key was given, but the file is not encrypted")
+        return manifest
+
+    async def run(
+        self,
+        name: str,
+        reader: Reader,
+        parse: Callable[[Stored], Steps[T]],
+        keys: Sequence[Key] | None = None,
+    ) -> T:
         self._readers[name] = reader
         size = reader.source.size
         with blaming(reader.url):
-            head = await self._read(reader, Span(0, min(size, HEAD_NBYTES)), b"")
-            parser = registry.parse(Stored(name, size, bytes(head)), self._only)
+            head = bytearray(min(size, HEAD_NBYTES))
+            await reader.read_into(memoryview(head), 0)
+            parser = parse(Stored(name, size, bytes(head)))
             step = await self._workers.run(_resume, parser, None)
-            while isinstance(step, Span):
-                data = await self._read(reader, step, head)
-                step = await self._workers.run(_resume, parser, data)
+            while isinstance(step, Need):
+                answer: Any
+                if isinstance(step, Span):
+                    answer = await self._read(reader, step, head)
+                elif isinstance(step, Unlock):
+                    given = self._keys if keys is None else keys
+                    answer = await self._keyring.unlock(step.locks, given)
+                elif name:
+                    raise FormatError(f"the shard {name!r} itself refers to other files")
+                else:
+                    answer = await self._beside(reader, step)
+                step = await self._workers.run(_resume, parser, answer)
         return step
 
-    async def _read(self, reader: Reader, span: Span, head: bytes | bytearray) -> bytearray:
+    async def _beside(self, main: Reader, need: Shards | DataFiles) -> dict[str, Any]:
+        async def one(name: str) -> Manifest | int:
+            if isinstance(need, DataFiles):
+                await self._store.check_within_folder(main, name)
+            reader = await self.object(self._store.resolve(main, name))
+            if isinstance(need, DataFiles):
+                self._readers[name] = reader
+                return reader.source.size
+            keys = [need.keys[name]] if name in need.keys else self._keys
+            return await self._manifest(name, reader, keys)
+
+        return await _for_each(await self._workers.run(_checked_names, need), one)
+
+    async def _read(self, reader: Reader, span: Span, head: bytearray) -> bytearray:
         if span.offset + span.nbytes > reader.source.size:
             raise FormatError("the file is cut short")
-        data = await self._workers.run(bytearray, span.nbytes)
+        is_large = span.nbytes > HEAD_NBYTES
+        data = (
+            await self._workers.run(bytearray, span.nbytes) if is_large else bytearray(span.nbytes)
+        )
         known = head[span.offset : span.offset + span.nbytes]
         data[: len(known)] = known
         await reader.read_into(memoryview(data)[len(known) :], span.offset + len(known))
         return data
 
 
-def _resume(parser: Generator[Span, bytes, T], data: bytearray | None) -> Span | T:
+@asynccontextmanager
+async def open_checkpoint(
+    store: Store, url: str, resources: Resources, keys: Sequence[Key], only: registry.Format | None
+) -> AsyncIterator[Opened]:
+    opener = Opener(store, resources, keys, only)
     try:
-        return next(parser) if data is None else parser.send(bytes(data))
+        yield await opener.checkpoint(url)
+    finally:
+        await opener.aclose()
+
+
+def _checked_names(need: Shards | DataFiles) -> list[str]:
+    names = list(dict.fromkeys(need.names))
+    limits.check("the number of files", len(names), limits.SHARDS)
+    for name in names:
+        check_relative(name)
+    return names
+
+
+async def _for_each(names: Sequence[str], work: Callable[[str], Awaitable[T]]) -> dict[str, T]:
+    results, waiting = {}, iter(names)
+
+    async def take_turns() -> None:
+        for name in waiting:
+            results[name] = await work(name)
+
+    await run_all(take_turns() for _ in names[:_FILES_AT_ONCE])
+    return {name: results[name] for name in names}
+
+
+def _resume(parser: Steps[T], answer: object) -> Need | T:
+    try:
+        return parser.send(bytes(answer) if isinstance(answer, bytearray) else answer)
     except StopIteration as end:
         result: T = end.value
         return result

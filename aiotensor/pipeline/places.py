@@ -40,6 +40,10 @@ class Place:
         """Call `copies`, and return when they have completed."""
         copies()
 
+    def compute(self, work: Callable[[], None]) -> None:
+        """As `run`, for work that makes tensors for the caller."""
+        work()
+
 
 HOST = Place(torch.device("cpu"))
 
@@ -71,12 +75,18 @@ class CudaPlace(Place):
     def run(self, copies: Callable[[], None]) -> None:
         if not hasattr(self._side, "stream"):
             self._side.stream = cuda.calls.new_stream(self.device.index)
-        stream = self._side.stream
-        cuda.calls.wait_for(stream, self._callers_stream)
-        try:
-            cuda.calls.enqueue(stream, copies)
-        finally:
-            cuda.calls.record(stream).synchronize()
+        cuda.calls.wait_for(self._side.stream, self._callers_stream)
+        _complete(self._side.stream, copies)
+
+    def compute(self, work: Callable[[], None]) -> None:
+        _complete(self._callers_stream, work)
+
+
+def _complete(stream: object, work: Callable[[], None]) -> None:
+    try:
+        cuda.calls.enqueue(stream, work)
+    finally:
+        cuda.calls.record(stream).synchronize()
 
 
 def named(device: object, caller: Caller) -> Place:
@@ -91,7 +101,13 @@ def named(device: object, caller: Caller) -> Place:
         raise ValueError(f"unknown device {device!r}") from error
     if parsed.type == "cuda":
         return CudaPlace(caller.device if parsed.index is None else parsed.index, caller)
-    return HOST if parsed.type == "cpu" else Place(parsed)
+    if parsed.type == "cpu":
+        return HOST
+    try:
+        torch.empty(0, device=parsed)
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise ValueError(f"torch cannot use the device {device!r} here") from error
+    return Place(parsed)
 
 
 class Places:

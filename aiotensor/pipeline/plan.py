@@ -1,112 +1,217 @@
-"""Read planning: from the tensors wanted to a few large reads."""
+"""Read planning: from the parts wanted to a few large reads."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
-from aiotensor.format.manifest import TensorEntry
+from aiotensor.format import limits
+from aiotensor.format.dtypes import ITEMSIZE
+from aiotensor.format.manifest import TAG_NBYTES, Extent
+from aiotensor.pipeline.wanted import Part, Target
 
 _MERGED_GAP_NBYTES = 32 << 10  # cheaper to fetch and drop than another request
+_STRIDED_GAP_NBYTES = 256 << 10  # within one tensor, whose holes may come by the thousand
 _IN_PLACE_NBYTES = 2 << 20  # below this, a copy is cheaper than a read of its own
 _PIECES_PER_BATCH = 1024  # keeps a worker's job, and so a cancellation, to milliseconds
-
-
-class Target(Struct, eq=False, gc=False):
-    """A tensor that is wanted."""
-
-    name: str
-    entry: TensorEntry
-    dtype: str
-    in_place: bool = False
-    """Whether the stored bytes can be received straight into the tensor."""
-    on_host: bool = False
-    """A NumPy value in a tree, which stays on the CPU whatever the device."""
-    tensor: Any = None
-    """Allocated by the materializer, when the first bytes are due."""
+_ALIGNMENT = 64
 
 
 class Piece(Struct, gc=False):
-    """Whole chunks of one tensor; `start` counts from the start of its extent."""
+    """Whole chunks of one extent; `start` counts from the start of that."""
 
-    target: Target
+    extent: Extent
     start: int
     nbytes: int
     padding: int
-    is_first: bool
-    is_last: bool
+    parts: Sequence[Part]
+    """Those that need bytes of it."""
+    name: str
+    """A tensor to name in messages."""
 
     @property
     def offset(self) -> int:
-        return self.target.entry.extent.offset + self.start
+        return self.extent.offset + self.start
 
 
 class Batch(Struct, eq=False):
     """One read, and the unit that moves through the stages."""
 
+    number: int
     source: str
     offset: int
-    nbytes: int
-    pieces: list[Piece]
     in_place: bool
-    """Received into its one piece's tensor, rather than into a staging buffer."""
-    data_nbytes: int
+    """Its one piece goes straight into its one tensor, from the store or from the cipher."""
+    nbytes: int = 0
+    pieces: list[Piece] = []
+    targets: list[Target] = []
+    """Those that wait for it."""
+    headroom: int = 0
+    """Ciphertext is received this far into the buffer, and decrypted towards its start."""
+    decoded_nbytes: int = 0
+    follows: int | None = None
+    """The batch that a running checksum must be given before this one."""
+    data_nbytes: int = 0
     """What it adds to the progress."""
-    opened_nbytes: int
+    opened_nbytes: int = 0
     """The size of the tensors that start in it."""
 
-
-def plan(targets: Iterable[Target], batch_nbytes: int) -> list[Batch]:
-    """Batches in file order, of at most `batch_nbytes` unless one chunk is larger."""
-    batches: list[Batch] = []
-    for target in sorted(targets, key=_file_order):
-        for piece in _pieces(target, batch_nbytes):
-            is_large = piece.nbytes >= min(_IN_PLACE_NBYTES, batch_nbytes // 2)
-            in_place = target.in_place and is_large and not piece.padding
-            if in_place or not batches or not _joins(batches[-1], piece, batch_nbytes):
-                source = target.entry.extent.source
-                batches.append(Batch(source, piece.offset, 0, [], in_place, 0, 0))
-            _add(batches[-1], piece)
-    return batches
+    @property
+    def lease_nbytes(self) -> int:
+        spare = self.headroom and self.headroom + TAG_NBYTES
+        return self.nbytes + spare + self.decoded_nbytes
 
 
-def _file_order(target: Target) -> tuple[str, int, int]:
-    extent = target.entry.extent
-    return extent.source, extent.offset, extent.nbytes
+def in_file_order(parts: Sequence[Part]) -> list[Part]:
+    """By where their targets start, so that few targets are unfinished at a time."""
+    places: dict[Target, tuple[str, int, int]] = {}
+    for part in parts:
+        places.setdefault(
+            part.target, (part.extent.source, part.extent.offset + part.start, part.nbytes)
+        )
+    return sorted(parts, key=lambda part: places[part.target])
 
 
-def _pieces(target: Target, batch_nbytes: int) -> Iterator[Piece]:
-    extent = target.entry.extent
-    unit = extent.chunk_nbytes or 64
-    step = max(unit, batch_nbytes - batch_nbytes % unit)
-    start = 0
-    # The padding must fit as well, or the buffer would be of the next size up.
-    while extent.nbytes - start > unit and extent.nbytes - start + extent.padding > step:
-        nbytes = min(step, (extent.nbytes - start - 1) // unit * unit)
-        yield Piece(target, start, nbytes, 0, start == 0, False)
-        start += nbytes
-    yield Piece(target, start, extent.nbytes - start, extent.padding, start == 0, True)
+def plan(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> list[Batch]:
+    """Batches that lease at most `batch_nbytes`, unless one chunk needs more.
+
+    Each extent is read once, where the first part that needs it comes.
+    """
+    limits.check("the size of what is read", sum(part.nbytes for part in parts), limits.READ_NBYTES)
+    by_extent: dict[object, list[Part]] = {}
+    for part in parts:
+        part.target.pending, part.target.last_batch = 0, -1
+        by_extent.setdefault(part.extent if part.nbytes else part.target, []).append(part)
+    planner = _Planner(batch_nbytes, verifying)
+    for users in by_extent.values():
+        planner.add_extent(users)
+    return planner.batches
 
 
-def _joins(batch: Batch, piece: Piece, batch_nbytes: int) -> bool:
-    # A tensor of several pieces starts a batch, so a stream can pause before any such tensor.
-    if batch.in_place or (piece.is_first and not piece.is_last):
+class _Planner:
+    def __init__(self, batch_nbytes: int, verifying: bool) -> None:
+        self.batches: list[Batch] = []
+        self._batch_nbytes = batch_nbytes
+        self._verifying = verifying
+
+    def add_extent(self, users: list[Part]) -> None:
+        first = users[0]
+        extent, name = first.extent, first.target.name
+        is_running = self._verifying and extent.whole_checksum is not None
+        if not first.nbytes:
+            return self._add(Piece(extent, 0, 0, 0, users, name))
+        is_small = extent.nbytes <= _MERGED_GAP_NBYTES and not first.tile
+        if extent.decoder or (is_small and first.nbytes == extent.nbytes):
+            return self._add(Piece(extent, 0, extent.nbytes, extent.padding, users, name))
+        waiting, active = sorted(users, key=attrgetter("start"), reverse=True), list[Part]()
+        for start, stop in self._cuts(extent, users, is_running):
+            while waiting and waiting[-1].start < stop:
+                active.append(waiting.pop())
+            active = [part for part in active if part.start + part.nbytes > start]
+            padding = extent.padding if stop == extent.nbytes else 0
+            name = active[0].target.name if active else name
+            piece = Piece(extent, start, stop - start, padding, tuple(active), name)
+            self._add(piece, follows=is_running and start > 0)
+        if is_running:  # none of it is verified until all of it is
+            for part in users:
+                self._hold(part.target)
+
+    def _cuts(self, extent: Extent, users: list[Part], whole: bool) -> Iterator[tuple[int, int]]:
+        is_chunked = extent.cipher or (self._verifying and extent.checksums is not None)
+        unit = extent.chunk_nbytes if is_chunked else _ALIGNMENT
+        room = self._batch_nbytes - (_headroom(extent, unit) + TAG_NBYTES if extent.cipher else 0)
+        step = max(unit, room - room % unit)
+        for start, stop in [(0, extent.nbytes)] if whole else _needed(extent, users, unit):
+            padding = extent.padding if stop == extent.nbytes else 0
+            # The padding must fit as well, or the buffer would be of the next size up.
+            while stop - start > unit and stop - start + padding > step:
+                nbytes = min(step, (stop - start - 1) // unit * unit)
+                yield start, start + nbytes
+                start += nbytes
+            yield start, stop
+
+    def _add(self, piece: Piece, *, follows: bool = False) -> None:
+        extent = piece.extent
+        headroom = _headroom(extent, piece.nbytes) if extent.cipher and piece.nbytes else 0
+        in_place = piece.nbytes >= min(_IN_PLACE_NBYTES, self._batch_nbytes // 2) and _fits(piece)
+        if in_place or follows or not self._joins(piece, headroom):
+            number = len(self.batches)
+            self.batches.append(Batch(number, extent.source, piece.offset, in_place))
+            if follows:
+                self.batches[-1].follows = number - 1
+        batch = self.batches[-1]
+        batch.pieces.append(piece)
+        if piece.nbytes:
+            batch.data_nbytes += piece.nbytes
+            batch.nbytes = piece.offset + piece.nbytes + piece.padding - batch.offset
+            batch.headroom = max(batch.headroom, headroom)
+            batch.decoded_nbytes += extent.decoder.nbytes if extent.decoder else 0
+        for part in piece.parts:
+            self._hold(part.target)
+
+    def _hold(self, target: Target) -> None:
+        batch = self.batches[-1]
+        if target.last_batch != batch.number:
+            if not target.pending:
+                batch.opened_nbytes += target.nbytes
+            target.pending += 1
+            target.last_batch = batch.number
+            batch.targets.append(target)
+
+    def _joins(self, piece: Piece, headroom: int) -> bool:
+        if not self.batches:
+            return False
+        batch, extent = self.batches[-1], piece.extent
+        if (
+            batch.in_place
+            or len(batch.pieces) == _PIECES_PER_BATCH
+            or batch.source != extent.source
+        ):
+            return False
+        # A stream can pause only between batches, so one must not open much more than it reads.
+        opened = sum(part.target.nbytes for part in piece.parts if not part.target.pending)
+        if batch.opened_nbytes + opened > self._batch_nbytes:
+            return False
+        if not piece.nbytes:
+            return True
+        gap = piece.offset - batch.offset - batch.nbytes
+        added = (
+            gap + piece.nbytes + piece.padding + (extent.decoder.nbytes if extent.decoder else 0)
+        )
+        fits = batch.lease_nbytes + added + max(0, headroom - batch.headroom) <= self._batch_nbytes
+        is_alike = batch.nbytes > 0 and bool(headroom) == bool(batch.headroom)
+        return is_alike and fits and 0 <= gap <= _MERGED_GAP_NBYTES
+
+
+def _headroom(extent: Extent, nbytes: int) -> int:
+    """Enough that a chunk's plaintext never overlaps its ciphertext, which ciphers refuse."""
+    return -(-min(extent.chunk_nbytes, nbytes) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _fits(piece: Piece) -> bool:
+    """Whether the piece is nothing but a stretch of one new tensor's memory."""
+    if len(piece.parts) != 1 or piece.padding or piece.extent.decoder:
         return False
-    if len(batch.pieces) == _PIECES_PER_BATCH or batch.source != piece.target.entry.extent.source:
-        return False
-    if not piece.nbytes:
-        return piece.target.entry.nbytes + batch.opened_nbytes <= batch_nbytes
-    gap = piece.offset - batch.offset - batch.nbytes
-    end = piece.offset + piece.nbytes + piece.padding
-    return (
-        batch.nbytes > 0 and 0 <= gap <= _MERGED_GAP_NBYTES and end - batch.offset <= batch_nbytes
-    )
+    [part] = piece.parts
+    is_inside = part.start <= piece.start and piece.start + piece.nbytes <= part.start + part.nbytes
+    return is_inside and not part.tile and part.target.is_plain and not part.target.is_given
 
 
-def _add(batch: Batch, piece: Piece) -> None:
-    batch.pieces.append(piece)
-    batch.data_nbytes += piece.nbytes
-    if piece.nbytes:
-        batch.nbytes = piece.offset + piece.nbytes + piece.padding - batch.offset
-    if piece.is_first:
-        batch.opened_nbytes += piece.target.entry.nbytes
+def _needed(extent: Extent, users: list[Part], unit: int) -> list[tuple[int, int]]:
+    """Ranges of whole units."""
+    ranges = []
+    for part in users:
+        if part.tile is None:
+            ranges.append((part.start, part.start + part.nbytes))
+        else:
+            width = ITEMSIZE[part.target.stored_dtype]
+            runs = part.tile.view.runs(max(unit, _STRIDED_GAP_NBYTES) // width)
+            ranges += [(start * width, stop * width) for start, stop in runs]
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        start, stop = start - start % unit, min(stop + -stop % unit, extent.nbytes)
+        if merged and start <= merged[-1][1] + _MERGED_GAP_NBYTES:
+            start, earlier_stop = merged.pop()
+            stop = max(stop, earlier_stop)
+        merged.append((start, stop))
+    return merged

@@ -1,89 +1,176 @@
-"""The `device` and `dtype` options, applied to the tensors that a call wants."""
+"""The options that shape tensors, applied to those that a call wants."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from aiotensor.format import dtypes, limits
-from aiotensor.format.manifest import TensorEntry, TensorInfo
-from aiotensor.pipeline import places, tensors
-from aiotensor.pipeline.caller import Caller
-from aiotensor.pipeline.materialize import TorchMaterializer, result_of
-from aiotensor.pipeline.plan import Batch, Target, plan
+from aiotensor.format import dtypes, limits, tree
+from aiotensor.format.manifest import TensorEntry, TensorInfo, Tree
+from aiotensor.pipeline import frameworks, places, tensors
+from aiotensor.pipeline.budget import pageable
+from aiotensor.pipeline.casting import Casting
+from aiotensor.pipeline.delivery import Delivery
+from aiotensor.pipeline.materialize import TorchMaterializer
+from aiotensor.pipeline.places import Place
+from aiotensor.pipeline.wanted import Ranges, Target, Wanted
 
 
-class Request:
-    """The tensors of one load, get or stream. Made and filled in a worker."""
+class Request(Wanted):
+    """The tensors of one load, get or stream."""
 
-    def __init__(self, device: object, dtype: object, caller: Caller) -> None:
-        self._place = places.named(device, caller)
-        self._dtype = dtype if callable(dtype) else _cast_name(dtype)
-        self._targets: dict[tuple[TensorEntry, str, bool], Target] = {}
-        self.materializer = TorchMaterializer(self._place)
+    def __init__(self, delivery: Delivery) -> None:
+        super().__init__()
+        self.place = places.named(delivery.device, delivery.caller)
+        self.casting = Casting(delivery.dtype)
+        self.tree: Tree = None
+        self.unfinished: list[Target] = []
+        """Targets that got their tensors by other means than a transfer."""
+        self.names: dict[Target, list[str]] = {}
+        self.materializer = self._materializer = TorchMaterializer()
+        self._framework = delivery.framework
+        self._transform = delivery.transform
+        self._shared: dict[object, Target] = {}
+        self._results: dict[Target, dict[str, Any]] = {}
+        self._consume: Callable[[str, torch.Tensor], None] | None = None
+        self._made_up_nbytes = 0
+        if self._framework == "numpy" and not self.place.is_host:
+            raise ValueError("NumPy arrays can only be on the CPU")
+        if self._transform or self._framework != "torch":
+            self.finish = self._finish_all
 
-    def want(self, name: str, entry: TensorEntry, *, in_tree: bool = False) -> Target:
+    def consume_with(self, consume: Callable[[str, torch.Tensor], None]) -> None:
+        """Give each tensor to `consume` when it is done, in a worker, instead of keeping it."""
+        self._consume, self.finish = consume, self._finish_all
+
+    def want(
+        self,
+        name: str,
+        entry: TensorEntry,
+        ranges: Ranges | None = None,
+        *,
+        in_tree: bool = False,
+        place: Place | None = None,
+        dtype: str | None = None,
+        is_shared: bool = True,
+    ) -> Target:
         """Names that are tied get one target. In a tree, NumPy values stay what they were."""
-        on_host = in_tree and entry.kind != "tensor"
-        dtype = entry.dtype if on_host else self._dtype_for(name, entry)
-        key = (entry, dtype, on_host)
-        if key not in self._targets:
-            in_place = dtype == entry.dtype and (on_host or self._place.is_host)
-            self._targets[key] = Target(name, entry, dtype, in_place, on_host)
-        return self._targets[key]
+        is_array = entry.kind == "ndarray" and self._framework == "numpy"
+        kind = entry.kind if in_tree and not is_array else "tensor"
+        if kind != "tensor":
+            place, dtype = places.HOST, entry.dtype
+        elif self._transform:
+            dtype = entry.dtype
+        place, dtype = place or self.place, dtype or self.casting.dtype_for(name, entry)
+        if kind == "tensor":
+            frameworks.check_dtype(self._framework, name, dtype)
+        key = (entry, ranges, dtype, kind, place)
+        target = self._shared.get(key) if is_shared else None
+        if target is None:
+            target = self._shared[key] = self._target(name, entry, ranges, dtype, place)
+            target.kind = kind
+            if place.device.type == "meta":  # nothing to fetch
+                target.nbytes = 0
+            self.add(target, entry, ranges)
+        self.names.setdefault(target, []).append(name)
+        return target
 
-    def _dtype_for(self, name: str, entry: TensorEntry) -> str:
-        if callable(self._dtype):
-            return _chosen_dtype(self._dtype(name, TensorInfo.of(entry)), name, entry)
-        return self._dtype if self._dtype and entry.dtype in dtypes.CASTABLE else entry.dtype
+    def want_as_it_is(self, name: str, entry: TensorEntry) -> Target:
+        """On the CPU, whatever the options."""
+        target = self._target(name, entry, None, entry.dtype, places.HOST)
+        target.kind = entry.kind
+        self.add(target, entry, None)
+        return target
 
-    def plan(self, batch_nbytes: int) -> list[Batch]:
-        targets: Iterable[Target] = self._targets.values()
-        if self._place.device.type == "meta":
-            for target in targets:
-                if not target.on_host:  # nothing to fetch: plan it like an empty tensor
-                    extent = target.entry.extent
-                    nothing = type(extent)(extent.source, extent.offset, 0)
-                    target.entry = TensorEntry(target.dtype, target.entry.shape, 0, nothing)
-        dataless = sum(target.entry.nbytes for target in targets if target.entry.is_meta)
-        limits.check(
-            "the size of the tensors stored without data", dataless, limits.DATALESS_NBYTES
-        )
-        return plan(targets, batch_nbytes)
+    def fill(
+        self,
+        name: str,
+        entry: TensorEntry,
+        ranges: Ranges | None,
+        tensor: torch.Tensor,
+        place: Place,
+    ) -> Target:
+        """Into a tensor of the caller's, which has the right shape."""
+        target = self._target(name, entry, ranges, tensors.dtype_name(tensor.dtype), place)
+        target.tensor, target.is_given = tensor, True
+        target.is_plain &= tensor.is_contiguous()
+        self.add(target, entry, ranges, is_strided=not tensor.is_contiguous())
+        return target
 
-    def result(self, target: Target) -> Any:
-        return result_of(target)
+    def _target(
+        self, name: str, entry: TensorEntry, ranges: Ranges | None, dtype: str, place: Place
+    ) -> Target:
+        shape, nbytes = entry.shape, entry.nbytes
+        if ranges is not None:
+            shape = tuple(map(len, ranges))
+            nbytes = math.prod(shape) * dtypes.ITEMSIZE[entry.dtype]
+        if (entry.is_meta or entry.tiles) and place.device.type != "meta":
+            width = dtypes.ITEMSIZE[entry.dtype]
+            self._made_up_nbytes += max(0, nbytes - sum(t.view.span for t in entry.tiles) * width)
+            what = "the size of the tensors stored without data"
+            limits.check(what, self._made_up_nbytes, limits.DATALESS_NBYTES)
+        if place.allocator is not pageable:
+            self._materializer.allocator = place.allocator
+        is_plain = dtype == entry.dtype and place.is_host
+        return Target(name, entry.dtype, dtype, shape, nbytes, place, is_plain)
+
+    def hand_over(self) -> Tree:
+        """The tree, with tensors for its targets."""
+        try:
+            if self.finish:
+                self.finish(self.unfinished)
+            return tree.replace_leaves(self.tree, Target, self._result_by_name)
+        finally:
+            self.drop_tensors()
+
+    def _result_by_name(self, name: str, target: Target) -> Any:
+        return self.result(target, name)
+
+    def result(self, target: Target, name: str) -> Any:
+        if target in self._results:
+            return self._results[target][name]
+        if target.kind == "tensor":
+            return target.tensor
+        array = frameworks.to_numpy(target.tensor)
+        return array[()] if target.kind == "npscalar" else array
+
+    def release(self, target: Target) -> None:
+        target.tensor = None
+        self._results.pop(target, None)
 
     def drop_tensors(self) -> None:
-        for target in self._targets.values():
-            target.tensor = None
+        super().drop_tensors()
+        self._results.clear()
 
+    def _finish_all(self, targets: list[Target]) -> None:
+        for target in targets:
+            if target.kind == "tensor" and target in self.names:
+                target.place.compute(partial(self._finish, target))
 
-def _cast_name(dtype: object) -> str | None:
-    if dtype is None:
-        return None
-    name = _name_of(dtype)
-    if name not in dtypes.CASTABLE:
-        raise ValueError(f"dtype must be one of {sorted(dtypes.CASTABLE)}, not {name}")
-    return name
+    def _finish(self, target: Target) -> None:
+        names, loaded, target.tensor = self.names[target], target.tensor, None
+        if self._transform:
+            # A transform may work in place, so tied names get copies, and stay tied if it allows.
+            copies = [*(loaded.clone() for _ in names[1:]), loaded]
+            done = [self.transformed(*pair) for pair in zip(names, copies, strict=True)]
+            done[1:] = [done[0] if tensors.equal(done[0], one) else one for one in done[1:]]
+        else:
+            done = [loaded] * len(names)
+        if self._consume:
+            for name, tensor in zip(names, done, strict=True):
+                self._consume(name, tensor)
+            return
+        distinct = {id(tensor): tensor for tensor in done}
+        converted = {key: frameworks.convert(t, self._framework) for key, t in distinct.items()}
+        self._results[target] = {n: converted[id(t)] for n, t in zip(names, done, strict=True)}
 
-
-def _name_of(dtype: object) -> str:
-    if isinstance(dtype, torch.dtype):
-        return tensors.dtype_name(dtype)
-    if not isinstance(dtype, str):
-        raise TypeError(f"a dtype must be a torch.dtype or its name, not {type(dtype).__name__}")
-    if dtype not in dtypes.ITEMSIZE:
-        raise ValueError(f"unknown dtype {dtype!r}")
-    return dtype
-
-
-def _chosen_dtype(choice: object, name: str, entry: TensorEntry) -> str:
-    dtype = entry.dtype if choice is None else _name_of(choice)
-    if dtype != entry.dtype:
-        try:
-            one = torch.zeros(dtypes.ITEMSIZE[entry.dtype], dtype=torch.uint8, device="cpu")
-            one.view(tensors.torch_dtype(entry.dtype)).to(tensors.torch_dtype(dtype))
-        except RuntimeError as error:
-            raise ValueError(f"torch cannot cast {name!r} from {entry.dtype} to {dtype}") from error
-    return dtype
+    def transformed(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        assert self._transform
+        answer = self._transform(name, frameworks.convert(tensor, self._framework))
+        result = frameworks.as_torch(answer)
+        if not isinstance(result, torch.Tensor):
+            raise TypeError(f"transform gave {type(answer).__name__} for {name!r}, not a tensor")
+        info = TensorInfo(tensors.dtype_name(result.dtype), tuple(result.shape), result.nbytes)
+        return result.to(tensors.torch_dtype(self.casting.dtype_for(name, info)))

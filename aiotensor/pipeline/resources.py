@@ -3,6 +3,7 @@
 from aiotensor._stats import Tally
 from aiotensor._workers import Workers, available_cores
 from aiotensor.pipeline.budget import Budget
+from aiotensor.pipeline.keyring import Keyring
 
 _MAX_WORKERS = 16
 
@@ -12,6 +13,7 @@ class Resources:
         # At least two, so that one long job does not hold up every other call.
         self.workers = Workers("worker", min(max(2, available_cores()), _MAX_WORKERS))
         self.tally = Tally()
+        self.keyring = Keyring(self.workers)
         self.budget = Budget(max_inflight_bytes, self.workers)
         self.call_nbytes = max_inflight_bytes - max_inflight_bytes // 8
         """The most that one call takes, so that a stalled store does not stop all others."""
@@ -23,6 +25,7 @@ class Resources:
         return 1 << (nbytes.bit_length() - 1)
 
     async def aclose(self) -> None:
+        self.keyring.forget()
         try:
             await self.workers.finish(self.budget.close)
         finally:

@@ -1,155 +1,195 @@
-"""The save pipeline, the mirror of a load: gather -> checksum -> write.
+"""The save pipeline, the mirror of a load: gather -> checksum -> encrypt -> write.
 
-Bytes are hashed in the staging buffer that they are written from. So the checksums match the
-file even if the caller changes a tensor meanwhile.
+Bytes are hashed and encrypted in the staging buffer that they are written from. So the checksums
+match the file even if the caller changes a tensor meanwhile, and the tensors are only read.
 """
 
-import asyncio
-from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
-from typing import TYPE_CHECKING
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from msgspec import Struct
 
 from aiotensor._errors import SourceChangedError
-from aiotensor._tasks import stop
-from aiotensor.format.checksums import Algorithm
-from aiotensor.format.manifest import Encoder, TensorEntry
-from aiotensor.pipeline.budget import Lease
+from aiotensor.format.checksums import count_chunks
+from aiotensor.format.encoding import Encoder, Placement
+from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
+from aiotensor.pipeline import ahead
+from aiotensor.pipeline.budget import Allocator
 from aiotensor.pipeline.progress import Advance
 from aiotensor.pipeline.resources import Resources
 
-if TYPE_CHECKING:
-    from aiotensor.pipeline.state import State
-
-_BLOCK_NBYTES = 8 << 20
+BLOCK_NBYTES = 8 << 20
 _PARTS_PER_BLOCK = 1024
 
 
-class _Part(Struct, gc=False):
+class Supply(Protocol):
+    """Where the tensors of a save come from."""
+
+    tree: Tree
+    allocator: Allocator
+
+    def one_pass(self, placements: Sequence[Placement]) -> AbstractAsyncContextManager[object]:
+        """Within it, each of these is copied out once, in about this order."""
+
+    async def ready(self, count: int) -> None:
+        """Wait until the first `count` tensors of the pass can be copied out."""
+
+    def copy_out(self, parts: Sequence["Part"], buffer: memoryview, /) -> None:
+        """Blocks."""
+
+    def done_with(self, parts: Sequence["Part"]) -> None: ...
+
+    def check_unchanged(self) -> None:
+        """Blocks."""
+
+
+class Part(Struct, gc=False):
     """Whole chunks of one tensor, and where in their block they go."""
 
+    number: int
+    """Of its placement."""
     entry: TensorEntry
     start: int
     nbytes: int
     position: int
+    lead: bytes
 
 
-class _Block(Struct):
-    """A stretch of the file: parts, and zeros before each."""
+@dataclass(eq=False)
+class _Block:
+    """A stretch of the file."""
 
-    parts: list[_Part]
+    encoder: Encoder
+    supply: Supply
+    resources: Resources
+    first_chunk: int
+    parts: list[Part] = field(default_factory=list)
     nbytes: int = 0
     data_nbytes: int = 0
+    headroom: int = 0
+    """Plaintext is gathered this far into the buffer, and encrypted towards its start."""
     digests: bytes = b""
+    tags: bytes = b""
+
+    @property
+    def lease_nbytes(self) -> int:
+        return self.nbytes + self.headroom
+
+    async def ready(self) -> None:
+        await self.supply.ready(self.parts[-1].number + 1)
+
+    async def fill(self, buffer: memoryview) -> memoryview:
+        await self.resources.workers.run(self._fill, buffer)
+        self.supply.done_with(self.parts)
+        return buffer[: self.nbytes]
+
+    def _fill(self, buffer: memoryview) -> None:
+        encoder, step = self.encoder, self.encoder.chunk_nbytes
+        plain = buffer[self.headroom :]
+        chunks = [
+            (part.position + start, part.position + min(start + step, part.nbytes))
+            for part in self.parts
+            for start in range(0, part.nbytes, step)
+        ]
+        with self.resources.tally.timing("gather"):
+            self.supply.copy_out(self.parts, plain)
+            if algorithm := encoder.algorithm:
+                self.digests = b"".join(algorithm.digest(plain[a:b]) for a, b in chunks)
+        if sealer := encoder.sealer:
+            tags = []
+            with self.resources.tally.timing("encrypt"):
+                for number, (start, stop) in enumerate(chunks, self.first_chunk):
+                    sealer.encrypt(number, plain[start:stop], buffer[start : stop + TAG_NBYTES])
+                    tags.append(buffer[stop : stop + TAG_NBYTES].tobytes())
+            self.tags = b"".join(tags)
+        for part in self.parts:
+            buffer[part.position - len(part.lead) : part.position] = part.lead
 
 
-def _cut_into_blocks(
-    placements: Iterable[tuple[int, TensorEntry]], chunk_nbytes: int, block_nbytes: int
-) -> list[_Block]:
-    blocks = [_Block([])]
-    end = 0
-    for offset, entry in placements:
-        start, gap = 0, offset - end
-        while start < entry.nbytes:
-            block = blocks[-1]
-            room, rest = block_nbytes - block.nbytes - gap, entry.nbytes - start
-            nbytes = rest if rest <= room else max(room, 0) // chunk_nbytes * chunk_nbytes
-            if block.parts and (not nbytes or len(block.parts) == _PARTS_PER_BLOCK):
-                blocks.append(_Block([]))
-                continue
-            nbytes = nbytes or min(rest, chunk_nbytes)
-            block.parts.append(_Part(entry, start, nbytes, block.nbytes + gap))
-            block.nbytes += gap + nbytes
-            block.data_nbytes += nbytes
-            start, gap = start + nbytes, 0
-        end = offset + entry.nbytes
-    return [block for block in blocks if block.parts]
+class Staging:
+    """Produces the bytes of one file."""
 
-
-class Saving:
-    """Produces the bytes of one file. Made in a worker."""
-
-    def __init__(
-        self, state: "State", encoder: Encoder, algorithm: Algorithm, resources: Resources
-    ) -> None:
-        self._state = state
+    def __init__(self, encoder: Encoder, resources: Resources) -> None:
         self._encoder = encoder
-        self._algorithm = algorithm
-        self._workers = resources.workers
-        self._budget = resources.budget
-        self._tally = resources.tally
+        self._resources = resources
         self._depth = resources.workers.limit + 1
-        block_nbytes = resources.batch_nbytes(_BLOCK_NBYTES, 2 * self._depth)
-        self._blocks = _cut_into_blocks(encoder.placements, encoder.chunk_nbytes, block_nbytes)
-        self.size = encoder.size
-        self.data_nbytes = sum(block.data_nbytes for block in self._blocks)
-        self.digest: str | None = None
+        self._block_nbytes = resources.batch_nbytes(BLOCK_NBYTES, 2 * self._depth)
+        self._chunk_count = 0
+        self._digests = bytearray()
+        self._tags = bytearray()
 
-    async def chunks(self, advance: Advance) -> AsyncGenerator[memoryview]:
+    async def whole_file(self, supply: Supply, advance: Advance) -> AsyncGenerator[memoryview]:
         """Each chunk is valid until the next is requested."""
-        run = self._workers.run
+        encoder, run = self._encoder, self._resources.workers.run
         promised = b""
-        if self._encoder.head_has_checksums:
-            async with aclosing(self._staged(self._blocks)) as first_pass:
-                promised = b"".join([block.digests async for block, _ in first_pass])
-        yield memoryview(await run(self._encoder.head, promised))
-        async with aclosing(self._staged(self._blocks)) as staged:
-            async for block, data in staged:
-                yield data
-                advance(block.data_nbytes)
-        await run(self._state.check_unchanged)
-        digests = b"".join(block.digests for block in self._blocks)
-        if self._encoder.head_has_checksums and digests != promised:
+        if encoder.head_has_checksums:
+            first_pass = Staging(encoder, self._resources)
+            async with aclosing(first_pass.data(encoder.placements, supply)) as chunks:
+                async for _ in chunks:
+                    pass
+            promised = bytes(first_pass._digests)
+        if head := await run(encoder.head, promised):
+            yield memoryview(head)
+        async with aclosing(self.data(encoder.placements, supply, advance)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        if encoder.head_has_checksums and self._digests != promised:
             raise SourceChangedError("a tensor was changed while it was being saved")
-        tail, self.digest = await run(self._encoder.tail, digests)
-        if tail:
-            yield memoryview(tail)
+        if tail := await self.tail():
+            yield tail
 
-    async def _staged(self, blocks: Sequence[_Block]) -> AsyncGenerator[tuple[_Block, memoryview]]:
-        """The blocks in order, while the next few are being filled."""
-        # Leases are granted in the order asked for, so the oldest block never waits on a newer.
-        ahead: deque[asyncio.Task[memoryview]] = deque()
-        leases: dict[int, Lease] = {}
+    async def data(
+        self,
+        placements: Sequence[Placement],
+        supply: Supply,
+        advance: Advance = lambda nbytes: None,
+    ) -> AsyncGenerator[memoryview]:
+        run, budget = self._resources.workers.run, self._resources.budget
+        blocks = await run(self._cut_into_blocks, placements, supply)
+        async with (
+            supply.one_pass(placements),
+            aclosing(ahead.in_order(blocks, budget, supply.allocator, self._depth)) as filled,
+        ):
+            async for block, chunk in filled:
+                self._digests += block.digests
+                self._tags += block.tags
+                yield chunk
+                advance(block.data_nbytes)
+        await run(supply.check_unchanged)
 
-        async def stage(number: int) -> memoryview:
-            block = blocks[number]
-            lease = leases[number] = await self._budget.lease(block.nbytes, self._state.allocator)
-            assert lease.buffer is not None
-            data = lease.buffer[: block.nbytes]
-            await self._workers.run(self._timed_fill, block, data)
-            return data
-
-        try:
-            for number, block in enumerate(blocks):
-                for later in range(number + len(ahead), min(number + self._depth, len(blocks))):
-                    ahead.append(asyncio.create_task(stage(later)))
-                yield block, await asyncio.shield(ahead[0])
-                ahead.popleft()
-                self._budget.release(leases.pop(number))
-        finally:
-            try:
-                await stop(ahead)
-            finally:
-                for lease in leases.values():
-                    self._budget.release(lease)
-
-    def _timed_fill(self, block: _Block, data: memoryview) -> None:
-        with self._tally.timing("gather"):
-            self._fill(block, data)
-
-    def _fill(self, block: _Block, data: memoryview) -> None:
-        copies = []
-        end = 0
-        for part in block.parts:
-            data[end : part.position] = bytes(part.position - end)
-            end = part.position + part.nbytes
-            copies.append((part.entry, part.start, data[part.position : end]))
-        self._state.copy_out(copies)
-        step = self._encoder.chunk_nbytes
-        block.digests = b"".join(
-            self._algorithm.digest(buffer[start : start + step])
-            for _, _, buffer in copies
-            for start in range(0, len(buffer), step)
+    async def tail(self) -> memoryview:
+        tail = self._encoder.tail
+        return memoryview(
+            await self._resources.workers.run(tail, bytes(self._digests), bytes(self._tags))
         )
+
+    def _cut_into_blocks(self, placements: Sequence[Placement], supply: Supply) -> list[_Block]:
+        step = self._encoder.chunk_nbytes
+        headroom = step + 64 if self._encoder.sealer else 0
+        blocks: list[_Block] = []
+        is_full = True
+        for number, (lead, entry) in enumerate(placements):
+            start = 0
+            while start < entry.nbytes:
+                if is_full:
+                    blocks.append(_Block(self._encoder, supply, self._resources, self._chunk_count))
+                block, rest = blocks[-1], entry.nbytes - start
+                room = self._block_nbytes - headroom - block.nbytes - len(lead)
+                nbytes = rest if rest <= room else max(room, 0) // step * step
+                is_full = not nbytes and bool(block.parts)
+                if is_full:
+                    continue
+                nbytes = nbytes or min(rest, step)
+                block.parts.append(
+                    Part(number, entry, start, nbytes, block.nbytes + len(lead), lead)
+                )
+                block.nbytes += len(lead) + nbytes
+                block.data_nbytes += nbytes
+                block.headroom = max(block.headroom, min(headroom, nbytes + 64 + -nbytes % 64))
+                self._chunk_count += count_chunks(nbytes, step)
+                start, lead = start + nbytes, b""
+                # No block has two large tensors, so a supply can drop one before it gets the next.
+                is_full = len(block.parts) == _PARTS_PER_BLOCK or entry.nbytes > self._block_nbytes
+        return blocks

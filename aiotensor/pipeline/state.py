@@ -2,8 +2,8 @@
 
 import ctypes
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy
@@ -12,11 +12,15 @@ from msgspec import Struct
 
 from aiotensor._errors import SourceChangedError
 from aiotensor.format import dtypes, limits, tree
+from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import Kind, TensorEntry, Tree
-from aiotensor.pipeline import gather, tensors
+from aiotensor.pipeline import frameworks, gather, tensors
 from aiotensor.pipeline.budget import Allocator, pageable
 from aiotensor.pipeline.caller import Caller
-from aiotensor.pipeline.places import Place, Places
+from aiotensor.pipeline.places import HOST, Place, Places
+from aiotensor.pipeline.saving import Part
+
+_GROUP_NBYTES = 32 << 20
 
 
 class _Held(Struct, gc=False):
@@ -28,9 +32,10 @@ class _Held(Struct, gc=False):
 
 
 class State:
-    """What one save reads from. Made and used in workers."""
+    """The supply of a save. Made in a worker."""
 
-    def __init__(self, state: object, caller: Caller) -> None:
+    def __init__(self, state: object, caller: Caller, *, arrays_are_tensors: bool = False) -> None:
+        self._array_kind: Kind = "tensor" if arrays_are_tensors else "ndarray"
         self.allocator: Allocator = pageable
         self._places = Places(caller)
         self._held: dict[TensorEntry, _Held] = {}
@@ -39,6 +44,8 @@ class State:
         tree.check_names(self.tree)
 
     def _convert(self, node: object, name: str, depth: int) -> Tree:
+        if frameworks.is_paddle(node):
+            node = frameworks.as_torch(node)
         if isinstance(node, torch.Tensor):
             return self._tensor_entry(node, name)
         if isinstance(node, numpy.ndarray | numpy.number | numpy.bool_):
@@ -67,9 +74,10 @@ class State:
         return plain
 
     def _tensor_entry(self, tensor: torch.Tensor, name: str) -> TensorEntry:
-        dtype = _storable_dtype(tensor, name)
-        shape = tuple(tensor.shape)
-        identity = _memory_identity(tensor, shape)
+        if problem := tensors.why_not_plain(tensor):
+            raise TypeError(f"{name!r} is {problem}, which cannot be stored")
+        dtype, shape = tensors.dtype_name(tensor.dtype), tuple(tensor.shape)
+        identity = tensors.memory_identity(tensor)
         if identity not in self._by_memory:
             is_meta = tensor.is_meta and tensor.numel() > 0
             entry = self._by_memory[identity] = TensorEntry(
@@ -87,23 +95,57 @@ class State:
                 f"{name!r} is a {type(value).__name__} of {value.dtype}, which cannot be stored"
             )
         if id(value) not in self._by_memory:
-            kind: Kind = "ndarray" if isinstance(value, numpy.ndarray) else "npscalar"
+            kind: Kind = self._array_kind if isinstance(value, numpy.ndarray) else "npscalar"
             entry = self._by_memory[id(value)] = TensorEntry(
                 value.dtype.name, value.shape, value.nbytes, kind=kind
             )
             self._held[entry] = _Held(name, value, None, None)
         return self._by_memory[id(value)]
 
-    def copy_out(self, parts: list[tuple[TensorEntry, int, memoryview]]) -> None:
-        """Fill each buffer with its entry's bytes, from the start given."""
+    def one_pass(self, placements: Sequence[Placement]) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    async def ready(self, count: int) -> None:
+        pass
+
+    def done_with(self, parts: Sequence[Part]) -> None:
+        pass
+
+    def groups(self) -> list[list[TensorEntry]]:
+        """The tensors with data, in lots that are worth a job each."""
+        groups: list[list[TensorEntry]] = []
+        nbytes = _GROUP_NBYTES
+        for entry in self._held:
+            if nbytes >= _GROUP_NBYTES:
+                groups.append([])
+                nbytes = 0
+            groups[-1] += [entry] if entry.stored_nbytes else []
+            nbytes += entry.nbytes
+        return groups
+
+    def snapshot(self, entries: Sequence[TensorEntry]) -> None:
+        """Copy these to the host, and let go of the caller's."""
+        for entry in entries:
+            copy = tensors.empty_on_host((entry.nbytes,), torch.uint8)
+            whole = Part(0, entry, 0, entry.nbytes, 0, b"")
+            self.copy_out([whole], tensors.memory_of(copy, 0, entry.nbytes))
+            held = self._held[entry]
+            _check_unchanged(held)
+            shaped = copy.view(tensors.torch_dtype(entry.dtype)).view(entry.shape)
+            self._held[entry] = _Held(held.name, shaped, HOST, None)
+
+    def copy_out(self, parts: Sequence[Part], block: memoryview, /) -> None:
         by_place: dict[Place, list[tuple[torch.Tensor, int, memoryview]]] = {}
-        for entry, start, buffer in parts:
+        for part in parts:
+            entry, start = part.entry, part.start
+            buffer = block[part.position : part.position + part.nbytes]
             held = self._held[entry]
             if held.place is None:
                 gather.from_array(numpy.asarray(held.value), start, buffer)
                 continue
             # Its memory is read by address, so it must still be what it was.
-            if held.value.shape != entry.shape or held.value.nbytes != entry.nbytes:
+            is_same = held.value.shape == entry.shape and held.value.nbytes == entry.nbytes
+            if not is_same or not tensors.is_backed(held.value):
                 raise _changed(held.name)
             if held.place.is_host and gather.is_plain(held.value):
                 source = held.value.data_ptr() + start
@@ -116,8 +158,12 @@ class State:
     def check_unchanged(self) -> None:
         """Best effort: fused optimizers and writes through `.data` leave no trace."""
         for held in self._held.values():
-            if held.version is not None and held.version != _version_of(held.value):
-                raise _changed(held.name)
+            _check_unchanged(held)
+
+
+def _check_unchanged(held: _Held) -> None:
+    if held.version is not None and held.version != _version_of(held.value):
+        raise _changed(held.name)
 
 
 def _changed(name: str) -> SourceChangedError:
@@ -128,36 +174,6 @@ def _version_of(tensor: torch.Tensor) -> int | None:
     with suppress(RuntimeError):  # tensors made in inference mode keep no count
         return int(tensor._version)  # autograd's counter has no other name
     return None
-
-
-def _memory_identity(tensor: torch.Tensor, shape: tuple[int, ...]) -> Hashable:
-    """Equal for tensors that are the same view of the same memory."""
-    if not tensor.numel():
-        return id(tensor)
-    # A storage has one Python object for as long as it lives. Meta storages have no address.
-    view = (tensor.storage_offset(), shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return id(tensor.untyped_storage()), tensor.dtype, view
-
-
-def _storable_dtype(tensor: torch.Tensor, name: str) -> str:
-    dtype = tensors.dtype_name(tensor.dtype)
-    if tensor.is_quantized or dtype not in dtypes.ITEMSIZE:
-        kind = f"a quantized tensor ({dtype})"
-    elif tensor.is_nested:
-        kind = "a nested tensor"
-    elif tensor.layout != torch.strided:
-        kind = f"a sparse or otherwise unstrided tensor ({tensor.layout})"
-    elif torch.nn.parameter.is_lazy(tensor):
-        kind = "an uninitialized lazy parameter"
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        kind = f"a {type(tensor).__name__}, with no plain data of its own"
-    elif tensor.numel() and not tensor.untyped_storage().nbytes():
-        kind = "a tensor whose storage was freed"
-    elif tensor.dim() > limits.RANK:
-        kind = f"a tensor of rank over {limits.RANK}"
-    else:
-        return dtype
-    raise TypeError(f"{name!r} is {kind}, which cannot be stored")
 
 
 def _plain(value: object, name: str) -> object:

@@ -3,11 +3,14 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from aiotensor._errors import FormatError
+from aiotensor.format import dtypes, limits
+from aiotensor.format.view import View
 
 _HUGE_PAGE_NBYTES = 2 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -67,3 +70,56 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a dtype that torch can copy, and copies bit for bit."""
     return tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
+def copy(destination: torch.Tensor, source: torch.Tensor) -> None:
+    """With any strides. Casts, or else keeps every bit."""
+    if destination.dtype == source.dtype:
+        destination, source = as_bits(destination), as_bits(source.resolve_conj().resolve_neg())
+    destination.copy_(source)
+
+
+def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Bit for bit, so that NaN equals itself and 0 is not -0."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    one, other = (as_bits(t.resolve_conj().resolve_neg()).contiguous() for t in (one, other))
+    return one.is_meta or torch.equal(as_bytes(one), as_bytes(other.to(one.device)))
+
+
+def is_backed(tensor: torch.Tensor) -> bool:
+    """Whether its storage still holds all of it. Offloading and FSDP resize storages."""
+    if tensor.is_meta or not tensor.numel():
+        return True
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = View(0, tuple(tensor.shape), tensor.stride()).span
+    needed = (tensor.storage_offset() + span) * tensor.element_size()
+    return bool(needed <= tensor.untyped_storage().nbytes())
+
+
+def memory_identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory, while they live."""
+    if not tensor.numel():
+        return id(tensor)
+    # A storage has one Python object for as long as it lives. Meta storages have no address.
+    view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+    return id(tensor.untyped_storage()), tensor.dtype, view, tensor.is_conj(), tensor.is_neg()
+
+
+def why_not_plain(tensor: torch.Tensor) -> str | None:
+    """What the tensor is, if not strided memory of a dtype of fixed width."""
+    if tensor.is_quantized or dtype_name(tensor.dtype) not in dtypes.ITEMSIZE:
+        return f"a quantized tensor ({dtype_name(tensor.dtype)})"
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.layout != torch.strided:
+        return f"a sparse or otherwise unstrided tensor ({tensor.layout})"
+    if torch.nn.parameter.is_lazy(tensor):
+        return "an uninitialized lazy parameter"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}, with no plain data of its own"
+    if not is_backed(tensor):
+        return "a tensor whose storage was freed or shrunk"
+    return f"a tensor of rank over {limits.RANK}" if tensor.dim() > limits.RANK else None

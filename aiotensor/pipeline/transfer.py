@@ -1,4 +1,4 @@
-"""The load pipeline: admit -> fetch -> verify and materialize.
+"""The load pipeline: admit -> fetch -> decrypt, verify and materialize.
 
 A batch has one owner at a time, and holds its lease from admission until its bytes are in their
 tensors. The loop only passes batches along: the stages after the fetch share one hop to a
@@ -6,56 +6,48 @@ worker, or stay on the thread that fetched.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 from aiotensor._errors import blaming
 from aiotensor._tasks import run_all
-from aiotensor.pipeline.budget import Allocator, Allowance, Lease, pageable
+from aiotensor.pipeline.budget import Allowance, Lease, pageable
+from aiotensor.pipeline.decrypt import decrypt
 from aiotensor.pipeline.opening import Opened
-from aiotensor.pipeline.plan import Batch, Piece
+from aiotensor.pipeline.plan import Batch
 from aiotensor.pipeline.resources import Resources
-from aiotensor.pipeline.verify import verify
+from aiotensor.pipeline.verify import Verifier
+from aiotensor.pipeline.wanted import Wanted
 
-
-class Materializer(Protocol):
-    """Turns verified bytes into tensors. Called in worker threads."""
-
-    @property
-    def allocator(self) -> Allocator:
-        """Makes the staging buffers that suit it."""
-
-    def allocate(self, piece: Piece) -> None:
-        """Give the piece's target its tensor, unless it has one."""
-
-    def memory_of(self, piece: Piece) -> memoryview:
-        """The place of a piece in its allocated tensor. Quick enough for the loop."""
-
-    def materialize(self, batch: Batch, data: memoryview) -> None:
-        """Copy a staged batch to its tensors. On return `data` is free and they are ready."""
+_NOTHING = memoryview(b"")
+_PIECES_ON_A_READING_THREAD = 4
 
 
 @dataclass(eq=False)
 class _Parcel:
     batch: Batch
     lease: Lease
+    stored: memoryview
+    """Where the bytes are received. For a cipher it runs on past their end."""
     data: memoryview
-    is_finished: bool = False
+    """Where they are once decrypted."""
+    is_processed: bool = False
+    error: Exception | None = None
 
 
 _Queue: TypeAlias = "asyncio.Queue[_Parcel | None]"
 
 
 class Transfer:
-    """Runs a plan once. Without a materializer the bytes are only checked."""
+    """Runs a plan once."""
 
     def __init__(
         self,
         opened: Opened,
-        batches: Sequence[Batch],
-        materializer: Materializer | None,
+        wanted: Wanted,
         resources: Resources,
         *,
         verifying: bool,
@@ -63,20 +55,22 @@ class Transfer:
         gate: Callable[[Batch], Awaitable[None]] | None = None,
     ) -> None:
         self._opened = opened
-        self._batches = batches
-        self._materializer = materializer
+        self._wanted = wanted
         self._workers = resources.workers
         self._budget = resources.budget
         self._tally = resources.tally
         self._share = Allowance(resources.call_nbytes)
-        self._verifying = verifying
+        self._verifier = Verifier() if verifying else None
         self._on_done = on_done
         self._gate = gate
         self._leases: set[Lease] = set()
+        self._processed: set[int | None] = {None}
+        self._awaited: defaultdict[int | None, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def run(self) -> None:
-        fetchers = min(self._opened.store.concurrency, len(self._batches))
-        finishers = min(self._workers.limit + 1, len(self._batches))  # one is always queued
+        count = len(self._wanted.batches)
+        fetchers = min(self._opened.store.concurrency, count)
+        finishers = min(self._workers.limit + 1, count)  # one is always queued
         admitted: _Queue = asyncio.Queue(1)
         fetched: _Queue = asyncio.Queue(1)
         try:
@@ -92,58 +86,95 @@ class Transfer:
                 self._budget.release(self._leases.pop())
 
     async def _admit_all(self, admitted: _Queue) -> None:
-        for batch in self._batches:
+        for batch in self._wanted.batches:
             if self._gate:
                 await self._gate(batch)
             await admitted.put(await self._admit(batch))
         await admitted.put(None)
 
     async def _admit(self, batch: Batch) -> _Parcel:
-        materializer = self._materializer
+        materializer = self._wanted.materializer
         allocator = None
-        if batch.nbytes and not batch.in_place:
+        if batch.headroom or (batch.nbytes and not batch.in_place):
             allocator = materializer.allocator if materializer else pageable
-        await self._share.take(self._budget.cost(batch.nbytes, allocator))
-        lease = await self._budget.lease(batch.nbytes, allocator)
+        await self._share.take(self._budget.cost(batch.lease_nbytes, allocator))
+        lease = await self._budget.lease(batch.lease_nbytes, allocator)
         self._leases.add(lease)
+        buffer = lease.buffer or _NOTHING
+        data = buffer[: batch.nbytes]
         if materializer and batch.in_place:
             [piece] = batch.pieces
-            if piece.target.tensor is None:
-                await self._workers.run(materializer.allocate, piece)
-            return _Parcel(batch, lease, materializer.memory_of(piece))
-        return _Parcel(batch, lease, (lease.buffer or memoryview(b""))[: batch.nbytes])
+            if piece.parts[0].target.tensor is None:
+                await self._workers.run(materializer.allocate, piece.parts[0].target)
+            data = materializer.memory_of(piece)
+        return _Parcel(batch, lease, buffer[batch.headroom :] if batch.headroom else data, data)
 
     async def _fetch(self, parcel: _Parcel) -> None:
         batch = parcel.batch
+        then = partial(self._process_early, parcel) if _is_light(batch) else None
+        reader = self._opened.readers[batch.source]
+        await reader.read_into(parcel.stored[: batch.nbytes], batch.offset, then)
+        # Here, where batches arrive in order: in the next stage, later ones could fill every place.
+        if batch.follows not in self._processed:
+            await self._awaited[batch.follows].wait()
 
-        def finish_early() -> None:
-            with suppress(Exception):  # the next stage meets the same error, and raises it
-                self._verify_and_materialize(batch, parcel.data)
-                parcel.is_finished = True
-
-        if batch.nbytes:
-            # Staged batches need the GIL too much to be finished by every reading thread.
-            then = finish_early if batch.in_place else None
-            await self._opened.readers[batch.source].read_into(parcel.data, batch.offset, then)
+    def _process_early(self, parcel: _Parcel) -> None:
+        if parcel.batch.follows in self._processed:
+            try:
+                self._process(parcel)
+            except Exception as error:
+                parcel.error = error
 
     async def _finish(self, parcel: _Parcel) -> None:
         batch = parcel.batch
-        if not parcel.is_finished and (self._verifying or not batch.in_place):
-            with blaming(self._opened.readers[batch.source].url):
-                await self._workers.run(self._verify_and_materialize, batch, parcel.data)
-        parcel.data = memoryview(b"")  # or an idle stage would keep the tensor alive
+        with blaming(self._opened.readers[batch.source].url):
+            if parcel.error:
+                raise parcel.error
+            has_work = self._verifier or batch.headroom or not batch.in_place
+            if has_work and not parcel.is_processed:
+                await self._workers.run(self._process, parcel)
+            self._processed.add(batch.number)
+            if batch.number in self._awaited:
+                self._awaited.pop(batch.number).set()
+            parcel.stored = parcel.data = _NOTHING  # or an idle stage would keep a tensor alive
+            await self._complete_targets(batch)
         self._leases.remove(parcel.lease)
         self._budget.release(parcel.lease)
         self._share.give_back(parcel.lease.nbytes)
         self._on_done(batch)
 
-    def _verify_and_materialize(self, batch: Batch, data: memoryview) -> None:
-        if self._verifying:
+    async def _complete_targets(self, batch: Batch) -> None:
+        for target in batch.targets:
+            target.pending -= 1
+        complete = [target for target in batch.targets if not target.pending]
+        if complete and self._wanted.finish:
+            await self._workers.run(self._wanted.finish, complete)
+        for target in complete:
+            target.is_ready = True
+
+    def _process(self, parcel: _Parcel) -> None:
+        batch, materializer = parcel.batch, self._wanted.materializer
+        if batch.headroom:
+            with self._tally.timing("decrypt"):
+                decrypt(batch, parcel.stored, parcel.data)
+        if self._verifier:
             with self._tally.timing("verify"):
-                verify(batch, data)
-        if self._materializer and not batch.in_place:
+                self._verifier.verify(batch, parcel.data)
+        if materializer and not batch.in_place:
             with self._tally.timing("materialize"):
-                self._materializer.materialize(batch, data)
+                materializer.materialize(batch, parcel.data)
+        parcel.is_processed = True
+        self._processed.add(batch.number)
+
+
+def _is_light(batch: Batch) -> bool:
+    """Whether a reading thread may process it: little Python to run, and no device to wait for."""
+    pieces = batch.pieces
+    return (
+        len(pieces) <= _PIECES_ON_A_READING_THREAD
+        and not batch.decoded_nbytes
+        and all(part.target.is_plain and not part.tile for piece in pieces for part in piece.parts)
+    )
 
 
 async def _stage(

@@ -277,6 +277,26 @@ class DriverConformance:
         _require(self.stored(url) in contents, "racing writes left a mixture")
 
     @_with_driver
+    async def test_one_of_several_conditional_writers_wins(self, driver: Any, url: str) -> None:
+        async def race(**condition: Any) -> None:
+            together, winners = asyncio.Barrier(3), []
+
+            async def write(data: bytes) -> None:
+                with suppress(AlreadyExistsError, SourceChangedError):
+                    await _write(driver, url, data, together.wait, **condition)
+                    winners.append(data)
+
+            await run_all(write(secrets.token_bytes(10)) for _ in range(together.parties))
+            _require(winners == [self.stored(url)], f"{len(winners)} writers met one condition")
+
+        await race(overwrite=False)
+        async with driver.open(url) as source:
+            version = source.version
+        if version is not None:
+            with suppress(SkipTest):
+                await race(if_version=version)
+
+    @_with_driver
     async def test_delete(self, driver: Any, url: str) -> None:
         if not hasattr(driver, "delete"):
             raise SkipTest("the driver cannot delete")

@@ -26,7 +26,7 @@ class Request(BaseHTTPRequestHandler):
             web.log.append((self.path, self.range, self.headers))
         web.handler(self)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     @property
     def is_data(self):

@@ -87,13 +87,13 @@ def refusal(reply: Reply) -> AiotensorError:
     if reply.status == 412:
         return SourceChangedError("the object was replaced while it was being read")
     reset = re.search(r"\bt=(\d+)", reply.headers.get("ratelimit", "") * (reply.status == 429))
-    wait = _retry_after(reply.headers.get("retry-after") or (reset[1] if reset else ""))
+    wait = retry_after(reply.headers.get("retry-after") or (reset[1] if reset else ""))
     if wait:
         answer += f" and asks to wait {wait:.0f} s"
     return TransportError(answer, retryable=reply.status in _PASSING, retry_after=wait)
 
 
-def _retry_after(value: str) -> float | None:
+def retry_after(value: str) -> float | None:
     if re.fullmatch(r"\d+(\.\d+)?", value):
         return float(value)
     try:

@@ -16,16 +16,19 @@ from aiotensor.drivers.redis import layout
 from aiotensor.drivers.redis.layout import Account, Head
 from aiotensor.drivers.redis.server import Server
 from aiotensor.drivers.redis.source import RedisSource
-from aiotensor.drivers.redis.writing import Lifetimes, Writing
+from aiotensor.drivers.redis.writing import SETS_AT_ONCE, Lifetimes, Writing
 from aiotensor.drivers.sockets import ConnectionPool, tls_context
 
 # With Redis's own header, a value of a full MiB would take the allocator's next size, 1.25 MiB.
 _CHUNK_NBYTES = (1 << 20) - 64
 _LARGEST_VALUE_NBYTES = 512 << 20
+_LONGEST_SECONDS = 10**10
 
 
 def _milliseconds(name: str, seconds: float) -> int:
-    return max(1, round(checked_seconds(name, seconds) * 1000))
+    if checked_seconds(name, seconds) > _LONGEST_SECONDS:
+        raise ValueError(f"{name} must be at most {_LONGEST_SECONDS:,} seconds")
+    return max(1, round(seconds * 1000))
 
 
 class RedisDriver(BufferingDriver):
@@ -93,7 +96,8 @@ class RedisDriver(BufferingDriver):
         return _urls.sibling(url, name) + (query and f"?{query}")
 
     def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
-        return min(2 * self._chunk_nbytes, size or 2 * self._chunk_nbytes)
+        room = (SETS_AT_ONCE + 2) * self._chunk_nbytes
+        return room if size is None else min(room, 2 * size)
 
     async def write(
         self,

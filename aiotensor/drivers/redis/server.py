@@ -88,16 +88,12 @@ class Server:
         scope.count_request()
         return await self.use(lambda client: client.execute_command(*words))
 
-    async def commands(
-        self, commands: Iterable[Sequence[Any]], *, retries: int | None = None
-    ) -> list[Any]:
+    async def commands(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
         """Pipelined and retried, so each must be safe to repeat."""
         replies, waiting = [], iter(commands)
         while batch := list(islice(waiting, _COMMANDS_PER_PIPELINE)):
             scope.current().tally.add("requests", len(batch))
-            replies += await retrying(
-                partial(self.use, partial(_pipelined, batch)), at_most=retries
-            )
+            replies += await retrying(partial(self.use, partial(_pipelined, batch)))
         return replies
 
     async def use(self, work: Callable[[Any], Awaitable[T]]) -> T:

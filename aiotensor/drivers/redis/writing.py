@@ -12,18 +12,21 @@ from collections.abc import AsyncIterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from aiotensor._errors import AiotensorError, NotFoundError, StoreFullError
-from aiotensor._tasks import settle, stop, uninterrupted
+from aiotensor._tasks import stop, uninterrupted
+from aiotensor.drivers import scope
 from aiotensor.drivers.contract import check_conditions
 from aiotensor.drivers.redis import layout
 from aiotensor.drivers.redis.layout import Head
 from aiotensor.drivers.redis.server import Server
 from aiotensor.drivers.retry import retrying
 
-_SETS_AT_ONCE = 8
+SETS_AT_ONCE = 8
+_CLEAN_UP_SECONDS = 1
 
 # KEYS: the head, the new chunks, the old chunks. An empty head stands for none.
 _SWAP = """
@@ -100,7 +103,7 @@ class Writing:
         return value or b"", head.keys(self._name) if head else []
 
     async def _write_all(self, chunks: AsyncIterable[memoryview]) -> int:
-        """Values are sent from the chunks themselves, but for those that span two."""
+        """Values are cut from the chunks as they come; only one that spans two is kept."""
         step = self._chunk_nbytes
         size, begun = 0, bytearray()
         async for chunk in chunks:
@@ -116,8 +119,8 @@ class Writing:
             whole = len(data) - len(data) % step
             values += [data[start : start + step] for start in range(0, whole, step)]
             begun += data[whole:]
-            for first in range(0, len(values), _SETS_AT_ONCE):
-                await self._set_all(values[first : first + _SETS_AT_ONCE])
+            for first in range(0, len(values), SETS_AT_ONCE):
+                await self._set_all(values[first : first + SETS_AT_ONCE])
         await self._set_all([memoryview(begun)] if begun else [])
         return size
 
@@ -133,10 +136,15 @@ class Writing:
             await stop(sets)
 
     async def _set(self, key: str, value: memoryview) -> None:
-        # To its end, or it could arrive after the clean-up, from a buffer that was given back.
-        sent = asyncio.create_task(self._server.command("SET", key, value, "PX", self._lives.lease))
-        await settle([sent])
-        sent.result()
+        scope.count_request()
+        sent = asyncio.create_task(self._server.use(partial(_set, key, value, self._lives.lease)))
+        try:
+            await asyncio.shield(sent)
+        except asyncio.CancelledError:  # let it arrive before the clean-up, if it soon does
+            await asyncio.wait([sent], timeout=_CLEAN_UP_SECONDS)
+            raise
+        finally:
+            await stop([sent])
 
     async def _renew(self) -> None:
         while True:
@@ -160,6 +168,12 @@ class Writing:
             keys = [layout.head_key(self._name), *new, *old]
             arguments = [expected, head, len(new), lives.ttl, lives.grace, lives.ttl + lives.grace]
             outcome = await retrying(partial(self._swap, keys, arguments))
+            if outcome == b"raced" and self._may_be_published:
+                # Ours may have been published and replaced, and its chunks be expiring. So it is
+                # never published again, and counts as having come just before the other.
+                await self._expire(self._keys, lives.grace)
+                await self._current(overwrite, if_version)
+                break
         if outcome == b"lost":
             raise _lost()
         self._may_be_published = True
@@ -185,5 +199,11 @@ class Writing:
             raise _lost()
 
     async def _discard(self) -> None:
-        with suppress(AiotensorError):  # they expire anyway
-            await self._server.commands((("UNLINK", key) for key in self._keys), retries=1)
+        with suppress(AiotensorError, TimeoutError):  # their lease will run out
+            async with asyncio.timeout(_CLEAN_UP_SECONDS + len(self._keys) / 10_000):
+                await self._server.commands(("UNLINK", key) for key in self._keys)
+
+
+async def _set(key: str, value: memoryview, milliseconds: int, client: Any) -> None:
+    # A copy, as a closed connection may go on sending what it holds.
+    await client.set(key, value.tobytes(), px=milliseconds)

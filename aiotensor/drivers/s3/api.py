@@ -21,6 +21,7 @@ from aiotensor._bridge import LoopThread
 from aiotensor._errors import AccessError, AiotensorError, TransportError
 from aiotensor._version import __version__
 from aiotensor.drivers import scope
+from aiotensor.drivers.http.reply import retry_after
 from aiotensor.drivers.s3.refusals import s3_refusal
 
 T = TypeVar("T")
@@ -124,11 +125,22 @@ class Api:
     async def _client(self, region: str | None) -> Any:
         async with self._making:
             if region not in self._clients:
-                made = self._session.create_client(
-                    "s3", region_name=region, config=self._config, **self._arguments
-                )
-                self._clients[region] = await self._open.enter_async_context(made)
+                client = await self._make_client(region, self._config)
+                style = client.meta.config.s3.get("addressing_style", "auto")
+                if style == "auto" and client.meta.endpoint_url.endswith(".amazonaws.com"):
+                    # Or botocore presigns for the global host, which newer regions refuse.
+                    virtual = AioConfig(s3={**client.meta.config.s3, "addressing_style": "virtual"})
+                    client = await self._make_client(region, self._config.merge(virtual))
+                self._clients[region] = client
         return self._clients[region]
+
+    async def _make_client(self, region: str | None, config: AioConfig) -> Any:
+        made = self._session.create_client("s3", region, config=config, **self._arguments)
+        return await self._open.enter_async_context(made)
+
+    @property
+    def sends_checksums(self) -> bool:
+        return bool(self._config.request_checksum_calculation == "when_supported")
 
     async def aclose(self) -> None:
         if self._loop:
@@ -171,8 +183,10 @@ def _config(
 
 def _translated(error: Exception) -> AiotensorError | ValueError:
     if isinstance(error, exceptions.ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        return s3_refusal(status, error.response.get("Error", {}).get("Code") or "")
+        reply = error.response.get("ResponseMetadata", {})
+        code = error.response.get("Error", {}).get("Code") or ""
+        wait = retry_after(reply.get("HTTPHeaders", {}).get("retry-after", ""))
+        return s3_refusal(reply.get("HTTPStatusCode", 500), code, wait)
     if isinstance(error, exceptions.ParamValidationError):
         return ValueError("not a valid S3 bucket and key")
     if isinstance(error, exceptions.NoCredentialsError):

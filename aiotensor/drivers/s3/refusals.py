@@ -1,5 +1,7 @@
 """What S3's error codes mean."""
 
+import re
+
 from aiotensor._errors import (
     AccessError,
     AiotensorError,
@@ -10,13 +12,17 @@ from aiotensor._errors import (
 )
 
 _CREDENTIALS = frozenset({"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"})
-_PASSING = frozenset({"RequestTimeout", "InternalError", "SlowDown", "IncompleteBody"})
+_PASSING = frozenset(
+    {"RequestTimeout", "InternalError", "SlowDown", "IncompleteBody", "ConditionalRequestConflict"}
+)
 
 
-def s3_refusal(status: int, code: str) -> AiotensorError:
+def s3_refusal(status: int, code: str, wait: float | None = None) -> AiotensorError:
     """Only the code is quoted: the message beside it may hold a signature."""
-    answer = f"S3 answered {status}" + (f" {code[:60]}" if code.isalpha() else "")
-    if status == 412 or code == "ConditionalRequestConflict":
+    answer = f"S3 answered {status}" + (
+        f" {code}" if re.fullmatch(r"[A-Za-z][\w.]{0,60}", code) else ""
+    )
+    if status == 412:
         return SourceChangedError("the object was replaced meanwhile")
     if status == 404 and code != "NoSuchUpload":
         return NotFoundError(f"not found: {answer}")
@@ -25,4 +31,4 @@ def s3_refusal(status: int, code: str) -> AiotensorError:
     if status == 507 or "QuotaExceeded" in code:
         return StoreFullError(f"the store is full: {answer}")
     passing = status in (408, 429, 500, 502, 503, 504) or code in _PASSING
-    return TransportError(answer, retryable=passing)
+    return TransportError(answer, retryable=passing, retry_after=wait)

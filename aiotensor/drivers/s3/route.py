@@ -63,5 +63,5 @@ class SignedRoute:
 
 
 def _element(name: str, document: bytes) -> str:
-    found = re.search(rb"<%b>([\w-]+)<" % name.encode(), document)
+    found = re.search(rb"<%b>([\w.-]+)<" % name.encode(), document)
     return found[1].decode() if found else ""

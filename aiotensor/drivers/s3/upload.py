@@ -23,6 +23,12 @@ from aiotensor.drivers.s3.parts import PartBuffer, PartSizes
 _MARK = "aiotensor-save"
 
 
+def _member(reply: dict[str, str], name: str) -> str:
+    if name not in reply:
+        raise TransportError(f"the reply has no {name}: the endpoint does not seem to be S3")
+    return reply[name]
+
+
 class Upload:
     def __init__(
         self, api: Api, location: Location, sizes: PartSizes, room_nbytes: int, workers: Workers
@@ -33,6 +39,7 @@ class Upload:
         self._room_nbytes = room_nbytes
         self._workers = workers
         self._metadata = {_MARK: secrets.token_hex(16)}
+        self._checksum = {"ChecksumAlgorithm": "CRC32"} if api.sends_checksums else {}
         self._upload_id: str | None = None
         self._count = 0
         self._sending: dict[asyncio.Task[None], PartBuffer] = {}
@@ -107,12 +114,19 @@ class Upload:
         self._sending[asyncio.create_task(self._send_part(self._count, buffer))] = buffer
 
     async def _create(self) -> None:
-        created = await self._call("create_multipart_upload", Metadata=self._metadata)
-        self._upload_id = created["UploadId"]
+        created = await self._call(
+            "create_multipart_upload", Metadata=self._metadata, **self._checksum
+        )
+        self._upload_id = _member(created, "UploadId")
 
     async def _send_part(self, number: int, buffer: PartBuffer) -> None:
-        reply = await retrying(partial(self._send, "upload_part", buffer, PartNumber=number))
-        self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+        reply = await retrying(
+            partial(self._send, "upload_part", buffer, PartNumber=number, **self._checksum)
+        )
+        checksum = {
+            name: reply[name] for name in ("ChecksumCRC32",) if self._checksum and name in reply
+        }
+        self._parts.append({"PartNumber": number, "ETag": _member(reply, "ETag"), **checksum})
 
     async def _send(self, operation: str, buffer: PartBuffer, **params: Any) -> Any:
         """aiohttp has no timeout for sending, so the body is watched for progress."""
@@ -133,7 +147,7 @@ class Upload:
         self, attempt: Callable[[], Awaitable[Any]], overwrite: bool, if_version: str | None
     ) -> None:
         try:
-            await retrying(attempt)
+            _member(await retrying(attempt), "ETag")
         except AiotensorError as error:
             # A try whose reply was lost makes the next one fail, though the object is there.
             if not await self._is_published():

@@ -1,0 +1,109 @@
+"""The tensors of a transfer, one at a time.
+
+A class, as nested async generators close in no set order when they are collected.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from aiotensor._reading import Reading
+from aiotensor._tasks import stop
+from aiotensor._tracebacks import forgetful
+from aiotensor.pipeline.progress import Progress
+from aiotensor.pipeline.wanted import Target
+from aiotensor.pipeline.window import Window
+
+if TYPE_CHECKING:
+    from aiotensor.pipeline.request import Request
+
+
+class Stream:
+    """An async iterator of `(name, tensor)`. Closing or dropping it stops the transfer."""
+
+    def __init__(
+        self,
+        reading: Reading,
+        make: Callable[[], "Request"],
+        progress: Progress,
+        window_nbytes: int,
+        *,
+        in_given_order: bool = False,
+    ) -> None:
+        self._reading = reading
+        self._make = make
+        self._progress = progress
+        self._window_nbytes = window_nbytes
+        self._in_given_order = in_given_order
+        self._running: tuple[Request, Window, asyncio.Task[None]] | None = None
+        self._due: deque[tuple[Target, str]] = deque()
+        self._turn = asyncio.Lock()
+        self._has_ended = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    @forgetful
+    async def __anext__(self) -> tuple[str, Any]:
+        async with self._turn:
+            try:
+                return await self._next()
+            except BaseException:
+                await self.aclose()
+                raise
+
+    async def _next(self) -> tuple[str, Any]:
+        if self._has_ended:
+            raise StopAsyncIteration
+        self._reading.check_open()
+        request, window, transfer = self._running or await self._start()
+        if not self._due:
+            await asyncio.sleep(0)  # a consumer that never waits would starve the loop
+            target = await window.next_target(transfer)
+            if target is None:
+                await asyncio.wait([transfer])
+            if target is None or not target.is_ready:
+                self._reading.check_open()
+                if not transfer.cancelled():
+                    transfer.result()
+                raise StopAsyncIteration
+            self._due += [(target, name) for name in request.names[target]]
+        self._reading.check_open()
+        if self._has_ended:
+            raise StopAsyncIteration
+        target, name = self._due.popleft()
+        tensor = request.result(target, name)
+        if not self._due:
+            request.release(target)
+        return name, tensor
+
+    async def _start(self) -> tuple["Request", Window, asyncio.Task[None]]:
+        request = await self._reading.prepare(self._make, in_given_order=self._in_given_order)
+        targets = await self._reading.in_worker(request.targets_in_order)
+        window = Window(targets, self._window_nbytes)
+        transfer = self._reading.start(request, self._progress, window)
+        transfer.add_done_callback(window.notify)
+        self._running = request, window, transfer
+        return self._running
+
+    async def aclose(self) -> None:
+        self._has_ended = True
+        running, self._running = self._running, None
+        if running:
+            try:
+                await stop([running[2]])
+            finally:
+                await self._reading.drop(running[0])
+
+    def __del__(self) -> None:
+        if self._running:
+            transfer = self._running[2]
+            with suppress(RuntimeError):  # the loop is closed
+                transfer.get_loop().call_soon_threadsafe(_abandon, transfer)
+
+
+def _abandon(transfer: asyncio.Task[None]) -> None:
+    if not transfer.cancel() and not transfer.cancelled():
+        transfer.exception()  # marks it as seen: it is about tensors that nobody asked for

@@ -1,0 +1,1 @@
+"""What aiotensor knows of `torch.nn.Module`. Private, and imported only where torch may be."""

@@ -1,0 +1,140 @@
+"""Which tensor of a checkpoint goes where in a module, and what does not fit."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import nn
+
+from aiotensor._catalog import Catalog, Selector, near_miss
+from aiotensor._errors import MismatchError
+from aiotensor._options import Rename, Select, Slices
+from aiotensor.format import tree
+from aiotensor.format.manifest import TensorEntry, Tree
+from aiotensor.modules import sharding
+from aiotensor.modules.survey import Slot, survey
+from aiotensor.pipeline import tensors
+from aiotensor.pipeline.casting import can_cast
+from aiotensor.pipeline.wanted import Ranges
+
+_HINTS = 20  # each is a search
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    name: str
+    slot: Slot
+    entry: TensorEntry
+    ranges: Ranges | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape if self.ranges is None else tuple(map(len, self.ranges))
+
+    @property
+    def dtype(self) -> str:
+        """The module's."""
+        return tensors.dtype_name(self.slot.tensor.dtype)
+
+    def misfit(self, shape: Sequence[int], dtype: str) -> str | None:
+        if tuple(shape) != (own := tuple(self.slot.tensor.shape)):
+            return f"{self.name!r} has shape {tuple(shape)} in the checkpoint, {own} in the module"
+        if not _is_castable(dtype, self.dtype):
+            return f"{self.name!r} is {dtype} in the checkpoint, {self.dtype} in the module"
+        return None
+
+
+@cache
+def _is_castable(stored: str, dtype: str) -> bool:
+    return ("complex" not in stored or "complex" in dtype) and can_cast(stored, dtype)
+
+
+@dataclass(frozen=True)
+class Match:
+    module: nn.Module
+    slots: list[Slot]
+    pairs: list[Pair]
+    extra_state: dict[str, tuple[nn.Module, Tree]]
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    left_meta: list[str]
+    """Buffers that a checkpoint need not have, but that have no values without it."""
+
+    def check(
+        self, strict: bool, transformed: Callable[[str, torch.Tensor], torch.Tensor] | None
+    ) -> None:
+        problems = []
+        if strict:
+            for number, name in enumerate(self.missing):
+                hint = near_miss(name, self.unexpected) if number < _HINTS else ""
+                problems.append(f"{name!r} is missing from the checkpoint{hint}")
+            problems += [f"{name!r} is not in the module" for name in self.unexpected]
+        for pair in self.pairs:
+            if not transformed:
+                problems += filter(None, [pair.misfit(pair.shape, pair.entry.dtype)])
+                continue
+            # A transform that needs values fails here, and is checked when it has them.
+            with suppress(Exception):
+                dtype = tensors.torch_dtype(pair.entry.dtype)
+                trial = transformed(pair.name, torch.empty(pair.shape, dtype=dtype, device="meta"))
+                problems += filter(
+                    None, [pair.misfit(trial.shape, tensors.dtype_name(trial.dtype))]
+                )
+        raise_any(problems)
+
+
+def raise_any(problems: Iterable[str | None]) -> None:
+    if listed := "".join(f"\n  {problem}" for problem in problems if problem):
+        raise MismatchError(f"the checkpoint does not fit the module:{listed}")
+
+
+def match(
+    module: nn.Module, catalog: Catalog, select: Select, slices: Slices, rename: Rename
+) -> Match:
+    found = survey(module)
+    selector = Selector(select, catalog.entries)
+    picks = catalog.pick(selector, slices, rename)
+
+    def is_expected(name: str) -> bool:
+        # `select` speaks of the checkpoint's names, which after a rename are not the module's.
+        return select is None or (rename is None and selector(name))
+
+    extra_state, missing = {}, []
+    for name, owner in found.extra_state.items():
+        if is_expected(name):
+            try:
+                extra_state[name] = owner, tree.subtree(catalog.tree, name)
+            except ValueError:
+                missing.append(name)
+    inside_extra = tuple(f"{name}." for name in found.extra_state)
+    unexpected = [
+        name
+        for name in picks
+        if name not in found.slots and not f"{name}.".startswith(inside_extra)
+    ]
+    # As in torch, the last of several tied names wins.
+    pairs = {
+        slot: Pair(name, slot, *picks[name]) for name, slot in found.slots.items() if name in picks
+    }
+    for pair in pairs.values():
+        if problem := tensors.why_not_plain(sharding.local_part(pair.slot.tensor)):
+            raise ValueError(f"the module's {pair.name!r} is {problem}, which cannot be filled")
+    has_versions = getattr(catalog.tree, "_metadata", None) is not None
+    left_meta = []
+    for name, slot in found.slots.items():
+        if slot in pairs or not is_expected(name):
+            continue
+        # torch lets this one pass as well, in checkpoints that do not say they are recent.
+        is_optional = name.rpartition(".")[2] == "num_batches_tracked" and not has_versions
+        if slot.is_persistent and not is_optional:
+            missing.append(name)
+        elif slot.tensor.is_meta:
+            left_meta.append(name)
+    loaded = [name for name, slot in found.slots.items() if slot in pairs] + list(extra_state)
+    slots = list(dict.fromkeys(found.slots.values()))
+    return Match(
+        module, slots, [*pairs.values()], extra_state, loaded, missing, unexpected, left_meta
+    )

@@ -1,0 +1,58 @@
+"""The `framework` option: other libraries' tensors to and from torch's, sharing their memory."""
+
+import sys
+from typing import Any
+
+import numpy
+import torch
+
+from aiotensor.format import dtypes
+from aiotensor.pipeline import tensors
+
+_NOT_IN_PADDLE = frozenset(dtypes.ITEMSIZE) - {
+    *("bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e5m2", *dtypes.CASTABLE),
+}
+
+
+def check_dtype(framework: str, name: str, dtype: str) -> None:
+    is_missing = dtype in _NOT_IN_PADDLE if framework == "paddle" else dtype not in dtypes.NUMPY
+    if framework != "torch" and is_missing:
+        raise ValueError(f"{name!r} has dtype {dtype}, which {framework} lacks")
+
+
+def to_numpy(tensor: torch.Tensor) -> Any:
+    name = tensors.dtype_name(tensor.dtype)
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return tensors.as_bits(tensor).numpy().view(getattr(ml_dtypes, name))
+    return tensor.numpy()
+
+
+def convert(tensor: torch.Tensor, framework: str) -> Any:
+    if framework == "torch":
+        return tensor
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if framework == "numpy":
+        return to_numpy(tensor)
+    import paddle
+
+    return paddle.from_dlpack(tensor.contiguous())
+
+
+def is_paddle(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("paddle"), "Tensor", ()))
+
+
+def as_torch(value: Any) -> Any:
+    """A torch tensor for any library's. Anything else is given back as it is."""
+    if is_paddle(value):
+        return torch.from_dlpack(value.detach())  # type: ignore[attr-defined]
+    if not isinstance(value, numpy.ndarray) or value.dtype.name not in dtypes.NUMPY:
+        return value
+    array = numpy.require(value, value.dtype.newbyteorder("="), ["C", "W"])
+    dtype = tensors.torch_dtype(array.dtype.name)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(array.reshape(-1).view("uint8")).view(dtype).view(array.shape)

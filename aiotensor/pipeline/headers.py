@@ -1,0 +1,58 @@
+"""Fetching the headers that some formats keep beside each tensor, for the tensors wanted."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from aiotensor._errors import blaming
+from aiotensor._tasks import run_all
+from aiotensor._workers import Workers
+from aiotensor.format.manifest import Extent
+from aiotensor.pipeline.opening import Opened
+
+_MERGED_GAP_NBYTES = 16 << 10
+_READ_NBYTES = 1 << 20
+
+
+@dataclass
+class Read:
+    source: str
+    offset: int
+    end: int
+    extents: list[Extent]
+
+
+def plan_reads(extents: Iterable[Extent]) -> list[Read]:
+    reads: list[Read] = []
+    places = [(e.source, e.header.offset, e.header.nbytes, e) for e in set(extents) if e.header]
+    for source, offset, nbytes, extent in sorted(places, key=lambda place: place[:2]):
+        last = reads[-1] if reads and reads[-1].source == source else None
+        if not last or offset > min(last.end + _MERGED_GAP_NBYTES, last.offset + _READ_NBYTES):
+            reads.append(Read(source, offset, offset, []))
+        reads[-1].end = max(reads[-1].end, offset + nbytes)
+        reads[-1].extents.append(extent)
+    return reads
+
+
+async def resolve(reads: list[Read], opened: Opened, workers: Workers) -> dict[Extent, Extent]:
+    """The real extent for each one that had a header."""
+    resolved: dict[Extent, Extent] = {}
+
+    async def take_turns(waiting: Iterator[Read]) -> None:
+        for read in waiting:
+            reader = opened.readers[read.source]
+            data = memoryview(bytearray(read.end - read.offset))
+            await reader.read_into(data, read.offset)
+            with blaming(reader.url):
+                resolved.update(await workers.run(_decode, read, data))
+
+    waiting = iter(reads)
+    await run_all(take_turns(waiting) for _ in reads[: opened.store.concurrency])
+    return resolved
+
+
+def _decode(read: Read, data: memoryview) -> dict[Extent, Extent]:
+    return {
+        extent: header.extent_from(bytes(data[header.offset - read.offset :][: header.nbytes]))
+        for extent in read.extents
+        if (header := extent.header)
+    }

@@ -1,0 +1,38 @@
+"""The `mmap` option: tensors over a private mapping of their file."""
+
+import mmap
+from collections.abc import Mapping
+
+from aiotensor.drivers.file import FileSource
+from aiotensor.drivers.store import Reader
+from aiotensor.pipeline import tensors
+from aiotensor.pipeline.request import Request
+from aiotensor.pipeline.wanted import Part, Target, Wanted
+
+
+def map_tensors(request: Request, readers: Mapping[str, Reader]) -> Wanted:
+    """Leave in `request` only what has to be read after all. Gives what there is to verify."""
+    sources = {n: r.source for n, r in readers.items() if isinstance(r.source, FileSource)}
+    if len(sources) < len(readers) or not request.place.is_host:
+        raise ValueError("mmap=True needs the path of a local file, and the CPU as its device")
+    mappings: dict[str, memoryview] = {}
+    to_check, to_read, mapped = Wanted(), [], []
+    for part in request.parts:
+        extent, target = part.extent, part.target
+        dtype, offset = tensors.torch_dtype(target.dtype), extent.offset + part.start
+        is_plain = target.is_plain and part.nbytes and not (part.tile or extent.decoder)
+        if not is_plain or offset % dtype.itemsize:
+            to_read.append(part)
+            continue
+        if extent.source not in mappings:
+            source = sources[extent.source]
+            mapping = mmap.mmap(source.fd, source.size, access=mmap.ACCESS_COPY)
+            mappings[extent.source] = memoryview(mapping)
+        memory = mappings[extent.source][offset : offset + part.nbytes]
+        target.tensor = tensors.over(memory, dtype).view(target.shape)
+        mapped.append(target)
+        if extent.is_checked:
+            unheld = Target(target.name, target.dtype, target.dtype, target.shape, target.nbytes)
+            to_check.parts.append(Part(unheld, extent, part.start, part.nbytes))
+    request.parts, request.unfinished = to_read, mapped
+    return to_check

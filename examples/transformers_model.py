@@ -1,0 +1,28 @@
+"""A transformers model, built empty and filled from a URL: python -m examples.transformers_model"""
+
+import asyncio
+
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import aiotensor
+
+MODEL = "distilbert/distilgpt2"
+
+
+async def load_model(url=f"hf://{MODEL}"):
+    config = AutoConfig.from_pretrained(MODEL)
+    with aiotensor.empty_weights():
+        model = AutoModelForCausalLM.from_config(config)
+    # This old checkpoint also holds attention masks, which the model now computes.
+    await aiotensor.load_into(model, url, select=lambda name: not name.endswith(".attn.bias"))
+    return model.eval()
+
+
+def continue_text(model, text):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    inputs = tokenizer(text, return_tensors="pt")
+    return tokenizer.decode(model.generate(**inputs, max_new_tokens=12, do_sample=False)[0])
+
+
+if __name__ == "__main__":
+    print(continue_text(asyncio.run(load_model()), "The weights arrived"))
