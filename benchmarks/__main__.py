@@ -22,7 +22,8 @@ Runs = list[dict[str, Any]]
 def run_once(scenario: Scenario, number: int, params: Params, folder: Path) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.measure"]
     command.append(json.dumps([scenario.name, number, params]))
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=600).stdout
+    environment = os.environ | params.get("environment", {})
+    output = subprocess.check_output(command, env=environment, timeout=600)
     if written := list(folder.glob("output.*")):
         for path in written:
             path.unlink()
@@ -38,12 +39,16 @@ def run(scenario: Scenario, shop: Workshop, arguments: argparse.Namespace) -> di
         for number, entrant in enumerate(scenario.contenders)
         if arguments.only in entrant.name
     }
-    for round_number in range(arguments.rounds):
+    for round_number in range(min(arguments.rounds, scenario.most_rounds)):
         for number in list(runs)[:: -1 if round_number % 2 else 1]:
             runs[number].append(run_once(scenario, number, params | {"cold": False}, shop.folder))
     # The ticker costs time that peers do not pay, so lag has runs of its own.
     for number in runs:
-        for _ in range(arguments.cold_runs if scenario.contenders[number].role == "ours" else 0):
+        for _ in range(
+            min(arguments.cold_runs, scenario.most_rounds)
+            if scenario.contenders[number].role == "ours"
+            else 0
+        ):
             cold = run_once(scenario, number, params | {"cold": True}, shop.folder)
             runs[number][0]["lateness"] += cold["lateness"]
     return runs

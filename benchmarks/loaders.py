@@ -18,6 +18,8 @@ from benchmarks.scenario import Contender, Params
 
 Job = Callable[[], Any]
 
+_PUT_OFF = ["_saved_state", "modules.filling", "pipeline.mapped", "format.native.encryption"]
+
 
 def import_ours(params: Params) -> Any:
     """Imports are outside the timing for every contender, so also those that we put off.
@@ -25,7 +27,7 @@ def import_ours(params: Params) -> Any:
     A cold run, which is for loop lag and not for speed, leaves those to the call.
     """
     drivers = [f"drivers.{name}" for name in params.get("drivers", ["file"])]
-    for module in [] if params["cold"] else ["pipeline.request", "pipeline.state", *drivers]:
+    for module in [] if params["cold"] else [*_PUT_OFF, *drivers]:
         importlib.import_module(f"aiotensor.{module}")
     return importlib.import_module("aiotensor")
 
@@ -65,6 +67,24 @@ def safetensors(backend: str) -> Contender:
         return load
 
     return Contender(f"safetensors, {backend}", "peer", prepare)
+
+
+def _runai(params: Params) -> Job:
+    os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
+    if params["stem"].startswith("s3:"):
+        importlib.import_module("runai_model_streamer_s3")
+    from runai_model_streamer import SafetensorsStreamer
+
+    def load() -> dict[str, torch.Tensor]:
+        with SafetensorsStreamer() as streamer:
+            streamer.stream_file(f"{params['stem']}.safetensors")
+            # Its tensors are views of a buffer that it reuses.
+            return {name: tensor.clone() for name, tensor in streamer.get_tensors()}
+
+    return load
+
+
+RUNAI = Contender("Run:ai streamer", "peer", _runai)
 
 
 def _torch_load(params: Params) -> Job:

@@ -26,3 +26,5 @@ class Scenario:
     set_up: Callable[[Any], Params]
     contenders: list[Contender] = field(default_factory=list)
     by_default: bool = True
+    most_rounds: int = 1000
+    """Few for those that are about memory or lag rather than speed."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 
 import aiotensor
 from benchmarks.scenario import Params
-from harness import models, servers
+from harness import models, servers, stores
 
+KEY = bytes(range(32))
 MODELS: dict[str, Callable[[], dict[str, torch.Tensor]]] = {
     "1GB": models.llama_like,
     "4GB": lambda: models.llama_like(40),
+    "adapter": models.adapter,
     "small": models.many_small,
 }
 
@@ -34,11 +36,19 @@ def write_tensorizer(state: dict[str, torch.Tensor], path: Any, **options: Any) 
     serializer.close()
 
 
+def write_encrypted_tensorizer(state: dict[str, torch.Tensor], path: Path) -> None:
+    from tensorizer import EncryptionParams
+
+    write_tensorizer(state, path, encryption=EncryptionParams(KEY))
+
+
 WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
     "aiot": aiotensor.sync.save,
     "ours.safetensors": aiotensor.sync.save,
     "safetensors": write_safetensors,
     "tensors": write_tensorizer,
+    "encrypted.aiot": partial(aiotensor.sync.save, key=KEY),
+    "encrypted.tensors": write_encrypted_tensorizer,
     "pt": torch.save,
 }
 
@@ -66,6 +76,9 @@ class Workshop:
             }
         return self._facts[model] | {"warm": [f"{stem}.{suffix}" for suffix in suffixes]}
 
+    def saving(self, model: str) -> Params:
+        return {"model": model, "nbytes": 1 << 30, "warm": [], "output": f"{self.folder}/output"}
+
     def scratch(self, name: str) -> Path:
         (self.folder / name).mkdir()
         return self.folder / name
@@ -73,3 +86,11 @@ class Workshop:
     @cached_property
     def nginx(self) -> servers.Nginx:
         return self.cleanup.enter_context(servers.nginx(self.folder, self.scratch("nginx")))
+
+    @cached_property
+    def minio(self) -> stores.Service:
+        return self.cleanup.enter_context(stores.minio(self.scratch("minio")))
+
+    @cached_property
+    def redis(self) -> stores.Service:
+        return self.cleanup.enter_context(stores.redis_server(self.scratch("redis")))

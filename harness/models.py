@@ -30,6 +30,11 @@ def many_small(count: int = 30_000) -> dict[str, torch.Tensor]:
     return _random({f"experts.{number}.weight": (2048,) for number in range(count)})
 
 
+def adapter() -> dict[str, torch.Tensor]:
+    """8 MiB, as LoRA of rank 16 on two projections of 16 layers."""
+    return _random({f"lora.{number}.weight": (16, 4096) for number in range(64)})
+
+
 def _random(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     state = {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}

@@ -34,6 +34,7 @@ class Service:
 @contextmanager
 def minio(scratch: Path, *, secure: bool = False, region: str = "us-east-1") -> Iterator[Service]:
     """It has the bucket `BUCKET`, and takes the dummy credentials in the environment."""
+    import botocore.config
     import botocore.session
 
     [port] = free_ports(1)
@@ -48,8 +49,9 @@ def minio(scratch: Path, *, secure: bool = False, region: str = "us-east-1") -> 
         "MINIO_BROWSER": "off",
         "MINIO_UPDATE": "off",
     }
+    config = botocore.config.Config(signature_version="s3v4")
     client = botocore.session.Session().create_client(
-        "s3", endpoint_url=url, region_name=region, verify=ca_file and str(ca_file)
+        "s3", endpoint_url=url, region_name=region, config=config, verify=ca_file and str(ca_file)
     )
     with running(command, port, scratch / "minio.log", settings), closing(client):
         _wait_until(client.list_buckets)

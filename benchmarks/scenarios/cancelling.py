@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.loaders import Job, import_ours
-from benchmarks.scenario import Contender, Params
+from benchmarks.scenario import Contender, Params, Scenario
 
 
 async def _seconds_to_cancel(load: Any, due: asyncio.Event) -> float:
@@ -74,3 +74,17 @@ def _cancel_stalled(params: Params) -> Job:
 
 
 STALLED = Contender("from a stalled server", "ours", _cancel_stalled)
+
+SCENARIOS = [
+    Scenario(
+        "cancel",
+        "Cancel a load of 1 GB: the time until it returns",
+        lambda shop: shop.files("1GB", "aiot") | {"served": f"{shop.nginx.url}/1GB"},
+        [
+            cancelled_half_way("from a file, half way", "stem"),
+            cancelled_half_way("from nginx, half way", "served"),
+            STALLED,
+        ],
+        most_rounds=3,
+    )
+]

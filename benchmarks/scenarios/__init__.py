@@ -1,0 +1,10 @@
+"""Every benchmark, and who takes part in it."""
+
+from benchmarks.scenarios import cancelling, encrypted, gpu, local, remote, serving
+
+SCENARIOS = [
+    scenario
+    for group in (local, remote, encrypted, serving, cancelling, gpu)
+    for scenario in group.SCENARIOS
+]
+BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
