@@ -36,7 +36,7 @@ from aiotensor._version import __version__
 from aiotensor._writer import Writer, create
 from aiotensor.drivers.contract import Driver, Source
 from aiotensor.drivers.registry import register_driver
-from aiotensor.format.manifest import TensorInfo
+from aiotensor.format.manifest import Placeholder, TensorInfo
 
 _logging.getLogger("aiotensor").addHandler(_logging.NullHandler())
 
@@ -56,6 +56,7 @@ __all__ = [
     "NotFoundError",
     "Passphrase",
     "PendingSave",
+    "Placeholder",
     "Receipt",
     "Source",
     "SourceChangedError",

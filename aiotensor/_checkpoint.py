@@ -1,7 +1,6 @@
 """`open`, and the checkpoint that it gives."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -25,7 +24,7 @@ from aiotensor._options import (
 )
 from aiotensor._reading import Opening, Reading
 from aiotensor._stream import Stream
-from aiotensor._tracebacks import forgetful
+from aiotensor._tracebacks import forgetful, forgetful_context
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline.delivery import Delivery
 from aiotensor.pipeline.progress import Progress
@@ -104,7 +103,7 @@ class Checkpoint:
         return Stream(reading, make, progress, reading.resources.budget.limit // 2)
 
 
-@asynccontextmanager
+@forgetful_context
 async def open(
     url: URL,
     *,

@@ -88,6 +88,7 @@ async def convert(
     saving = Saving(
         metadata, format, new_keys, checksum, max_shard_bytes, prune, overwrite, durable, progress
     )
+    saving.keys_of_superseded += checked_keys(key)
     async with AsyncExitStack() as stack:
         client = client or await stack.enter_async_context(Client())
         way = await stack.enter_async_context(access(destination, client, destination_options))
@@ -126,6 +127,10 @@ class _Relay:
         catalog = self._reading.catalog
         is_flat = flat or select is not None or rename is not None
         chosen = renamed(catalog.select(select), rename) if is_flat else catalog.tree
+        if not is_flat and (left_out := self._reading.opened.manifest.left_out):
+            raise TypeError(
+                f"{', '.join(left_out[:5])} cannot be converted; flat=True leaves them out"
+            )
         for name, leaf in tree.leaves(chosen):
             if not isinstance(leaf, TensorEntry | None | bool | int | float | str | bytes):
                 raise TypeError(

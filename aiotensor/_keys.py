@@ -28,8 +28,9 @@ class Passphrase:
             raise ValueError("the passphrase is empty")
         self._memory_nbytes = checked_count("memory_bytes", memory_bytes, least=32 << 10)
         self._iterations = checked_count("iterations", iterations)
-        if memory_bytes > limits.ARGON2_NBYTES:
-            raise ValueError("memory_bytes must be at most 1 GiB")
+        is_too_much = memory_bytes > limits.ARGON2_NBYTES or iterations > limits.ARGON2_PASSES
+        if is_too_much or memory_bytes * iterations > limits.ARGON2_WORK_NBYTES:
+            raise ValueError("the cost is at most 1 GiB, 256 iterations, and 4 GiB multiplied")
         # Keyboards differ in how they compose accents. Other formats take the text as typed.
         forms = dict.fromkeys((unicodedata.normalize("NFC", text), text))
         self._spellings = tuple(form.encode(errors="surrogatepass") for form in forms)

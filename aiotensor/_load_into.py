@@ -1,6 +1,7 @@
 """`load_into`."""
 
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+import threading
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -108,24 +109,33 @@ async def load_into(
 
 async def _commit(filling: "Filling", atomic: bool, lock: Lock, workers: Workers) -> None:
     await workers.run(filling.prepare_commit)
-    if isinstance(lock, AbstractAsyncContextManager):
-        async with lock:
-            await workers.finish(filling.commit)
-    elif lock is not None:
-        own = Workers("commit", 1)  # the wait for the lock must not take a worker from other calls
-        try:
-            await own.finish(_commit_holding, lock, filling)
-        finally:
-            own.shutdown()
-    elif atomic:  # on a worker still, as selecting a device here would change the caller's
-        workers.submit(filling.commit).result()
-    else:
-        await workers.finish(filling.commit)
+    own = Workers("commit", 1)  # not queued behind other calls' jobs, nor in their way
+    try:
+        if isinstance(lock, AbstractAsyncContextManager):
+            async with lock:
+                await own.finish(filling.commit)
+        elif lock is not None:
+            cancelled = threading.Event()
+            await own.run(_commit_holding, lock, filling, cancelled, interrupt=cancelled.set)
+        elif atomic:  # on a thread still, as selecting a device here would change the caller's
+            own.submit(filling.commit).result()
+        else:
+            await own.finish(filling.commit)
+    finally:
+        own.shutdown()
 
 
-def _commit_holding(lock: AbstractContextManager[Any], filling: "Filling") -> None:
-    with lock:
-        filling.commit()
+def _commit_holding(lock: Any, filling: "Filling", cancelled: threading.Event) -> None:
+    with ExitStack() as holding:
+        if hasattr(lock, "acquire"):
+            while not lock.acquire(timeout=0.02):
+                if cancelled.is_set():
+                    return
+            holding.callback(lock.release)
+        else:
+            holding.enter_context(lock)
+        if not cancelled.is_set():
+            filling.commit()
 
 
 def _tell_changes(error: BaseException, changed: list[str]) -> None:

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from aiotensor import _urls
 from aiotensor._client import Access
 from aiotensor._errors import (
+    AccessError,
     AiotensorError,
     AlreadyExistsError,
     FormatError,
     NotFoundError,
+    WrongKeyError,
     already_exists,
     blaming,
 )
@@ -20,7 +22,7 @@ from aiotensor._keys import Keys, checked_keys
 from aiotensor._options import checked_metadata
 from aiotensor._tasks import uninterrupted
 from aiotensor.drivers.options import check_flags, checked_count
-from aiotensor.format import registry, shards
+from aiotensor.format import limits, registry, shards
 from aiotensor.format.checksums import ALGORITHMS
 from aiotensor.format.encoding import Encoder, Output, Settings
 from aiotensor.pipeline.opening import Opener
@@ -58,7 +60,9 @@ class Saving:
         check_flags(prune=self.prune, overwrite=self.overwrite, durable=self.durable)
         check_progress(self.progress)
         self.metadata = checked_metadata(self.metadata)
-        self.keys = checked_keys(self.key)
+        self.keys = self.keys_of_superseded = checked_keys(self.key)
+        if len(self.keys) > limits.KEY_SLOTS:
+            raise ValueError(f"a file has at most {limits.KEY_SLOTS} key slots")
         if self.checksum not in ALGORITHMS:
             raise ValueError(f"checksum must be one of {list(ALGORITHMS)}, not {self.checksum!r}")
         if self.max_shard_bytes is not None:
@@ -82,7 +86,7 @@ class Saving:
     async def settings_for(self, way: Access) -> Settings:
         with blaming(way.url):
             keying = await way.resources.keyring.keying(self.keys) if self.keys else None
-        name = _urls.path_of(way.url).rpartition("/")[2].removesuffix(shards.INDEX_SUFFIX)
+        name = _urls.name_of(way.url).removesuffix(shards.INDEX_SUFFIX)
         algorithm, token = ALGORITHMS[self.checksum], secrets.token_hex(6)
         return Settings(name, self.metadata or {}, algorithm, keying, self.max_shard_bytes, token)
 
@@ -117,15 +121,13 @@ async def publish(way: Access, saving: Saving, supply: Supply) -> Receipt:
     assert format.output
     with blaming(way.url):
         output = await way.resources.workers.run(format.output, supply.tree, settings)
-    receipt = await _Publication(way, saving, supply, format, output).run()
+    receipt = await _Publication(way, saving, supply, output).run()
     _log.info("saved %s: %d bytes", receipt.url, receipt.nbytes)
     return receipt
 
 
 class _Publication:
-    def __init__(
-        self, way: Access, saving: Saving, supply: Supply, format: registry.Format, output: Output
-    ) -> None:
+    def __init__(self, way: Access, saving: Saving, supply: Supply, output: Output) -> None:
         self._way = way
         self._saving = saving
         self._supply = supply
@@ -137,7 +139,7 @@ class _Publication:
                 raise ValueError("a shard index needs max_shard_bytes, and the format safetensors")
         elif output.suffix:
             self._url, self._rival = _urls.appended(way.url, output.suffix), way.url
-        elif format is registry.SAFETENSORS and saving.prune:
+        elif _urls.path_of(way.url).endswith(".safetensors") and way.store.has_folders:
             self._rival = _urls.appended(way.url, shards.INDEX_SUFFIX)
         try:
             self._others = {way.store.sibling(way.url, n): e for n, e in output.others.items()}
@@ -186,27 +188,47 @@ class _Publication:
                 with blaming(self._url):
                     raise already_exists()
             superseded += files or []
-        if self._rival and (files := await self._files_of(self._rival, saving.prune)) is not None:
-            if not saving.prune or not saving.overwrite:
+        files = await self._files_of_rival()
+        if self._rival and files is not None:
+            is_index_of_ours = files == [self._way.store.sibling(self._url, self._name)]
+            if not (saving.overwrite and (saving.prune or is_index_of_ours)):
                 with blaming(self._rival):
                     raise AlreadyExistsError(
                         "is an earlier save of this name; prune=True replaces it"
                     )
-            superseded += [self._rival, *files]
+            superseded += [self._rival, *files] if saving.prune else []
+        if superseded:  # an index may list the very file that is being saved
+            ours = {self._way.store.sibling(self._url, self._name), *self._others}
+            superseded = [url for url in superseded if url not in ours]
         return superseded
+
+    @property
+    def _name(self) -> str:
+        return _urls.name_of(self._url)
+
+    async def _files_of_rival(self) -> list[str] | None:
+        with suppress(AccessError):  # a writer need not be allowed to read
+            return await self._files_of(self._rival) if self._rival else None
+        return None
 
     async def _files_of(self, url: str, is_needed: bool = True) -> list[str] | None:
         """The other files of the checkpoint at `url`, or None if there is none."""
         store = self._way.store
-        async with aclosing(Opener(store, self._way.resources, self._saving.keys)) as opener:
+        async with aclosing(
+            Opener(store, self._way.resources, self._saving.keys_of_superseded)
+        ) as opener:
             try:
                 reader = await opener.object(url)
             except NotFoundError:
                 return None
-            with suppress(FormatError):  # what is no checkpoint has no shards
-                if is_needed:
-                    return [store.sibling(url, name) for name in await opener.companions(reader)]
-            return []
+            try:
+                names = await opener.companions(reader) if is_needed else ()
+            except FormatError:  # what is no checkpoint has no shards
+                return []
+            except WrongKeyError as error:
+                error.args = ("prune has to open the file that is there, and no key given does",)
+                raise
+            return [store.sibling(url, name) for name in names]
 
     async def _take_back(self, urls: list[str], may_be_committed: bool) -> None:
         with suppress(AiotensorError):  # when in doubt they stay

@@ -155,7 +155,11 @@ class Reading:
 
         def begin() -> tuple[W, list[headers.Read]]:
             wanted = make()
-            extents = (part.extent for part in wanted.parts if part.extent.header)
+            extents = (
+                part.extent
+                for part in wanted.parts
+                if part.extent.header and (self.verifying or not part.extent.header.is_only_a_check)
+            )
             reads = headers.plan_reads(e for e in extents if e not in self._resolved)
             if not reads:
                 make_plan(wanted)

@@ -40,7 +40,7 @@ class Stream:
         self._running: tuple[Request, Window, asyncio.Task[None]] | None = None
         self._due: deque[tuple[Target, str]] = deque()
         self._turn = asyncio.Lock()
-        self._has_ended = False
+        self._has_ended = self._has_failed = False
 
     def __aiter__(self) -> Self:
         return self
@@ -50,11 +50,14 @@ class Stream:
         async with self._turn:
             try:
                 return await self._next()
-            except BaseException:
+            except BaseException as error:
+                self._has_failed |= not isinstance(error, StopAsyncIteration)
                 await self.aclose()
                 raise
 
     async def _next(self) -> tuple[str, Any]:
+        if self._has_failed:  # or a loop that tries again would take this for the end of the file
+            raise ValueError("the stream was closed by an error or a cancellation")
         if self._has_ended:
             raise StopAsyncIteration
         self._reading.check_open()

@@ -7,8 +7,8 @@ not close over a buffer: pass it as an argument instead.
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,6 +32,30 @@ def forget_locals(error: BaseException, *, up_to: BaseException | None = None) -
             if gc.is_tracked(frame):
                 with suppress(RuntimeError):
                     frame.clear()
+
+
+def forgetful_context(
+    function: Callable[P, AsyncIterator[T]],
+) -> Callable[P, AbstractAsyncContextManager[T]]:
+    """`asynccontextmanager`, for a public call. Its arguments may be keys."""
+    make = asynccontextmanager(function)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
+        return _ForgetfulContext(make(*args, **kwargs))
+
+    return call
+
+
+class _ForgetfulContext(AbstractAsyncContextManager[T]):
+    def __init__(self, inner: AbstractAsyncContextManager[T]) -> None:
+        self._inner = inner
+
+    async def __aenter__(self) -> T:
+        return await forgetful(self._inner.__aenter__)()
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await forgetful(self._inner.__aexit__)(*exc_info)
 
 
 def forgetful(

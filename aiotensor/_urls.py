@@ -1,9 +1,10 @@
 """URLs as text: their scheme, their neighbours, and what is safe to show of them."""
 
 import re
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::[A-Za-z0-9]+)*://")  # fsspec chains with ::
+_WITHOUT_ESCAPES = (None, "s3", "hf", "memory")
 _HOST = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
 _MANGLED = re.compile(r"\s+[\w+.-]+://|(https?|s3|rediss?|hf):/", re.IGNORECASE)
 
@@ -50,9 +51,15 @@ def path_of(url: str) -> str:
     return redact(url).partition("?db=")[0] if scheme_of(url) else url
 
 
+def name_of(url: str) -> str:
+    """The last part of the path, as `sibling` takes it."""
+    name = path_of(url).rpartition("/")[2]
+    return name if scheme_of(url) in _WITHOUT_ESCAPES else unquote(name)
+
+
 def appended(url: str, suffix: str) -> str:
     """The URL of the object whose name is this one's and `suffix`."""
-    if scheme_of(url) in (None, "s3", "hf", "memory"):
+    if scheme_of(url) in _WITHOUT_ESCAPES:
         return url + suffix
     path, mark, query = url.partition("?")
     return path + suffix + mark + query

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from aiotensor._keys import Keys
 from aiotensor._options import URL, AnyClient, Checksum, Framework, StorageOptions
 from aiotensor._publishing import Receipt, Saving, write_object
 from aiotensor._tasks import stop
-from aiotensor._tracebacks import forgetful
+from aiotensor._tracebacks import forgetful, forgetful_context
 from aiotensor._urls import redact
 from aiotensor.format import registry, tree
 from aiotensor.format.encoding import Placement
@@ -134,7 +134,7 @@ def _state_of(value: object, delivery: Delivery) -> "State":
     return State(value, delivery.caller, arrays_are_tensors=delivery.framework == "numpy")
 
 
-@asynccontextmanager
+@forgetful_context
 async def create(
     url: URL,
     *,

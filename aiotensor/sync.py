@@ -176,11 +176,15 @@ _H = TypeVar("_H", bound=_Handle)
 def _blocking_context(
     function: Callable[_P, AbstractAsyncContextManager[Any]], handle_type: type[_H]
 ) -> Callable[_P, AbstractContextManager[_H]]:
-    @wraps(function)
-    def enter(*args: _P.args, **kwargs: _P.kwargs) -> Iterator[_H]:
-        loop = _loop_for(kwargs)
+    @contextmanager
+    def enter(
+        make: Callable[..., AbstractAsyncContextManager[Any]], client: object
+    ) -> Iterator[_H]:
+        options = {"client": client}
+        loop = _loop_for(options)
         try:
-            context = function(*args, **kwargs)
+            context = make(**options)
+            del make  # it holds the keys, and this frame is in the traceback of any error
             handle = handle_type(loop, loop.run(context.__aenter__))
             try:
                 yield handle
@@ -192,7 +196,11 @@ def _blocking_context(
             if not loop.is_inherited:
                 loop.close()
 
-    return contextmanager(enter)
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> AbstractContextManager[_H]:
+        return enter(partial(function, *args, **kwargs), kwargs.get("client"))
+
+    return call
 
 
 def _blocking_method(
@@ -309,7 +317,9 @@ def _in_background(
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> PendingSave:
         with closing(_loop_for(kwargs)) as loop:
-            pending = _run_for_caller(loop, partial(function, *args, **kwargs))
+            starts = [partial(function, *args, **kwargs)]
+            del args, kwargs  # this frame is in the traceback of any error
+            pending = _run_for_caller(loop, lambda: starts.pop()())
             return PendingSave(loop.share(), pending)
 
     return call

@@ -86,10 +86,16 @@ def main() -> None:
         parser.error(f"no such scenario: {', '.join(unknown)}")
     chosen = [BY_NAME[name] for name in arguments.names] or [s for s in SCENARIOS if s.by_default]
     servers.keep_clients_on_loopback()
+    failed = []
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, ExitStack() as cleanup:
         shop = Workshop(Path(folder), cleanup)
         for scenario in chosen:
-            report(scenario, run(scenario, shop, arguments))
+            try:
+                report(scenario, run(scenario, shop, arguments))
+            except subprocess.SubprocessError:  # it has printed why, and the others can still run
+                failed.append(scenario.name)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 main()

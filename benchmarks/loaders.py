@@ -87,11 +87,15 @@ def _runai(params: Params) -> Job:
 RUNAI = Contender("Run:ai streamer", "peer", _runai)
 
 
-def _torch_load(params: Params) -> Job:
-    return partial(torch.load, f"{params['stem']}.pt", map_location=params.get("device", "cpu"))
+def torch_load(suffix: str) -> Contender:
+    def prepare(params: Params) -> Job:
+        device = params.get("device", "cpu")
+        return partial(torch.load, f"{params['stem']}.{suffix}", map_location=device)
+
+    return Contender("torch.load", "peer", prepare)
 
 
-TORCH_LOAD = Contender("torch.load", "peer", _torch_load)
+TORCH_LOAD = torch_load("pt")
 
 
 def fill_huge_pages(nbytes: int, threads: int, read: Callable[[memoryview, int], Any]) -> Any:

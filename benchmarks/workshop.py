@@ -49,6 +49,8 @@ WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
     "tensors": write_tensorizer,
     "encrypted.aiot": partial(aiotensor.sync.save, key=KEY),
     "encrypted.tensors": write_encrypted_tensorizer,
+    "legacy.pt": partial(torch.save, _use_new_zipfile_serialization=False),
+    **dict.fromkeys(("params", "onnx", "bpk"), aiotensor.sync.save),
     "pt": torch.save,
 }
 
@@ -74,7 +76,8 @@ class Workshop:
                 "nbytes": sum(tensor.nbytes for tensor in state.values()),
                 "fingerprint": models.fingerprint(state),
             }
-        return self._facts[model] | {"warm": [f"{stem}.{suffix}" for suffix in suffixes]}
+        data = map(str, self.folder.glob(f"{model}-*.data")) if "onnx" in suffixes else ()
+        return self._facts[model] | {"warm": [*(f"{stem}.{suffix}" for suffix in suffixes), *data]}
 
     def saving(self, model: str) -> Params:
         return {"model": model, "nbytes": 1 << 30, "warm": [], "output": f"{self.folder}/output"}

@@ -126,6 +126,36 @@ async def test_moved_chunks(small_chunks, attack):
         await aiotensor.load(io.BytesIO(joined(*forged)), key=KEY, verify=False)
 
 
+async def test_a_plain_index_cannot_splice_encrypted_files(tmp_path):
+    for name in "ab":
+        await aiotensor.save({name: torch.ones(1)}, tmp_path / name, key=KEY)
+    (index := tmp_path / "model.aiot").write_text('{"weight_map": {"a": "a", "b": "b"}}')
+    with pytest.raises(aiotensor.WrongKeyError):
+        await aiotensor.load(index, key=KEY)
+
+
+async def test_shards_move_to_a_fresh_key_and_the_old_ones_go(path):
+    await aiotensor.save(blocks(2, 8), path, key=KEY, max_shard_bytes=8)
+    before = set(path.parent.iterdir())
+    await aiotensor.convert(path, path, key=KEY, new_key=OTHER, max_shard_bytes=8, prune=True)
+    assert before & set(path.parent.iterdir()) == {path}
+    assert_same(await aiotensor.load(path, key=OTHER), blocks(2, 8))
+
+
+def test_no_frame_of_an_error_holds_a_key(path):
+    aiotensor.sync.save({}, path, key=KEY)
+    for attempt in (
+        lambda: aiotensor.sync.load(path, key=OTHER),
+        lambda: aiotensor.sync.open(path, key=OTHER).__enter__(),
+        lambda: aiotensor.sync.create(path, key=OTHER, overwrite=False).__enter__(),
+        lambda: aiotensor.sync.start_save(object(), path, key=OTHER),
+    ):
+        with pytest.raises((aiotensor.AiotensorError, TypeError)) as raised:
+            attempt()
+        for frame, _ in traceback.walk_tb(raised.value.__traceback__.tb_next):
+            assert repr(OTHER) not in repr(frame.f_locals), frame
+
+
 async def test_a_module_gets_no_unauthenticated_byte(store):
     module = torch.nn.Linear(1024, 1024, bias=False)
     before = module.weight.detach().clone()
@@ -146,7 +176,7 @@ async def test_refusals(store, path):
         with pytest.raises((TypeError, ValueError)) as raised:
             await aiotensor.save({}, path, key=key)
         assert "hunter2" not in "".join(traceback.format_exception_only(raised.value))
-    with pytest.raises(aiotensor.LimitError, match="slots"):
+    with pytest.raises(ValueError, match="slots"):
         await aiotensor.save({}, path, key=[KEY] * 17)
     assert not list(path.parent.iterdir())
     assert "hunter2" not in repr(aiotensor.Passphrase("hunter2"))

@@ -231,3 +231,48 @@ async def test_burns_conventions():
     assert "norm.num_batches_tracked" not in burn
     await aiotensor.load_into(module, file, **aiotensor.from_burn(module))
     assert_holds(module, source)
+
+
+async def test_what_is_missing_after_a_select_and_a_rename():
+    module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    state = {f"x.{name}": tensor for name, tensor in module.state_dict().items()}
+    options = {"select": "x.0.*", "rename": lambda name: name[2:]}
+    assert (await aiotensor.load_into(module, file_of(state), **options)).missing == []
+    del state["x.0.bias"]
+    with pytest.raises(aiotensor.MismatchError, match=r"'0\.bias' is missing"):
+        await aiotensor.load_into(module, file_of(state), **options)
+
+
+async def test_extra_state_is_renamed_like_the_rest():
+    module = nn.Sequential(WithExtra(2, 2))
+    file = file_of(module, rename=lambda name: f"net.{name}")
+    await aiotensor.load_into(module, file, rename=lambda name: name.removeprefix("net."))
+    assert module[0].extra["mode"] == "fast"
+    with pytest.raises(aiotensor.MismatchError, match="'_extra_state' is not in the module"):
+        await aiotensor.load_into(nn.Linear(2, 2), file_of(WithExtra(2, 2)))
+
+
+async def test_a_load_cancelled_while_it_waits_for_the_lock_commits_nothing():
+    module, lock = Net(), threading.Lock()
+    with lock, pytest.raises(TimeoutError):
+        await asyncio.wait_for(
+            aiotensor.load_into(module, file_of(Net(1)), atomic=True, lock=lock), 0.3
+        )
+    assert_holds(module, Net())
+
+
+async def test_a_failed_load_counts_as_a_change():
+    module = nn.Linear(2, 2)
+    stale = (module.weight**2).sum()
+    with pytest.raises(ZeroDivisionError):
+        await aiotensor.load_into(
+            module, file_of(module), transform=lambda n, t: t / (1 / (n == "weight"))
+        )
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        stale.backward()
+
+
+async def test_a_saves_transform_leaves_the_tensors_alone_and_tied():
+    tied = torch.ones(2)
+    loaded = await aiotensor.load(file_of({"a": tied, "b": tied}, transform=lambda _, t: t.mul_(2)))
+    assert (tied.tolist(), loaded["a"].tolist()) == ([1, 1], [2, 2]) and loaded["a"] is loaded["b"]

@@ -5,7 +5,8 @@ import gc
 import itertools
 import mmap
 import weakref
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import aiotensor
 from aiotensor.pipeline import tensors
 from aiotensor.pipeline.boxes import boxes
 from tests.support.compare import assert_same
-from tests.support.forge import saved
+from tests.support.forge import safetensors_file, saved
 from tests.support.samples import MIB, blocks, flipped, model, noise
 
 URL = "test://model"
@@ -278,3 +279,42 @@ async def test_a_drivers_transient_errors_are_retried_and_resumed(store):
     store.before_read = fail
     assert_same(await aiotensor.load(URL), model())
     assert not faults
+
+
+async def test_a_stream_that_was_cancelled_does_not_pass_for_finished(store):
+    await aiotensor.save(blocks(2), URL)
+    async with aiotensor.open(URL) as checkpoint:
+        store.before_read = lambda *_: asyncio.sleep(3600)
+        stream = checkpoint.stream()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.05)
+        with pytest.raises(ValueError, match="cancellation"):
+            await anext(stream)
+
+
+async def test_a_stream_that_is_dropped_stops_and_one_that_is_kept_holds_nothing(store, allocated):
+    await aiotensor.save(blocks(40), URL)
+    store.before_read = lambda offset, nbytes: asyncio.sleep(3600 * (nbytes >= MIB < offset))
+    async with aiotensor.open(URL) as checkpoint:
+        async for _ in checkpoint.stream():
+            del _
+            break
+        await until_quiet(store)
+        assert not store.active
+        await anext(kept := checkpoint.stream())
+    gc.collect()
+    assert kept and not any(reference() is not None for reference in allocated)
+
+
+async def test_a_size_that_a_store_merely_claims(store):
+    header = {"w": {"dtype": "U8", "shape": [1 << 50], "data_offsets": [0, 1 << 50]}}
+    file = safetensors_file(header)
+
+    async def read_into(buffer, *, offset):
+        buffer[:] = file.ljust(len(buffer))
+
+    store.open = lambda url: nullcontext(
+        SimpleNamespace(size=len(file) + (1 << 50), read_into=read_into)
+    )
+    with pytest.raises(aiotensor.LimitError):
+        await aiotensor.load(URL)

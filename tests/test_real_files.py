@@ -1,13 +1,17 @@
 """Files that other projects wrote."""
 
+import gzip
+import io
 import json
 import shutil
 
 import huggingface_hub
 import pytest
 import safetensors.torch
+import torch
 
 import aiotensor
+from aiotensor.format import tree
 from tests.support.compare import assert_same, sha256
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -27,19 +31,79 @@ async def test_a_hub_model_from_disk_from_nginx_and_through_aiot(nginx):
         assert_same(dict(sorted((await aiotensor.load(url)).items())), expected)
 
 
-@pytest.mark.parametrize("over_http", [False, True])
-async def test_the_corpus(corpus, nginx, over_http):
-    shutil.copytree(
-        corpus, nginx.root / "corpus", dirs_exist_ok=True, copy_function=shutil.copyfile
-    )
-    base = f"{nginx.url}/corpus" if over_http else corpus
+@pytest.fixture(scope="module")
+def samples(corpus, nginx):
+    """What is known of each file, which nginx serves under corpus/."""
+    copy = nginx.root / "corpus"
+    shutil.copytree(corpus, copy, dirs_exist_ok=True, copy_function=shutil.copyfile)
     listed = json.loads((corpus / "expected.json").read_text())
-    files = {name: facts for name, facts in listed.items() if ".safetensors" in name}
-    assert files
-    for name, facts in files.items():
-        loaded = await aiotensor.load(f"{base}/{name}")
-        found = {
-            key: {"dtype": str(t.dtype)[6:], "shape": list(t.shape), "sha256": sha256(t)}
-            for key, t in loaded.items()
+    for name, facts in listed.items():
+        if facts.get("gzip"):
+            (copy / name).write_bytes(gzip.decompress((corpus / name).read_bytes()))
+        if "key_hex" in facts:
+            facts["key"] = bytes.fromhex(facts["key_hex"])
+        if "passphrase" in facts:
+            facts["key"] = aiotensor.Passphrase(facts["passphrase"])
+    return listed
+
+
+def described(tensors):
+    return {
+        name: {
+            "dtype": str(tensor.dtype)[6:],
+            "shape": list(tensor.shape),
+            "sha256": sha256(tensor),
         }
-        assert found == facts["tensors"], name
+        for name, tensor in tensors.items()
+    }
+
+
+def expected(facts):
+    keys = ("dtype", "shape", "sha256")
+    return {name: {key: known[key] for key in keys} for name, known in facts["tensors"].items()}
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+async def test_the_corpus(samples, nginx, over_http):
+    base = nginx.url if over_http else nginx.root
+    async with aiotensor.Client() as client:
+        for name, facts in samples.items():
+            url, options = f"{base}/corpus/{name}", {"key": facts.get("key"), "client": client}
+            flat = await aiotensor.load(url, flat=True, verify=over_http, **options)
+            assert described(flat) == expected(facts), name
+            leaves = dict(tree.leaves(await aiotensor.load(url, **options)))
+            assert facts.get("values", {}).items() <= leaves.items(), name
+            await aiotensor.verify(url, **options)
+            async with aiotensor.open(url, **options) as checkpoint:
+                assert facts.get("metadata", {}).items() <= checkpoint.metadata.items(), name
+                for key, info in checkpoint.tensors.items():
+                    assert info.raw_dtype == facts["tensors"][key].get("onnx_type"), name
+                stream = checkpoint.stream(
+                    slices=lambda _, info: (slice(1, None, 2),) * len(info.shape)
+                )
+                sliced = {key: tensor async for key, tensor in stream}
+            for key, tensor in flat.items():
+                assert_same(
+                    sliced[key], tensor[(slice(1, None, 2),) * tensor.dim()], f"{name} {key}"
+                )
+
+
+async def test_the_corpus_converted(samples, nginx, path):
+    for name, facts in samples.items():
+        source = nginx.root / "corpus" / name
+        await aiotensor.convert(source, path, flat=True, key=facts.get("key"), new_key=None)
+        assert described(await aiotensor.load(path)) == expected(facts), name
+
+
+async def test_burns_own_file_comes_back_byte_for_byte(samples, nginx, path):
+    source = nginx.root / "corpus/burnpack/burn_mnist_trimmed.bpk.gz"
+    for between in ("aiot", "safetensors", "onnx"):
+        await aiotensor.convert(source, path, format=between)
+        await aiotensor.convert(path, buffer := io.BytesIO(), format="burnpack")
+        assert buffer.getvalue() == source.read_bytes()
+
+
+async def test_bfloat16_that_paddle_has_mislabelled(samples, nginx):
+    path = nginx.root / "corpus/paddle/bf16_as_u16.safetensors"
+    mended = (await aiotensor.load(path, u16_as_bfloat16=True))["t_bfloat16"]
+    assert_same(mended, (await aiotensor.load(path))["t_bfloat16"].view(torch.bfloat16))

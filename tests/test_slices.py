@@ -222,3 +222,11 @@ async def test_a_stream_takes_the_same_options(store):
         )
         streamed = {name: array async for name, array in stream}
     assert_same(streamed, {n.upper(): t[:2].numpy() + 1 for n, t in blocks(3, 8).items()})
+
+
+async def test_mapped_tensors_do_not_overlap(path):
+    await aiotensor.save(dict.fromkeys("ab", torch.zeros(8)), path)
+    options = {"slices": {"a": slice(4)}, "transform": lambda _, tensor: tensor.add_(1)}
+    assert_same(
+        await aiotensor.load(path, mmap=True, **options), {"a": torch.ones(4), "b": torch.ones(8)}
+    )

@@ -266,3 +266,19 @@ async def test_a_damaged_source_publishes_nothing(path):
     with pytest.raises(aiotensor.IntegrityError, match="file object"):
         await aiotensor.convert(io.BytesIO(flipped(saved(model()), 11 * MIB)), path)
     assert not list(path.parent.iterdir())
+
+
+async def test_prune_spares_a_file_that_its_old_index_lists(tmp_path):
+    await aiotensor.save({"w": torch.zeros(1)}, path := tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"w": "model.safetensors"}}'
+    )
+    for prune in (False, True):
+        await aiotensor.save({"w": torch.ones(1)}, path, prune=prune)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+async def test_one_file_does_not_leave_a_stale_index_beside_it(tmp_path):
+    await aiotensor.save(blocks(2, 8), path := tmp_path / "model.safetensors", max_shard_bytes=8)
+    with pytest.raises(aiotensor.AlreadyExistsError, match="prune=True"):
+        await aiotensor.save({}, path)

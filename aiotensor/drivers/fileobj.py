@@ -45,6 +45,7 @@ class _SeekableSource:
 
 
 class FileObjectDriver:
+    has_folders = False
     request_nbytes = 4 << 20
     concurrency = 1  # there is one position, and compressed streams seek backwards slowly
 

@@ -68,6 +68,33 @@ class Document(Encoder):
         return self._content
 
 
+class Laid(Encoder):
+    """A file whose every byte but the tensors' is known in advance, added in order."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.placements: list[Placement] = []
+        self._pending = bytearray()
+
+    def add_bytes(self, data: bytes) -> None:
+        self._pending += data
+        self.size += len(data)
+
+    def align(self, nbytes: int) -> None:
+        self.add_bytes(bytes(-self.size % nbytes))
+
+    def add_tensor(self, entry: TensorEntry) -> int:
+        """Gives its offset."""
+        if entry.nbytes:
+            self.placements.append((bytes(self._pending), entry))
+            self._pending.clear()
+        self.size += entry.nbytes
+        return self.size - entry.nbytes
+
+    def tail(self, digests: bytes, tags: bytes) -> bytes:
+        return bytes(self._pending)
+
+
 @dataclass(frozen=True)
 class Output:
     """The files of a save. `main` is asked for once the others are written, and commits them."""
@@ -101,7 +128,8 @@ def flat_entries(structure: Tree, format_name: str) -> dict[str, TensorEntry]:
 
 
 def unsupported(name: str, entry: TensorEntry, format_name: str) -> ValueError:
-    return ValueError(f"{name!r} has dtype {entry.dtype}, which {format_name} cannot hold")
+    dtype = (entry.notes and entry.notes.raw_dtype) or entry.dtype
+    return ValueError(f"{name!r} has dtype {dtype}, which {format_name} cannot hold")
 
 
 def split_into_shards(

@@ -39,7 +39,6 @@ class Decoder(Struct, frozen=True, gc=False):
     decode: Callable[[memoryview], Any]
     nbytes: int
     """The size of the buffer that `decode` gives."""
-    is_checked: bool = False
 
 
 class Header(Struct, frozen=True, gc=False):
@@ -49,6 +48,8 @@ class Header(Struct, frozen=True, gc=False):
     nbytes: int
     extent_from: Callable[[bytes], "Extent"]
     is_checked: bool
+    is_only_a_check: bool = False
+    """Whether the data can be read without it."""
 
 
 class Extent(Struct, frozen=True, eq=False, gc=False):
@@ -72,9 +73,8 @@ class Extent(Struct, frozen=True, eq=False, gc=False):
 
     @property
     def is_checked(self) -> bool:
-        deferred = self.header or self.decoder
         has_own = self.checksums is not None or bool(self.cipher or self.whole_checksum)
-        return has_own or bool(deferred and deferred.is_checked)
+        return has_own or bool(self.header and self.header.is_checked)
 
 
 NOWHERE = Extent("", 0, 0)
@@ -99,7 +99,7 @@ class Notes(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class TensorEntry(Struct, frozen=True, eq=False, gc=False):
-    """One stored tensor. Without tiles it fills its extent, row-major and little-endian."""
+    """One stored tensor. Without tiles it starts its extent, row-major and little-endian."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -143,6 +143,14 @@ class TensorInfo(Struct, frozen=True, gc=False, repr_omit_defaults=True):
         return cls(entry.dtype, entry.shape, entry.nbytes)
 
 
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """Stands for an object of a pickle that aiotensor does not make, as that would run code."""
+
+    name: str
+    """Of its class or function, as the file gives it."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     format: str
@@ -154,6 +162,8 @@ class Manifest:
     is_encrypted: bool = False
     is_tamper_proof: bool = False
     """Whether the digest covers the data with a cryptographic hash."""
+    left_out: Sequence[str] = ()
+    """Weights of the file that are not in the tree."""
 
 
 def tensor_nbytes(dtype: str, shape: Sequence[int]) -> int:

@@ -63,7 +63,7 @@ class Shards:
 
     names: Sequence[str]
     keys: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    """For those that have a key of their own, instead of the caller's."""
+    """The caller's keys open no shard: a plain index could splice any files under them."""
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,17 @@ USUAL_NAMES = {
     "model.safetensors.index.json": "safetensors",
     "model.safetensors": "safetensors",
     "model.aiot": "aiot",
+    "pytorch_model.bin.index.json": "pytorch",
+    "pytorch_model.bin": "pytorch",
 }
 """What to try in a folder that cannot be listed."""
 
-_WEIGHTS = re.compile(r"[^.].*\.(?P<format>aiot|safetensors)(\.index(\.\w+)?\.json)?")
+_FORMAT_OF = {
+    "aiot": "aiot", "safetensors": "safetensors",
+    "bin": "pytorch", "pt": "pytorch", "pth": "pytorch",
+    "tensors": "tensorizer", "bpk": "burnpack", "params": "tvm", "onnx": "onnx",
+}  # fmt: skip
+_WEIGHTS = re.compile(rf"[^.].*\.({'|'.join(_FORMAT_OF)})(\.index(\.\w+)?\.json)?")
 _SHARD = re.compile(r".*-\d+-of-\d+\b.*")
 
 
@@ -56,7 +63,6 @@ def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Man
         entries,
         metadata,
         unverifiable=next(reasons, None),
-        is_encrypted=all(shard.is_encrypted for shard in shards.values()),
     )
 
 
@@ -71,12 +77,18 @@ def index_of(shards: Mapping[str, Mapping[str, TensorEntry]]) -> Document:
 def choose(names: Collection[str], only: str | None) -> str:
     """The file that stands for a folder with these files in it."""
     matches = filter(None, map(_WEIGHTS.fullmatch, sorted(names)))
-    found = [
-        match[0]
+    found = {
+        match[0]: _FORMAT_OF[match[1]]
         for match in matches
-        if only in (None, match["format"]) and not _SHARD.fullmatch(match[0].removesuffix(".json"))
-    ]
-    choices = [name for name in found if name in USUAL_NAMES] or found
+        if only in (None, _FORMAT_OF[match[1]])
+        and not _SHARD.fullmatch(match[0].removesuffix(".json"))
+    }
+    # A repository often has the same weights in older formats too, and other pickles.
+    modern = [name for name, format in found.items() if format in ("aiot", "safetensors")]
+    onnx = [name for name, format in found.items() if format == "onnx"]  # its data may end in .bin
+    choices = (
+        [name for name in modern or found if name in USUAL_NAMES] or modern or onnx or list(found)
+    )
     if not choices:
         raise NotFoundError(f"the folder holds no {only or 'weights'} file or shard index")
     if len(choices) > 1:

@@ -15,6 +15,8 @@ def options(module: nn.Module, *, to_burn: bool) -> dict[str, Any]:
     for path, layer in module.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
         if isinstance(layer, nn.Linear):
+            if nn.utils.parametrize.is_parametrized(layer):
+                raise ValueError(f"{path!r} is parametrized, which Burn's Linear cannot be")
             transposed.add(f"{prefix}weight")
         elif isinstance(layer, _NORMS):
             names |= {f"{prefix}weight": f"{prefix}gamma", f"{prefix}bias": f"{prefix}beta"}

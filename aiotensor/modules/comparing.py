@@ -34,6 +34,7 @@ class Comparison(ModuleRequest):
         """The names that were compared, and those that were not."""
         matched = self.matched
         raise_any(f"{p.name!r} has other values" for p in matched.pairs if p in self._different)
-        return [n for n in matched.loaded if n not in matched.extra_state], list(
-            matched.extra_state
-        )
+        return [n for n in matched.loaded if n not in matched.extra_state], [
+            *matched.extra_state,
+            *matched.left_meta,
+        ]

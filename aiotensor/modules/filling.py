@@ -148,6 +148,7 @@ class Filling(ModuleRequest):
         return [name for slot in self.matched.slots if slot in slots for name in slot.names]
 
     def drop_tensors(self) -> None:
+        self._count_writes()
         super().drop_tensors()
         self._staged.clear()
         self._replacements.clear()

@@ -1,5 +1,6 @@
 """Which tensor of a checkpoint goes where in a module, and what does not fit."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from aiotensor._catalog import Catalog, Selector, near_miss
+from aiotensor._catalog import Catalog, Selector, near_miss, renamed
 from aiotensor._errors import MismatchError
 from aiotensor._options import Rename, Select, Slices
 from aiotensor.format import tree
@@ -19,6 +20,7 @@ from aiotensor.pipeline import tensors
 from aiotensor.pipeline.casting import can_cast
 from aiotensor.pipeline.wanted import Ranges
 
+_EXTRA = re.compile(r"(.*?\.)??_extra_state(?=\.|$)")
 _HINTS = 20  # each is a search
 
 
@@ -91,30 +93,41 @@ def raise_any(problems: Iterable[str | None]) -> None:
         raise MismatchError(f"the checkpoint does not fit the module:{listed}")
 
 
+def _extra_state_of(catalog: Catalog, selector: Selector, rename: Rename) -> dict[str, Tree]:
+    keys = catalog.tree if isinstance(catalog.tree, dict) else ()
+    names = [*map(str, keys), *(name for name, _ in tree.leaves(catalog.tree))]
+    starts = dict.fromkeys(found[0] for found in map(_EXTRA.match, names) if found)
+    return renamed(
+        {name: tree.subtree(catalog.tree, name) for name in filter(selector, starts)}, rename
+    )
+
+
 def match(
     module: nn.Module, catalog: Catalog, select: Select, slices: Slices, rename: Rename
 ) -> Match:
     found = survey(module)
     selector = Selector(select, catalog.entries)
-    picks = catalog.pick(selector, slices, rename)
+    # tensorizer puts a dot before the names of a module's own tensors.
+    picks = renamed(
+        catalog.pick(selector, slices, rename), {f".{name}": name for name in found.slots}
+    )
+
+    deselected: set[str] = set()
+    for name in catalog.entries if select is not None and rename is not None else ():
+        with suppress(Exception):  # the function need not know names that were not selected
+            deselected |= set() if selector(name) else set(renamed({name: None}, rename))
 
     def is_expected(name: str) -> bool:
         # `select` speaks of the checkpoint's names, which after a rename are not the module's.
-        return select is None or (rename is None and selector(name))
+        return selector(name) if rename is None else name not in deselected
 
-    extra_state, missing = {}, []
-    for name, owner in found.extra_state.items():
-        if is_expected(name):
-            try:
-                extra_state[name] = owner, tree.subtree(catalog.tree, name)
-            except ValueError:
-                missing.append(name)
-    inside_extra = tuple(f"{name}." for name in found.extra_state)
-    unexpected = [
-        name
-        for name in picks
-        if name not in found.slots and not f"{name}.".startswith(inside_extra)
-    ]
+    stored_extra = _extra_state_of(catalog, selector, rename)
+    extra_state = {
+        n: (owner, stored_extra[n]) for n, owner in found.extra_state.items() if n in stored_extra
+    }
+    missing = [name for name in found.extra_state if name not in extra_state and is_expected(name)]
+    unexpected = [name for name in picks if name not in found.slots and not _EXTRA.match(name)]
+    unexpected += [name for name in stored_extra if name not in extra_state]
     # As in torch, the last of several tied names wins.
     pairs = {
         slot: Pair(name, slot, *picks[name]) for name, slot in found.slots.items() if name in picks

@@ -41,7 +41,7 @@ def _joined(path: str, name: str) -> str:
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    is_plain = not tensor.is_meta and not tensors.why_not_plain(tensor)
+    is_plain = not tensors.why_not_plain(tensor)
     return tensors.memory_identity(tensor) if is_plain else id(tensor)
 
 

@@ -49,6 +49,7 @@ def as_torch(value: Any) -> Any:
     """A torch tensor for any library's. Anything else is given back as it is."""
     if is_paddle(value):
         return torch.from_dlpack(value.detach())  # type: ignore[attr-defined]
+    value = numpy.asarray(value) if isinstance(value, numpy.generic) else value
     if not isinstance(value, numpy.ndarray) or value.dtype.name not in dtypes.NUMPY:
         return value
     array = numpy.require(value, value.dtype.newbyteorder("="), ["C", "W"])

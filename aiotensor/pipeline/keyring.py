@@ -35,7 +35,7 @@ class Keyring:
                 try:
                     candidates = await self._secrets(key, lock)
                 except Exception as error:
-                    if not isinstance(key, KeyProvider):
+                    if not isinstance(key, KeyProvider) or isinstance(error, TypeError):
                         raise
                     failure = failure if failure and _is_outage(failure) else error
                     continue

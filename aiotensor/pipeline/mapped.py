@@ -16,12 +16,14 @@ def map_tensors(request: Request, readers: Mapping[str, Reader]) -> Wanted:
     if len(sources) < len(readers) or not request.place.is_host:
         raise ValueError("mmap=True needs the path of a local file, and the CPU as its device")
     mappings: dict[str, memoryview] = {}
+    taken = set()
     to_check, to_read, mapped = Wanted(), [], []
     for part in request.parts:
         extent, target = part.extent, part.target
         dtype, offset = tensors.torch_dtype(target.dtype), extent.offset + part.start
         is_plain = target.is_plain and part.nbytes and not (part.tile or extent.decoder)
-        if not is_plain or offset % dtype.itemsize:
+        # Two tensors over the same pages would see each other's changes.
+        if not is_plain or extent in taken or offset % dtype.itemsize:
             to_read.append(part)
             continue
         if extent.source not in mappings:
@@ -31,6 +33,7 @@ def map_tensors(request: Request, readers: Mapping[str, Reader]) -> Wanted:
         memory = mappings[extent.source][offset : offset + part.nbytes]
         target.tensor = tensors.over(memory, dtype).view(target.shape)
         mapped.append(target)
+        taken.add(extent)
         if extent.is_checked:
             unheld = Target(target.name, target.dtype, target.dtype, target.shape, target.nbytes)
             to_check.parts.append(Part(unheld, extent, part.start, part.nbytes))

@@ -155,7 +155,7 @@ class Opener:
             if isinstance(need, DataFiles):
                 self._readers[name] = reader
                 return reader.source.size
-            keys = [need.keys[name]] if name in need.keys else self._keys
+            keys = [need.keys[name]] if name in need.keys else []
             return await self._manifest(name, reader, keys)
 
         return await _for_each(await self._workers.run(_checked_names, need), one)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aiotensor.format import dtypes, limits, tree
-from aiotensor.format.manifest import TensorEntry, TensorInfo, Tree
+from aiotensor.format.manifest import Extent, TensorEntry, TensorInfo, Tree
 from aiotensor.pipeline import frameworks, places, tensors
 from aiotensor.pipeline.budget import pageable
 from aiotensor.pipeline.casting import Casting
@@ -35,7 +35,8 @@ class Request(Wanted):
         self._shared: dict[object, Target] = {}
         self._results: dict[Target, dict[str, Any]] = {}
         self._consume: Callable[[str, torch.Tensor], None] | None = None
-        self._made_up_nbytes = 0
+        self._extents: set[Extent] = set()
+        self._unstored_nbytes = 0
         if self._framework == "numpy" and not self.place.is_host:
             raise ValueError("NumPy arrays can only be on the CPU")
         if self._transform or self._framework != "torch":
@@ -106,15 +107,22 @@ class Request(Wanted):
         if ranges is not None:
             shape = tuple(map(len, ranges))
             nbytes = math.prod(shape) * dtypes.ITEMSIZE[entry.dtype]
-        if (entry.is_meta or entry.tiles) and place.device.type != "meta":
-            width = dtypes.ITEMSIZE[entry.dtype]
-            self._made_up_nbytes += max(0, nbytes - sum(t.view.span for t in entry.tiles) * width)
-            what = "the size of the tensors stored without data"
-            limits.check(what, self._made_up_nbytes, limits.DATALESS_NBYTES)
+        if place.device.type != "meta":
+            self._count_unstored(entry, nbytes)
         if place.allocator is not pageable:
             self._materializer.allocator = place.allocator
         is_plain = dtype == entry.dtype and place.is_host
         return Target(name, entry.dtype, dtype, shape, nbytes, place, is_plain)
+
+    def _count_unstored(self, entry: TensorEntry, nbytes: int) -> None:
+        """Meta tensors, broadcasts and overlapping views let a small file ask for much."""
+        self._unstored_nbytes += nbytes
+        for extent in [tile.extent for tile in entry.tiles] or [entry.extent]:
+            if extent not in self._extents:
+                self._extents.add(extent)
+                self._unstored_nbytes -= extent.decoder.nbytes if extent.decoder else extent.nbytes
+        what = "the size of the tensors stored without data of their own"
+        limits.check(what, self._unstored_nbytes, limits.DATALESS_NBYTES)
 
     def hand_over(self) -> Tree:
         """The tree, with tensors for its targets."""

@@ -39,13 +39,16 @@ class State:
         self.allocator: Allocator = pageable
         self._places = Places(caller)
         self._held: dict[TensorEntry, _Held] = {}
+        self._from_paddle: dict[int, tuple[object, torch.Tensor]] = {}
         self._by_memory: dict[Hashable, TensorEntry] = {}
         self.tree = self._convert(state, "", 0)
         tree.check_names(self.tree)
 
     def _convert(self, node: object, name: str, depth: int) -> Tree:
         if frameworks.is_paddle(node):
-            node = frameworks.as_torch(node)
+            if id(node) not in self._from_paddle:  # so that ties stay
+                self._from_paddle[id(node)] = node, frameworks.as_torch(node)
+            _, node = self._from_paddle[id(node)]
         if isinstance(node, torch.Tensor):
             return self._tensor_entry(node, name)
         if isinstance(node, numpy.ndarray | numpy.number | numpy.bool_):

@@ -1,10 +1,10 @@
 """Every benchmark, and who takes part in it."""
 
-from benchmarks.scenarios import cancelling, encrypted, gpu, local, remote, serving
+from benchmarks.scenarios import cancelling, encrypted, formats, gpu, local, remote, serving
 
 SCENARIOS = [
     scenario
-    for group in (local, remote, encrypted, serving, cancelling, gpu)
+    for group in (local, remote, encrypted, serving, formats, cancelling, gpu)
     for scenario in group.SCENARIOS
 ]
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}

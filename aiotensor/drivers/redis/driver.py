@@ -3,16 +3,22 @@
 import os
 import ssl
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
 from aiotensor import _urls
 from aiotensor._bridge import LoopThread
-from aiotensor._errors import AiotensorError, IntegrityError, NotFoundError, SourceChangedError
+from aiotensor._errors import (
+    AccessError,
+    AiotensorError,
+    IntegrityError,
+    NotFoundError,
+    SourceChangedError,
+)
 from aiotensor.drivers.contract import BufferingDriver, IsFolderError
 from aiotensor.drivers.options import DEFAULT_TIMEOUT, checked_count, checked_seconds
-from aiotensor.drivers.redis import layout
+from aiotensor.drivers.redis import layout, pieces
 from aiotensor.drivers.redis.layout import Account, Head
 from aiotensor.drivers.redis.server import Server
 from aiotensor.drivers.redis.source import RedisSource
@@ -76,16 +82,18 @@ class RedisDriver(BufferingDriver):
         if name.endswith("/"):
             raise IsFolderError()
         value = await server.command("GET", layout.head_key(name))
-        if value is None:
-            raise NotFoundError("not found: Redis has no object of this name")
-        head = Head.decode(value)
         if server.account.is_secure and not self._tls:
             self._tls = await self._pool.workers.run(tls_context, None)
-        yield RedisSource(
-            head.size,
-            head.generation,
-            partial(head.runs, name),
-            partial(_explain_loss, server, name, value),
+        if value is not None:
+            head, explain = Head.decode(value), partial(_explain_loss, server, name, value)
+            source = partial(
+                RedisSource, head.size, head.generation, partial(head.runs, name), explain
+            )
+        elif found := await _find_pieces(server, name):
+            source = partial(RedisSource, found.size, None, found.runs_for, _explain_lost_piece)
+        else:
+            raise NotFoundError("not found: Redis has no object of this name")
+        yield source(
             server,
             self._pool if self._in_place else None,
             self._tls if server.account.is_secure else None,
@@ -133,3 +141,13 @@ async def _explain_loss(server: Server, name: str, opened: bytes) -> AiotensorEr
             "the object was replaced or removed, and its grace period is over"
         )
     return IntegrityError("a chunk of the object is missing or cut; Redis may have evicted it")
+
+
+async def _find_pieces(server: Server, name: str) -> pieces.Pieces | None:
+    with suppress(AccessError):  # a user may be confined to our own keys
+        return await pieces.Pieces.find(server, name)
+    return None
+
+
+async def _explain_lost_piece() -> AiotensorError:
+    return pieces.lost()

@@ -15,6 +15,11 @@ def encode(node: Tree, numbers: Mapping[TensorEntry, int]) -> Any:
     if isinstance(node, TensorEntry):
         return ("tensor", numbers[node])
     if isinstance(node, dict):
+        for key in node:
+            if type(key) not in (str, int):
+                raise TypeError(
+                    f"the key {key!r} is not a string or an integer, so cannot be stored"
+                )
         keys = [encode(key, numbers) for key in node]
         values = [encode(value, numbers) for value in node.values()]
         if isinstance(node, OrderedDict):

@@ -1,0 +1,7 @@
+"""`python -m aiotensor`."""
+
+import sys
+
+from aiotensor._cli import main
+
+sys.exit(main())

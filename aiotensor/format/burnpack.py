@@ -1,0 +1,174 @@
+"""Burn's `.bpk`: a CBOR index, and tensors aligned to 256 bytes."""
+
+import struct
+from typing import Annotated, Any, NoReturn
+
+import cbor2
+import msgspec
+
+from aiotensor._errors import FormatError
+from aiotensor.format import decoders, limits, tree
+from aiotensor.format.encoding import Laid, Output, Settings, flat_entries, unsupported
+from aiotensor.format.manifest import Extent, Manifest, Notes, TensorEntry, Tree, tensor_nbytes
+from aiotensor.format.parsing import Parser, Span, Stored
+
+_MAGIC = b"NRUB"
+_PROLOGUE = struct.Struct("<4sHI")  # magic, version, index size
+_ALIGNMENT = 256
+_INDEX_NBYTES = 100 << 20
+_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BF16": "bfloat16",
+}
+_LABELS: dict[str, Any] = {dtype: label for label, dtype in _DTYPES.items()}
+_LABELS["bool"] = {"Bool": "Native"}  # since Burn 0.21
+_READ_ONLY_DTYPES = {"Flex32": "float32", "Bool": "bool"}
+_TAGS_THAT_CBOR2_DECODES = (*range(262), 1004, 43000, 55799)
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Record(msgspec.Struct, omit_defaults=True, gc=False):
+    dtype: str | dict[str, Any]
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+    param_id: _Count | None = None
+
+
+class _Index(msgspec.Struct, omit_defaults=True):
+    tensors: dict[str, _Record]
+    metadata: dict[str, str] = {}
+    scalars: dict[str, dict[str, bool | int | float]] = {}
+
+
+def looks_like(head: bytes) -> bool:
+    return head.startswith(_MAGIC)
+
+
+def parse(stored: Stored) -> Parser:
+    _, version, index_nbytes = _PROLOGUE.unpack((yield Span(0, _PROLOGUE.size)))
+    if version != 1:
+        raise FormatError(f"Burnpack version {version} is unknown; this release reads 1")
+    limits.check("the index size", index_nbytes, _INDEX_NBYTES)
+    index = _decode((yield Span(_PROLOGUE.size, index_nbytes)))
+    records = sorted(index.tensors.items(), key=lambda item: item[1].data_offsets)
+    data_nbytes = max((record.data_offsets[1] for _, record in records), default=0)
+    start = _PROLOGUE.size + index_nbytes
+    if start + data_nbytes != stored.size:  # Burn 0.19 aligns nothing, under the same version
+        start += -start % _ALIGNMENT
+    if data_nbytes and start + data_nbytes > stored.size:
+        raise FormatError("the file is cut short")
+    if start % _ALIGNMENT and _has_gaps(records):
+        raise FormatError("the file is cut short")  # by just as much as its padding
+
+    structure: dict[str, Any] = {}
+    position = 0
+    for name, record in records:
+        begin, end = record.data_offsets
+        if end < begin or (begin < position and begin < end):
+            raise FormatError(f"tensor {name!r} overlaps another")
+        position = max(position, end)
+        structure[name] = _entry(name, record, Extent(stored.name, start + begin, end - begin))
+    for name, tagged in index.scalars.items():
+        if len(tagged) != 1 or name in structure:
+            raise FormatError(f"the scalar {name!r} is malformed, or has the name of a tensor")
+        [structure[name]] = tagged.values()
+    return Manifest("burnpack", structure, index.metadata, unverifiable="it has no checksums")
+
+
+def _has_gaps(records: list[tuple[str, _Record]]) -> bool:
+    spans = [record.data_offsets for _, record in records]
+    return sum(end - begin for begin, end in spans) < max((end for _, end in spans), default=0)
+
+
+def _refuse_tag(*_: object) -> NoReturn:
+    raise FormatError("the index has a CBOR tag, which Burn never writes")
+
+
+def _decode(packed: bytes) -> _Index:
+    try:
+        plain = cbor2.loads(
+            packed,
+            tag_hook=_refuse_tag,
+            semantic_decoders=dict.fromkeys(_TAGS_THAT_CBOR2_DECODES, _refuse_tag),
+            # Being Python code, this lets the loop take the GIL during a long index.
+            object_hook=lambda *arguments: next(one for one in arguments if isinstance(one, dict)),
+            max_depth=limits.NESTING,
+            allow_duplicate_keys=False,
+        )
+        index = msgspec.convert(plain, _Index)
+    except (cbor2.CBORError, msgspec.ValidationError) as error:
+        raise FormatError(f"the index is malformed: {str(error)[:200]!r}") from None
+    limits.check("the tensor count", len(index.tensors), limits.TENSORS)
+    return index
+
+
+def _entry(name: str, record: _Record, extent: Extent) -> TensorEntry:
+    label, shape = record.dtype, record.shape
+    if isinstance(label, dict) and "QFloat" in label:  # its scheme changes between releases
+        tensor_nbytes("uint8", shape)
+        notes = Notes("QFloat", shape, record.param_id)
+        return TensorEntry("uint8", (extent.nbytes,), extent.nbytes, extent, notes=notes)
+    is_wide = label == {"Bool": "U32"}
+    if is_wide or label in ({"Bool": "Native"}, {"Bool": "U8"}):
+        label = "Bool"
+    dtype = (_DTYPES | _READ_ONLY_DTYPES).get(label) if isinstance(label, str) else None
+    if dtype is None:
+        raise FormatError(f"tensor {name!r} has the unknown dtype {str(label)[:80]!r}")
+    nbytes = tensor_nbytes(dtype, shape)
+    if extent.nbytes != nbytes * (4 if is_wide else 1):
+        raise FormatError(
+            f"tensor {name!r} has {extent.nbytes:,} bytes, which does not fit its shape"
+        )
+    if is_wide:
+        extent = msgspec.structs.replace(extent, decoder=decoders.from_wide_bools(nbytes))
+    known = None if record.param_id is None else Notes(param_id=record.param_id)
+    return TensorEntry(dtype, shape, nbytes, extent, notes=known)
+
+
+def output(structure: Tree, settings: Settings) -> Output:
+    scalars: dict[str, dict[str, bool | int | float]] = {}
+    others = {}
+    for name, leaf in tree.leaves(structure):
+        if kind := _scalar_kind(leaf):
+            scalars[name] = {kind: leaf}
+        else:
+            others[name] = leaf
+    entries = flat_entries(others, "Burnpack")
+    if len(entries.keys() | scalars.keys()) < sum(1 for _ in tree.leaves(structure)):
+        raise ValueError("two values have one flat name, and Burnpack has only flat names")
+    records, end = {}, 0
+    for name, entry in entries.items():
+        if entry.dtype not in _LABELS or (entry.notes and entry.notes.raw_dtype):
+            raise unsupported(name, entry, "Burnpack")
+        limits.check("for Burn, a tensor's size in bytes", entry.nbytes, 10 << 30)
+        begin = end + -end % _ALIGNMENT
+        end = begin + entry.nbytes
+        param_id = entry.notes.param_id if entry.notes else None
+        records[name] = _Record(_LABELS[entry.dtype], entry.shape, (begin, end), param_id)
+    index = _Index(_sorted(records), _sorted(settings.metadata), _sorted(scalars))
+    packed = cbor2.dumps(msgspec.to_builtins(index))
+    limits.check("the index size", len(packed), _INDEX_NBYTES)
+    limits.check("for Burn, the tensor count", len(records), 100_000)
+    limits.check("for Burn, the size of the data", end, 100 << 30)
+    file = Laid()
+    file.add_bytes(_PROLOGUE.pack(_MAGIC, 1, len(packed)) + packed)
+    file.align(_ALIGNMENT)
+    for entry in entries.values():
+        file.align(_ALIGNMENT)
+        file.add_tensor(entry)
+    return Output.single(file)
+
+
+def _scalar_kind(value: object) -> str | None:
+    if isinstance(value, bool | float):
+        return "Bool" if isinstance(value, bool) else "Float"
+    if isinstance(value, int) and -(1 << 63) <= value < 1 << 64:
+        return "Int" if value < 0 else "UInt"
+    return None
+
+
+def _sorted(members: Any) -> dict[str, Any]:
+    return dict(sorted(members.items(), key=lambda item: item[0].encode()))

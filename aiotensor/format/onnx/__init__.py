@@ -1,0 +1,1 @@
+"""The initializers of an ONNX model. protobuf's own library cannot read a file by ranges."""

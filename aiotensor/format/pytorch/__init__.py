@@ -1,0 +1,1 @@
+"""What `torch.save` writes, in the zip layout and the legacy one. Read-only."""

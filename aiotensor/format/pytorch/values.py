@@ -1,0 +1,203 @@
+"""From a pickle's description to a tree. What is not known here becomes a placeholder."""
+
+import struct
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiotensor._errors import FormatError
+from aiotensor.format import limits, tree
+from aiotensor.format.dtypes import ITEMSIZE
+from aiotensor.format.manifest import Extent, Placeholder, TensorEntry, Tile, Tree, tensor_nbytes
+from aiotensor.format.pytorch.pickles import Call, Global, Reference
+from aiotensor.format.view import View
+
+_STORAGE_DTYPES = {
+    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
+    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
+    "Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8",
+    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
+}  # fmt: skip
+_NUMPY_SCALARS = {
+    "f2": "e", "f4": "f", "f8": "d", "b1": "?",
+    "i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q",
+}  # fmt: skip
+_DICTS = (
+    "builtins.dict",
+    "collections.OrderedDict",
+    "collections.defaultdict",
+    "collections.Counter",
+)
+_PLAIN = (type(None), bool, int, float, str, bytes)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
+
+
+@dataclass(frozen=True)
+class Storage:
+    key: str
+    dtype: str
+    nbytes: int
+    window: range | None
+    """In bytes. Only very old files have one."""
+
+    @classmethod
+    def of(cls, reference: Reference) -> "Storage | None":
+        match reference.fields:
+            case ("storage", Global(name), str(key) | int(key), _, int(count), *rest) if count >= 0:
+                kind = name.rpartition(".")[2].removesuffix("Storage")
+                if dtype := _STORAGE_DTYPES.get(kind):
+                    width, window = ITEMSIZE[dtype], None
+                    match rest:
+                        case [(_, int(first), int(length))] if (
+                            0 <= first <= first + length <= count
+                        ):
+                            window = range(first * width, (first + length) * width)
+                        case [tuple()]:
+                            raise FormatError("a view of a storage lies outside it")
+                    return cls(str(key), dtype, count * width, window)
+                raise FormatError(f"the pickle has a storage of the unknown class {name[:80]!r}")
+            case ("TensorizerPickler", *_):
+                raise FormatError("its tensors are in the file beside it that ends in .tensors")
+        return None
+
+
+class Converter:
+    def __init__(self, extent_of: Callable[[Storage, str], Extent], pickle_nbytes: int) -> None:
+        self._extent_of = extent_of
+        self._entries: dict[object, TensorEntry] = {}
+        # A pickle can name one list many times over, at every level.
+        self._most_nodes = 4 * pickle_nbytes + 100_000
+        self._nodes = 0
+
+    def tree_of(self, top: Any) -> Tree:
+        try:
+            structure = self._convert(top, 0)
+        except _MALFORMED:
+            raise FormatError("the pickle describes a tensor or a value wrongly") from None
+        tree.check_names(structure)
+        return structure
+
+    def _convert(self, node: Any, depth: int) -> Tree:
+        self._nodes += 1
+        limits.check(
+            "the number of values, shared ones counted each time,", self._nodes, self._most_nodes
+        )
+        if isinstance(node, _PLAIN):
+            return node
+        limits.check("the nesting depth", depth + 1, limits.NESTING)
+        if isinstance(node, list | tuple):
+            return type(node)([self._convert(item, depth + 1) for item in node])
+        if isinstance(node, Call) and isinstance(node.function, Global):
+            return self._call(node.function.name, node, depth)
+        return Placeholder(node.name if isinstance(node, Global) else type(node).__name__.lower())
+
+    def _call(self, name: str, call: Call, depth: int) -> Tree:
+        arguments = call.arguments
+        if name in _DICTS:
+            return self._dict(name, call, depth)
+        match name.removeprefix("torch._utils.").replace("numpy._core", "numpy.core"):
+            case "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return self._tensor(arguments[:4], None, arguments[6:7])
+            case "_rebuild_tensor_v3":
+                return self._tensor(arguments[:4], _dtype(arguments[6]), arguments[7:8])
+            case "_rebuild_meta_tensor_no_storage":
+                dtype, shape = _dtype(arguments[0]), self._counts(arguments[1])
+                nbytes = tensor_nbytes(dtype, shape)
+                entry = TensorEntry(dtype, shape, nbytes, is_meta=nbytes > 0)
+                return self._entries.setdefault(call, entry)
+            case "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                return self._convert(arguments[0], depth + 1)
+            case "_rebuild_device_tensor_from_cpu_tensor":
+                inner = self._convert(arguments[0], depth + 1)
+                return inner if inner.dtype == _dtype(arguments[1]) else Placeholder(name)
+            case "torch._tensor._rebuild_from_type_v2":
+                return self._convert(Call(arguments[0], arguments[2]), depth + 1)
+            case "torch.Size":
+                return self._counts(call)
+            case "_codecs.encode" if arguments[1:] == ("latin1",):
+                self._nodes += len(arguments[0])
+                return str.encode(arguments[0], "latin1")
+            case "builtins.bytes" | "__builtin__.bytes" if arguments == ():
+                return b""
+            case "torch.torch_version.TorchVersion" if isinstance(arguments[0], str):
+                return arguments[0]
+            case "numpy.core.multiarray.scalar" if code := _scalar_code(arguments[0]):
+                return struct.unpack(code, self._convert(arguments[1], depth + 1))[0]
+        return Placeholder("numpy.ndarray" if name.endswith("multiarray._reconstruct") else name)
+
+    def _dict(self, name: str, call: Call, depth: int) -> Tree:
+        mapping: dict[Any, Tree] = OrderedDict() if name.endswith("OrderedDict") else {}
+        pairs = list(zip(call.items[::2], call.items[1::2], strict=True))
+        if call.arguments and not name.endswith("defaultdict"):  # Python 2's, and a Counter
+            [given] = call.arguments
+            items = (
+                given.items if isinstance(given, Call) else [one for pair in given for one in pair]
+            )
+            pairs[:0] = zip(items[::2], items[1::2], strict=True)
+        for key, value in pairs:
+            mapping[self._key(key, depth)] = self._convert(value, depth + 1)
+        if isinstance(mapping, OrderedDict) and call.state is not None:
+            state = self._convert(call.state, depth + 1)
+            versions = state.get("_metadata") if isinstance(state, dict) else None
+            is_plain = all(isinstance(leaf, _PLAIN) for _, leaf in tree.leaves(versions))
+            if isinstance(versions, dict) and is_plain:
+                vars(mapping)["_metadata"] = versions
+        return mapping
+
+    def _key(self, key: Any, depth: int) -> Any:
+        converted = self._convert(key, depth + 1)
+        for _, leaf in tree.leaves(converted):
+            if isinstance(leaf, int):
+                limits.check("an integer key's size in bits", leaf.bit_length(), limits.KEY_BITS)
+            elif isinstance(leaf, TensorEntry):
+                return Placeholder("torch.Tensor")
+        return converted
+
+    def _counts(self, node: Any) -> tuple[int, ...]:
+        counts = node.arguments[0] if isinstance(node, Call) else node  # a torch.Size
+        limits.check("a tensor's rank", len(counts), limits.RANK)
+        if any(
+            type(count) is not int or not 0 <= count <= limits.TENSOR_NBYTES for count in counts
+        ):
+            raise ValueError
+        return tuple(counts)
+
+    def _tensor(self, place: Any, dtype: str | None, flags: Any) -> TensorEntry:
+        reference, offset, shape, strides = place
+        storage = Storage.of(reference)
+        if storage is None:
+            raise ValueError
+        dtype, shape = dtype or storage.dtype, self._counts(shape)
+        nbytes, width = tensor_nbytes(dtype, shape), ITEMSIZE[dtype]
+        window = range(storage.nbytes) if storage.window is None else storage.window
+        strides = tuple(s * (n > 1) for n, s in zip(shape, self._counts(strides), strict=True))
+        view = View(self._counts([offset])[0] + window.start // width, shape, strides)
+        if nbytes and (view.offset + view.span) * width > window.stop:
+            raise FormatError(f"a tensor reaches outside its storage {storage.key!r}")
+        marks = dict(zip(*[iter(flags[0].items)] * 2, strict=True)) if flags and flags[0] else {}
+        is_conj, is_neg = marks.get("conj") is True, marks.get("neg") is True
+        if (is_conj and "complex" not in dtype) or (is_neg and dtype == "bool"):
+            raise ValueError
+        extent = self._extent_of(storage, dtype)
+        is_plain = view.is_dense and not (view.offset or is_conj or is_neg)
+        tile = Tile(extent, view, (0,) * len(shape), is_conj, is_neg)
+        tiles = () if is_plain or not nbytes else (tile,)
+        key = (storage.key, dtype, view, is_conj, is_neg)
+        if key not in self._entries:
+            self._entries[key] = TensorEntry(dtype, shape, nbytes, extent, tiles=tiles)
+            limits.check("the tensor count", len(self._entries), limits.TENSORS)
+        return self._entries[key]
+
+
+def _dtype(node: Global) -> str:
+    return node.name.removeprefix("torch.")
+
+
+def _scalar_code(dtype: Any) -> str | None:
+    match dtype:
+        case Call(Global("numpy.dtype"), (str(code), *_), (_, str(order), *_)) if (
+            code in _NUMPY_SCALARS
+        ):
+            return (">" if order == ">" else "<") + _NUMPY_SCALARS[code]
+    return None

@@ -1,0 +1,1 @@
+"""tensorizer's `.tensors`, data versions 1 to 5. Read-only."""

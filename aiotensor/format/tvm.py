@@ -1,0 +1,98 @@
+"""Apache TVM's `.params`: names, and then each tensor after a header of its own."""
+
+import struct
+
+from aiotensor._errors import FormatError
+from aiotensor.format import limits
+from aiotensor.format.cursor import Cursor, text_of
+from aiotensor.format.encoding import Laid, Output, Settings, flat_entries, unsupported
+from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree, tensor_nbytes
+from aiotensor.format.parsing import Parser, Steps, Stored
+
+_FILE_MAGIC = 0xF7E58D4F05049CB7
+_TENSOR_MAGIC = 0xDD5E40F096B4A13F
+_TENSOR_HEADER = "QQiiiBBH"  # magic, reserved, device type and id, rank, code, bits, lanes
+_CPU = 1
+_DTYPES = {
+    (1, 1): "bool",  # up to TVM 0.22, and a byte each like the other
+    (6, 8): "bool",
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): "bfloat16",
+    (10, 8): "float8_e4m3fn",
+    (11, 8): "float8_e4m3fnuz",
+    (12, 8): "float8_e5m2",
+    (13, 8): "float8_e5m2fnuz",
+    (14, 8): "float8_e8m0fnu",
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def looks_like(head: bytes) -> bool:
+    return head.startswith(struct.pack("<Q", _FILE_MAGIC))
+
+
+def parse(stored: Stored) -> Parser:
+    cursor = Cursor(stored)
+    _, _, count = yield from cursor.unpack("QQQ")
+    limits.check("the tensor count", count, limits.TENSORS)
+    names = []
+    for _ in range(count):
+        names.append(text_of((yield from cursor.sized("Q"))))
+        limits.check("the size of the names", cursor.position, limits.INDEX_NBYTES)
+    if (yield from cursor.unpack("Q")) != (count,) or len(set(names)) != count:
+        raise FormatError("the file does not have one tensor for each name")
+    entries = {}
+    for name in names:
+        entries[name] = yield from _entry(name, cursor, stored.name)
+    if cursor.position != stored.size:
+        raise FormatError("the file has bytes after its last tensor")
+    return Manifest("tvm", entries, unverifiable="it has no checksums")
+
+
+def _entry(name: str, cursor: Cursor, source: str) -> Steps[TensorEntry]:
+    magic, _, _, _, rank, code, bits, lanes = yield from cursor.unpack(_TENSOR_HEADER)
+    if magic != _TENSOR_MAGIC or rank < 0:
+        raise FormatError(f"the header of tensor {name!r} is damaged")
+    if (code, bits) not in _DTYPES or lanes != 1:
+        raise FormatError(
+            f"tensor {name!r} has a type that torch lacks: code {code}, {bits} bits, {lanes} lanes"
+        )
+    limits.check("a tensor's rank", rank, limits.RANK)
+    *shape, nbytes = yield from cursor.unpack(f"{rank + 1}q")
+    if nbytes != tensor_nbytes(dtype := _DTYPES[code, bits], shape):
+        raise FormatError(f"tensor {name!r} has {nbytes:,} bytes, which does not fit its shape")
+    return TensorEntry(dtype, tuple(shape), nbytes, Extent(source, cursor.skip(nbytes), nbytes))
+
+
+def output(structure: Tree, settings: Settings) -> Output:
+    entries = flat_entries(structure, "TVM")
+    # That one entry speaks of the file that it was in, not of the weights.
+    if lost := [key for key, text in settings.metadata.items() if (key, text) != ("format", "pt")]:
+        raise ValueError(f"TVM cannot hold the metadata {lost[:5]}; metadata={{}} leaves it out")
+    file = Laid()
+    file.add_bytes(struct.pack("<QQQ", _FILE_MAGIC, 0, len(entries)))
+    for encoded in map(str.encode, entries):
+        file.add_bytes(struct.pack("<Q", len(encoded)) + encoded)
+    file.add_bytes(struct.pack("<Q", len(entries)))
+    for name, entry in entries.items():
+        if entry.dtype not in _CODES or (entry.notes and entry.notes.raw_dtype):
+            raise unsupported(name, entry, "TVM")
+        if entry.notes:
+            raise ValueError(f"TVM cannot hold the id of {name!r}; metadata={{}} leaves ids out")
+        rank = len(entry.shape)
+        fields = (
+            _TENSOR_MAGIC,
+            0,
+            _CPU,
+            0,
+            rank,
+            *_CODES[entry.dtype],
+            1,
+            *entry.shape,
+            entry.nbytes,
+        )
+        file.add_bytes(struct.pack(f"<{_TENSOR_HEADER}{rank + 1}q", *fields))
+        file.add_tensor(entry)
+    return Output.single(file)
