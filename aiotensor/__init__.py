@@ -1,11 +1,11 @@
 """Save and load verified model weights with asyncio.
 
-The names here, and those of `aiotensor.sync`, are the public interface. All else is private.
+The names here, and those of `sync`, `distributed` and `testing`, are the public interface.
 """
 
 import logging as _logging
 
-from aiotensor import sync
+from aiotensor import distributed, sync
 from aiotensor._checkpoint import Checkpoint, open
 from aiotensor._client import Client
 from aiotensor._convert import convert
@@ -70,6 +70,7 @@ __all__ = [
     "__version__",
     "convert",
     "create",
+    "distributed",
     "empty_weights",
     "from_burn",
     "generate_key",

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, Self, cast
 
 from aiotensor._options import URL, AnyClient, StorageOptions
@@ -19,6 +20,7 @@ from aiotensor.drivers.store import Store
 from aiotensor.pipeline.resources import Resources
 
 DEFAULT_MAX_INFLIGHT_BYTES = 256 << 20
+_DEFAULT_CACHE_BYTES = 100 * 10**9
 
 
 class Client:
@@ -26,7 +28,8 @@ class Client:
 
     `max_inflight_bytes` bounds the bytes on their way between stores and tensors, over all
     calls; memory is taken only as needed. `storage_options` maps URL prefixes to driver
-    settings, so that one store's secrets never reach another.
+    settings, so that one store's secrets never reach another. With `cache_dir`, what is read from
+    other machines is kept there, up to `cache_bytes`, for all processes that use that folder.
 
         async with aiotensor.Client() as client:
             state = await aiotensor.load("model.aiot", client=client)
@@ -37,8 +40,17 @@ class Client:
         *,
         max_inflight_bytes: int = DEFAULT_MAX_INFLIGHT_BYTES,
         storage_options: Mapping[str, Mapping[str, Any]] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self._resources = Resources(checked_count("max_inflight_bytes", max_inflight_bytes))
+        if cache_dir is not None:
+            limit = checked_count(
+                "cache_bytes", _DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes
+            )
+            self._resources.add_cache(Path(cache_dir).expanduser().absolute(), limit)
+        elif cache_bytes is not None:
+            raise ValueError("cache_bytes needs cache_dir")
         self._options = _checked_by_prefix(storage_options or {})
         self._stores = Stores(self._resources.workers, self._resources.tally)
         self._loop: asyncio.AbstractEventLoop | None = None

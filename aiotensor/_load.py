@@ -69,7 +69,7 @@ async def load(
     opening = Opening(root, verify, expect, key, format, u16_as_bfloat16, client, storage_options)
     async with opening.open(url) as reading:
         make = request_maker(reading, delivery, flat, select, slices, rename)
-        return await (_load_mapped if mmap else load_with)(reading, make, progress)
+        return await (load_mapped if mmap else load_with)(reading, make, progress)
 
 
 def request_maker(
@@ -103,7 +103,7 @@ async def load_with(reading: Reading, make: Callable[[], "Request"], progress: P
     return await reading.in_worker(request.hand_over)
 
 
-async def _load_mapped(reading: Reading, make: Callable[[], "Request"], progress: Progress) -> Any:
+async def load_mapped(reading: Reading, make: Callable[[], "Request"], progress: Progress) -> Any:
     """What is mapped is verified by reading it: a fault in a mapping would kill the process."""
     if reading.opened.manifest.is_encrypted:
         raise ValueError("mmap=True cannot map an encrypted file")

@@ -12,7 +12,7 @@ from aiotensor.format.manifest import TensorInfo
 if TYPE_CHECKING:
     import torch
 
-    from aiotensor import _client, sync
+    from aiotensor import _blocking, _client
 
 URL: TypeAlias = str | os.PathLike[str] | IO[bytes] | io.IOBase
 Device: TypeAlias = "str | int | torch.device"
@@ -30,7 +30,7 @@ Framework: TypeAlias = Literal["torch", "numpy", "paddle"]
 Checksum: TypeAlias = Literal["xxh3", "blake3"]
 Verify: TypeAlias = bool | Literal["required"]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
-AnyClient: TypeAlias = "_client.Client | sync.Client | None"
+AnyClient: TypeAlias = "_client.Client | _blocking.Client | None"
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
@@ -126,6 +126,14 @@ async def publish(way: Access, saving: Saving, supply: Supply) -> Receipt:
     return receipt
 
 
+async def publish_index(
+    way: Access, saving: Saving, supply: Supply, index: Encoder, shard_names: Sequence[str]
+) -> Receipt:
+    """Commit shards that others have written."""
+    written = [way.store.sibling(way.url, name) for name in shard_names]
+    return await _Publication(way, saving, supply, Output.single(index)).run(written)
+
+
 class _Publication:
     def __init__(self, way: Access, saving: Saving, supply: Supply, output: Output) -> None:
         self._way = way
@@ -146,13 +154,13 @@ class _Publication:
         except FormatError as error:
             raise ValueError(*error.args) from None
 
-    async def run(self) -> Receipt:
+    async def run(self, written: Sequence[str] = ()) -> Receipt:
         saving, workers = self._saving, self._way.resources.workers
         superseded = await self._survey()
         main = None if self._others else await workers.run(self._output.main)
         encoders = [main] if main else self._others.values()
         total = await workers.run(lambda: sum(t.nbytes for e in encoders for _, t in e.placements))
-        begun = []
+        begun = list(written)
         try:
             async with reporting(saving.progress, total, workers) as advance:
                 for url, encoder in self._others.items():

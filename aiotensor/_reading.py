@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -109,6 +109,14 @@ def _as_bfloat16(seen: dict[TensorEntry, TensorEntry], _: str, entry: TensorEntr
     return seen.setdefault(entry, replace(entry, dtype="bfloat16"))
 
 
+class Identity(NamedTuple):
+    """Equal in two processes that have opened the same content."""
+
+    marks: object
+    is_proof: bool
+    """Whether the converse holds too."""
+
+
 class Reading:
     def __init__(
         self, opened: Opened, catalog: Catalog, resources: Resources, verifying: bool
@@ -130,6 +138,14 @@ class Reading:
         await stop(list(self._tasks))
         for wanted in list(self._streamed):
             wanted.drop_tensors()
+
+    def identity(self) -> Identity:
+        digest = self.opened.manifest.digest
+        if digest and self.verifying:  # so copies on different machines' disks are one
+            return Identity(digest, True)
+        sources = {name: reader.source for name, reader in self.opened.readers.items()}
+        marks = tuple(sorted((name, one.size, one.version) for name, one in sources.items()))
+        return Identity((digest, marks), all(version is not None for *_, version in marks))
 
     def check_open(self) -> None:
         if self._closed:

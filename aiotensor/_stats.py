@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Count = Literal["bytes_read", "bytes_written", "requests", "retries"]
+Count = Literal["bytes_read", "bytes_from_cache", "bytes_written", "requests", "retries"]
 Stage = Literal["fetch", "decrypt", "verify", "materialize", "gather", "encrypt", "write"]
 
 _CACHE_STATUSES = 32  # they come from servers, and end up as labels of metrics
@@ -19,6 +19,7 @@ class Stats:
     """A client's totals so far. `dataclasses.asdict` makes them JSON."""
 
     bytes_read: int
+    bytes_from_cache: int
     bytes_written: int
     requests: int
     retries: int

@@ -75,6 +75,7 @@ class FileSource(ThreadedSource):
 
 
 class FileDriver:
+    is_local = True
     request_nbytes = 16 << 20
 
     def __init__(self, *, timeout: float | None = None) -> None:

@@ -27,6 +27,7 @@ objects: dict[str, MemorySource] = {}
 
 
 class MemoryDriver:
+    is_local = True
     request_nbytes = 1 << 20  # copies are made on the loop
     concurrency = 2
 

@@ -61,6 +61,7 @@ class Store:
         self.request_nbytes: int = getattr(driver, "request_nbytes", 8 << 20)
         self.concurrency: int = getattr(driver, "concurrency", 16)
         self.has_folders: bool = getattr(driver, "has_folders", True)
+        self.is_local: bool = getattr(driver, "is_local", False)
         self._requests_per_call = 0 if getattr(driver, "counts_requests", False) else 1
 
     async def request(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:

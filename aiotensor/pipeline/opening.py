@@ -1,7 +1,7 @@
 """From a URL to a manifest and the open objects that it refers to."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from aiotensor import _urls
 from aiotensor._errors import AccessError, FormatError, NotFoundError, WrongKeyError, blaming
 from aiotensor._keys import Key
 from aiotensor._tasks import run_all, uninterrupted
+from aiotensor.cache.reading import CachedReader
 from aiotensor.drivers.contract import IsFolderError
 from aiotensor.drivers.store import Reader, Store
 from aiotensor.format import limits, registry, shards
@@ -38,6 +39,8 @@ class Opened:
     manifest: Manifest
     readers: dict[str, Reader]
     """By the `source` of an extent."""
+    cached: dict[str, CachedReader]
+    """For tensors' bytes only. An index is always fetched, so a stale entry fails its checksums."""
 
 
 class Opener:
@@ -53,6 +56,7 @@ class Opener:
         self._store = store
         self._workers = resources.workers
         self._keyring = resources.keyring
+        self._cache = resources.cache
         self._keys = keys
         self._only = only
         self._objects = AsyncExitStack()
@@ -65,7 +69,14 @@ class Opener:
         with blaming(url):
             main = await self.find(url)
         manifest = await self._manifest("", main, self._keys)
-        return Opened(main.url, self._store, manifest, self._readers)
+        cached = {
+            name: await self._objects.enter_async_context(
+                aclosing(CachedReader(reader, self._cache))
+            )
+            for name, reader in self._readers.items()
+            if self._cache and reader.source.version is not None and not self._store.is_local
+        }
+        return Opened(main.url, self._store, manifest, self._readers, cached)
 
     async def object(self, url: str) -> Reader:
         return await self._objects.enter_async_context(self._store.open(url))

@@ -1,7 +1,10 @@
 """What the calls of one client share."""
 
+from pathlib import Path
+
 from aiotensor._stats import Tally
 from aiotensor._workers import Workers, available_cores
+from aiotensor.cache.reading import Cache
 from aiotensor.pipeline.budget import Budget
 from aiotensor.pipeline.keyring import Keyring
 
@@ -13,10 +16,14 @@ class Resources:
         # At least two, so that one long job does not hold up every other call.
         self.workers = Workers("worker", min(max(2, available_cores()), _MAX_WORKERS))
         self.tally = Tally()
+        self.cache: Cache | None = None
         self.keyring = Keyring(self.workers)
         self.budget = Budget(max_inflight_bytes, self.workers)
         self.call_nbytes = max_inflight_bytes - max_inflight_bytes // 8
         """The most that one call takes, so that a stalled store does not stop all others."""
+
+    def add_cache(self, path: Path, limit: int) -> None:
+        self.cache = Cache(path, limit, Workers("cache", 2 * self.workers.limit), self.tally)
 
     def batch_nbytes(self, preferred: int, concurrency: int) -> int:
         """A power of two at which the budget holds `concurrency` batches, if it is not tiny."""
@@ -30,3 +37,5 @@ class Resources:
             await self.workers.finish(self.budget.close)
         finally:
             self.workers.shutdown()
+            if self.cache:
+                self.cache.workers.shutdown()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from aiotensor._errors import blaming
+from aiotensor._errors import IntegrityError, blaming
 from aiotensor._tasks import run_all
 from aiotensor.pipeline.budget import Allowance, Lease, pageable
 from aiotensor.pipeline.decrypt import decrypt
@@ -27,7 +27,7 @@ _PIECES_ON_A_READING_THREAD = 4
 
 
 @dataclass(eq=False)
-class _Parcel:
+class Parcel:
     batch: Batch
     lease: Lease
     stored: memoryview
@@ -38,7 +38,7 @@ class _Parcel:
     error: Exception | None = None
 
 
-_Queue: TypeAlias = "asyncio.Queue[_Parcel | None]"
+_Queue: TypeAlias = "asyncio.Queue[Parcel | None]"
 
 
 class Transfer:
@@ -61,6 +61,7 @@ class Transfer:
         self._tally = resources.tally
         self._share = Allowance(resources.call_nbytes)
         self._verifier = Verifier() if verifying else None
+        self._fetchers = opened.store.concurrency
         self._on_done = on_done
         self._gate = gate
         self._leases: set[Lease] = set()
@@ -69,7 +70,7 @@ class Transfer:
 
     async def run(self) -> None:
         count = len(self._wanted.batches)
-        fetchers = min(self._opened.store.concurrency, count)
+        fetchers = min(self._fetchers, count)
         finishers = min(self._workers.limit + 1, count)  # one is always queued
         admitted: _Queue = asyncio.Queue(1)
         fetched: _Queue = asyncio.Queue(1)
@@ -92,7 +93,7 @@ class Transfer:
             await admitted.put(await self._admit(batch))
         await admitted.put(None)
 
-    async def _admit(self, batch: Batch) -> _Parcel:
+    async def _admit(self, batch: Batch) -> Parcel:
         materializer = self._wanted.materializer
         allocator = None
         if batch.headroom or (batch.nbytes and not batch.in_place):
@@ -107,32 +108,48 @@ class Transfer:
             if piece.parts[0].target.tensor is None:
                 await self._workers.run(materializer.allocate, piece.parts[0].target)
             data = materializer.memory_of(piece)
-        return _Parcel(batch, lease, buffer[batch.headroom :] if batch.headroom else data, data)
+        return Parcel(batch, lease, buffer[batch.headroom :] if batch.headroom else data, data)
 
-    async def _fetch(self, parcel: _Parcel) -> None:
+    async def _fetch(self, parcel: Parcel) -> None:
         batch = parcel.batch
-        then = partial(self._process_early, parcel) if _is_light(batch) else None
-        reader = self._opened.readers[batch.source]
-        await reader.read_into(parcel.stored[: batch.nbytes], batch.offset, then)
+        await self._receive(parcel)
         # Here, where batches arrive in order: in the next stage, later ones could fill every place.
         if batch.follows not in self._processed:
             await self._awaited[batch.follows].wait()
 
-    def _process_early(self, parcel: _Parcel) -> None:
+    async def _receive(self, parcel: Parcel) -> None:
+        batch = parcel.batch
+        then = partial(self._process_early, parcel) if _is_light(batch) else None
+        is_checked = batch.source in self._opened.cached and self._checks_by_chunk(batch)
+        await self._read(batch, parcel.stored[: batch.nbytes], then, is_checked=is_checked)
+
+    async def _read(
+        self, batch: Batch, buffer: memoryview, then: Callable[[], None] | None, *, is_checked: bool
+    ) -> None:
+        if cached := self._opened.cached.get(batch.source):
+            await cached.read_into(buffer, batch.offset, then, is_checked=is_checked)
+        elif buffer:
+            await self._opened.readers[batch.source].read_into(buffer, batch.offset, then)
+
+    def _checks_by_chunk(self, batch: Batch) -> bool:
+        extents = (piece.extent for piece in batch.pieces if piece.nbytes)
+        return bool(self._verifier) and all(extent.checksums is not None for extent in extents)
+
+    def _process_early(self, parcel: Parcel) -> None:
         if parcel.batch.follows in self._processed:
             try:
                 self._process(parcel)
             except Exception as error:
                 parcel.error = error
 
-    async def _finish(self, parcel: _Parcel) -> None:
+    async def _finish(self, parcel: Parcel) -> None:
         batch = parcel.batch
         with blaming(self._opened.readers[batch.source].url):
-            if parcel.error:
-                raise parcel.error
-            has_work = self._verifier or batch.headroom or not batch.in_place
-            if has_work and not parcel.is_processed:
-                await self._workers.run(self._process, parcel)
+            try:
+                await self._process_unless_done(parcel)
+            except IntegrityError:
+                if not await self._fetch_anew(parcel):
+                    raise
             self._processed.add(batch.number)
             if batch.number in self._awaited:
                 self._awaited.pop(batch.number).set()
@@ -143,6 +160,27 @@ class Transfer:
         self._share.give_back(parcel.lease.nbytes)
         self._on_done(batch)
 
+    async def _process_unless_done(self, parcel: Parcel) -> None:
+        if parcel.error:
+            raise parcel.error
+        has_work = self._verifier or parcel.batch.headroom or not parcel.batch.in_place
+        if has_work and not parcel.is_processed:
+            await self._workers.run(self._process, parcel)
+
+    async def _fetch_anew(self, parcel: Parcel) -> bool:
+        """Whether the batch was mended by going round the cache."""
+        batch, reader = parcel.batch, self._opened.readers[parcel.batch.source]
+        if not (cached := self._opened.cached.get(batch.source)):
+            return False
+        if any(piece.extent.whole_checksum for piece in batch.pieces):
+            # Too late for this load, whose checksum has run over other batches, but not the next.
+            await cached.forget(0, reader.source.size)
+            return False
+        await cached.forget(batch.offset, batch.nbytes)
+        await cached.read_into(parcel.stored[: batch.nbytes], batch.offset, None, is_checked=False)
+        await self._workers.run(self._process, parcel)
+        return True
+
     async def _complete_targets(self, batch: Batch) -> None:
         for target in batch.targets:
             target.pending -= 1
@@ -152,7 +190,7 @@ class Transfer:
         for target in complete:
             target.is_ready = True
 
-    def _process(self, parcel: _Parcel) -> None:
+    def _process(self, parcel: Parcel) -> None:
         batch, materializer = parcel.batch, self._wanted.materializer
         if batch.headroom:
             with self._tally.timing("decrypt"):
@@ -178,7 +216,7 @@ def _is_light(batch: Batch) -> bool:
 
 
 async def _stage(
-    step: Callable[[_Parcel], Awaitable[None]], width: int, inbox: _Queue, outbox: "_Queue | None"
+    step: Callable[[Parcel], Awaitable[None]], width: int, inbox: _Queue, outbox: "_Queue | None"
 ) -> None:
     """Apply `step` to `width` parcels at a time. None marks the end of a queue."""
     await run_all(_work(step, inbox, outbox) for _ in range(width))
@@ -187,7 +225,7 @@ async def _stage(
 
 
 async def _work(
-    step: Callable[[_Parcel], Awaitable[None]], inbox: _Queue, outbox: "_Queue | None"
+    step: Callable[[Parcel], Awaitable[None]], inbox: _Queue, outbox: "_Queue | None"
 ) -> None:
     while parcel := await inbox.get():
         await step(parcel)

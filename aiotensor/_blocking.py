@@ -1,12 +1,5 @@
-"""Every call of aiotensor, blocking: for scripts, notebooks and threads.
+"""The bridge from blocking callers to the async calls. `aiotensor.sync` lists the names."""
 
-The work runs on a loop in another thread, so these calls also work where a loop is already
-running. Ctrl-C cancels the work, and is raised once it has cleaned up.
-
-    state = aiotensor.sync.load("model.aiot")
-"""
-
-import asyncio
 import os
 import sys
 import threading
@@ -16,47 +9,18 @@ from contextlib import (
     AbstractContextManager,
     closing,
     contextmanager,
-    suppress,
 )
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from aiotensor import (
-    _checkpoint,
     _client,
-    _convert,
-    _load,
-    _load_into,
-    _rekey,
-    _save,
     _stream,
-    _verify,
-    _writer,
 )
 from aiotensor._bridge import LoopThread
-from aiotensor._modules import empty_weights
-from aiotensor._publishing import Receipt
 from aiotensor._stats import Stats
 from aiotensor._tracebacks import forget_locals
-from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline import caller
-
-__all__ = [
-    "Checkpoint",
-    "Client",
-    "PendingSave",
-    "Writer",
-    "convert",
-    "create",
-    "empty_weights",
-    "load",
-    "load_into",
-    "open",
-    "rekey",
-    "save",
-    "start_save",
-    "verify",
-]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -74,9 +38,15 @@ class Client:
         *,
         max_inflight_bytes: int = _client.DEFAULT_MAX_INFLIGHT_BYTES,
         storage_options: Mapping[str, Mapping[str, Any]] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self._make = partial(
-            _client.Client, max_inflight_bytes=max_inflight_bytes, storage_options=storage_options
+            _client.Client,
+            max_inflight_bytes=max_inflight_bytes,
+            storage_options=storage_options,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
         )
         self._unused = self._make()  # checks the arguments now
         self._locks: dict[int, threading.Lock] = {}
@@ -117,7 +87,7 @@ class Client:
                 loop.run(running[1].aclose)
 
 
-def _loop_for(options: dict[str, Any]) -> LoopThread:
+def loop_for(options: dict[str, Any]) -> LoopThread:
     """A loop for one call to close. Puts the async client in the place of a blocking one."""
     client = options.get("client")
     if client is None:
@@ -128,7 +98,7 @@ def _loop_for(options: dict[str, Any]) -> LoopThread:
     return loop
 
 
-def _run_for_caller(loop: LoopThread, start: Callable[[], Awaitable[_T]]) -> _T:
+def run_for_caller(loop: LoopThread, start: Callable[[], Awaitable[_T]]) -> _T:
     """The work inherits this thread's context, and with it the CUDA streams current here."""
     token = caller.bridged.set(caller.this_thread())
     try:
@@ -137,15 +107,15 @@ def _run_for_caller(loop: LoopThread, start: Callable[[], Awaitable[_T]]) -> _T:
         caller.bridged.reset(token)
 
 
-def _blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
+def blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         callers_own = sys.exception()
         start = None
         try:
-            with closing(_loop_for(kwargs)) as loop:
+            with closing(loop_for(kwargs)) as loop:
                 start = partial(function, *args, **kwargs)
-                return _run_for_caller(loop, start)
+                return run_for_caller(loop, start)
         except BaseException as error:
             forget_locals(error, up_to=callers_own)
             del args, kwargs, start
@@ -154,7 +124,7 @@ def _blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
     return call
 
 
-class _Handle:
+class Handle:
     """An object that lives on a loop thread, for the length of a `with` block."""
 
     def __init__(self, loop: LoopThread, inner: Any) -> None:
@@ -167,13 +137,13 @@ class _Handle:
             raise ValueError(f"the {name} is closed")
         if self._loop.is_inherited:
             raise ValueError(f"the {name} was opened before a fork; open it again here")
-        return _run_for_caller(self._loop, start)
+        return run_for_caller(self._loop, start)
 
 
-_H = TypeVar("_H", bound=_Handle)
+_H = TypeVar("_H", bound=Handle)
 
 
-def _blocking_context(
+def blocking_context(
     function: Callable[_P, AbstractAsyncContextManager[Any]], handle_type: type[_H]
 ) -> Callable[_P, AbstractContextManager[_H]]:
     @contextmanager
@@ -181,7 +151,7 @@ def _blocking_context(
         make: Callable[..., AbstractAsyncContextManager[Any]], client: object
     ) -> Iterator[_H]:
         options = {"client": client}
-        loop = _loop_for(options)
+        loop = loop_for(options)
         try:
             context = make(**options)
             del make  # it holds the keys, and this frame is in the traceback of any error
@@ -203,10 +173,10 @@ def _blocking_context(
     return call
 
 
-def _blocking_method(
+def blocking_method(
     method: Callable[Concatenate[_Wrapped, _P], Awaitable[_T]],
-) -> Callable[Concatenate[_Handle, _P], _T]:
-    def call(self: _Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+) -> Callable[Concatenate[Handle, _P], _T]:
+    def call(self: Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         return self._run(partial(method, self._inner, *args, **kwargs))
 
     return wraps(method)(call)
@@ -215,7 +185,7 @@ def _blocking_method(
 class _Stream(Iterator[tuple[str, Any]]):
     """Dropping it drops the async one, which stops the transfer without blocking."""
 
-    def __init__(self, handle: _Handle, inner: _stream.Stream) -> None:
+    def __init__(self, handle: Handle, inner: _stream.Stream) -> None:
         self._handle = handle
         self._inner = inner
 
@@ -230,107 +200,10 @@ class _Stream(Iterator[tuple[str, Any]]):
             loop.run(self._inner.aclose)
 
 
-def _blocking_stream(
+def blocking_stream(
     method: Callable[Concatenate[_Wrapped, _P], _stream.Stream],
-) -> Callable[Concatenate[_Handle, _P], _Stream]:
-    def call(self: _Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _Stream:
+) -> Callable[Concatenate[Handle, _P], _Stream]:
+    def call(self: Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _Stream:
         return _Stream(self, method(self._inner, *args, **kwargs))
 
     return wraps(method)(call)
-
-
-class Checkpoint(_Handle):
-    """`aiotensor.Checkpoint`, blocking."""
-
-    _inner: _checkpoint.Checkpoint
-
-    @property
-    def tensors(self) -> Mapping[str, TensorInfo]:
-        return self._inner.tensors
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        return self._inner.metadata
-
-    @property
-    def format(self) -> str:
-        return self._inner.format
-
-    @property
-    def digest(self) -> str | None:
-        return self._inner.digest
-
-    get = _blocking_method(_checkpoint.Checkpoint.get)
-    stream = _blocking_stream(_checkpoint.Checkpoint.stream)
-
-
-class Writer(_Handle):
-    """`aiotensor.Writer`, blocking."""
-
-    _inner: _writer.Writer
-
-    @property
-    def receipt(self) -> Receipt:
-        return self._inner.receipt
-
-    write = _blocking_method(_writer.Writer.write)
-
-
-class PendingSave:
-    """`aiotensor.PendingSave`, blocking. The interpreter waits for it before it exits."""
-
-    def __init__(self, loop: LoopThread, inner: _save.PendingSave) -> None:
-        self._task = inner._task
-        self._pid = os.getpid()
-        self._thread = threading.Thread(
-            target=self._see_out, args=(loop,), name="aiotensor-save", daemon=False
-        )
-        self._thread.start()
-
-    def _see_out(self, loop: LoopThread) -> None:
-        with closing(loop):
-            loop.run(partial(asyncio.wait, [self._task]))
-
-    def done(self) -> bool:
-        return self._task.done()
-
-    def _join(self) -> None:
-        if self._pid != os.getpid():
-            raise ValueError("the save belongs to the process that started it")
-        self._thread.join()
-
-    def wait(self) -> Receipt:
-        """Give the receipt, or raise what the save raised. Ctrl-C leaves it running."""
-        self._join()
-        return _save.outcome(self._task)
-
-    def cancel(self) -> None:
-        """Stop the save, unless it has ended, and wait for its clean-up."""
-        with suppress(RuntimeError):  # it has ended, and its loop is closed
-            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
-        self._join()
-
-
-def _in_background(
-    function: Callable[_P, Awaitable[_save.PendingSave]],
-) -> Callable[_P, PendingSave]:
-    @wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> PendingSave:
-        with closing(_loop_for(kwargs)) as loop:
-            starts = [partial(function, *args, **kwargs)]
-            del args, kwargs  # this frame is in the traceback of any error
-            pending = _run_for_caller(loop, lambda: starts.pop()())
-            return PendingSave(loop.share(), pending)
-
-    return call
-
-
-convert = _blocking(_convert.convert)
-create = _blocking_context(_writer.create, Writer)
-load = _blocking(_load.load)
-load_into = _blocking(_load_into.load_into)
-open = _blocking_context(_checkpoint.open, Checkpoint)
-rekey = _blocking(_rekey.rekey)
-save = _blocking(_save.save)
-start_save = _in_background(_save.start_save)
-verify = _blocking(_verify.verify)

@@ -1,0 +1,123 @@
+import errno
+import io
+import os
+
+import pytest
+import torch
+
+import aiotensor
+from aiotensor.cache import entry
+from harness.ranks import run_ranks
+from tests.support.compare import assert_same, raw
+from tests.support.forge import saved
+from tests.support.samples import MIB, blocks, flipped, model
+
+KEY = bytes(range(32))
+INDEX_NBYTES = 3 * 65536
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def load(web, cache):
+    """Gives the state, and the bytes that the server sent for it."""
+
+    def load(name, cache_bytes=None, **options):
+        before = web.sent_nbytes
+        with aiotensor.sync.Client(cache_dir=cache, cache_bytes=cache_bytes) as client:
+            state = aiotensor.sync.load(f"{web.url}/{name}", client=client, **options)
+        return state, web.sent_nbytes - before
+
+    return load
+
+
+def as_pt(state):
+    torch.save(state, file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (saved, {}),
+        (saved, {"verify": False}),
+        (lambda s: saved(s, key=KEY), {"key": KEY}),
+        (as_pt, {}),
+    ],
+)
+def test_a_second_load_and_a_damaged_entry(web, cache, load, make, options):
+    web.files["/model"] = make(model())
+    load("model?X-Amz-Signature=1", **options)
+    state, nbytes = load("model?X-Amz-Signature=2", **options)
+    assert_same(state, model())
+    assert nbytes < INDEX_NBYTES
+    [file] = cache.glob("*.cache")
+    assert (raw(model()["norm"]) in file.read_bytes()) == ("key" not in options)
+    for damage in (lambda data: flipped(data, 5 * MIB), lambda data: data[:MIB]):
+        file.write_bytes(damage(file.read_bytes()))
+        state, nbytes = load("model?X-Amz-Signature=3", **options)
+        assert_same(state, model())
+        assert nbytes > INDEX_NBYTES > load("model?X-Amz-Signature=4", **options)[1]
+
+
+def test_new_content_is_fetched_even_under_the_same_version(web, load):
+    web.handler = lambda request: request.serve(headers={"ETag": '"same"'}, conditional=False)
+    for seed in (0, 1):
+        web.files["/model"] = saved(model(seed))
+        assert_same(load("model")[0], model(seed))
+
+
+def test_damage_on_the_way_is_not_kept(web, load):
+    for good in (saved(model()), as_pt(model())):
+        web.files["/model"] = flipped(good, 5 * MIB)
+        with pytest.raises(aiotensor.IntegrityError):
+            load("model")
+        web.files["/model"] = good
+        assert_same(load("model")[0], model())
+
+
+def test_the_least_recently_used_goes(web, cache, load):
+    web.files = {f"/{name}": saved(blocks(2)) for name in "abc"} | {"/large": saved(model())}
+    cache.mkdir()
+    (cache / "notes.txt").write_text("not an entry")
+    for name in ("a", "b", "a", "c", "large"):
+        load(name, 5 * MIB)
+    assert [load(name, 5 * MIB)[1] < INDEX_NBYTES for name in "acb"] == [True, True, False]
+    assert sum(file.stat().st_size for file in cache.iterdir()) <= 5 * MIB
+    assert (cache / "notes.txt").exists()
+
+
+def test_a_cache_that_cannot_be_used(web, cache, load, monkeypatch, caplog):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    web.files["/model"] = saved(model())
+    cache.write_text("a file in the way")
+    assert_same(load("model")[0], model())
+    cache.unlink()
+    monkeypatch.setattr(entry, "write_all", no_room)
+    assert_same(load("model")[0], model())
+    assert "cannot be used" in caplog.text and "No space" in caplog.text
+
+
+def load_together(rank, url, cache, dies):
+    def progress(done, total):
+        if dies and rank == 0 and done:
+            os._exit(1)
+
+    torch.distributed.barrier()
+    with aiotensor.sync.Client(cache_dir=cache) as client:
+        assert_same(aiotensor.sync.load(url, client=client, progress=progress), blocks(8, 5 * MIB))
+    return "same"
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_four_processes_download_once(web, cache, dies):
+    web.files["/model"] = file = saved(blocks(8, 5 * MIB))
+    assert run_ranks(4, load_together, f"{web.url}/model", cache, dies)[dies:] == ["same"] * (
+        4 - dies
+    )
+    assert dies or web.sent_nbytes <= 1.1 * len(file)

@@ -1,0 +1,225 @@
+"""On real processes. Bytes are counted at the server."""
+
+import argparse
+import asyncio
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import aiotensor
+from harness.ranks import run_ranks
+from harness.servers import free_ports
+from tests.support.compare import assert_same
+from tests.support.forge import saved
+from tests.support.samples import MIB, blocks, flipped, model, noise
+
+KEY = bytes(range(32))
+
+
+def large():
+    return model() | blocks(5, 6 * MIB) | {"none": torch.empty(0), "step": 3}
+
+
+def load_all(rank, url, options):
+    assert_same(aiotensor.sync.distributed.load(url, **options), large())
+    distributed.barrier()  # the group is still in step
+    return "same"
+
+
+@pytest.mark.parametrize("options", [{}, {"key": KEY}])
+def test_four_ranks_fetch_a_model_once(web, options):
+    web.files["/model"] = file = saved(large(), **options)
+    assert run_ranks(4, load_all, f"{web.url}/model", options) == ["same"] * 4
+    assert web.sent_nbytes <= 1.1 * len(file)
+
+
+def load_with_own_options(rank, url):
+    pair = [distributed.new_group(ranks) for ranks in ([0], [1, 2])][min(rank, 1)]
+    rows = (slice(rank, None, 3),)
+    own = aiotensor.sync.distributed.load(
+        url, select="embed", slices={"embed": rows} if rank else None
+    )
+    assert_same(own["embed"], model()["embed"][rows if rank else ...])
+    assert_same(aiotensor.sync.distributed.load(url, group=pair), model())
+    return "same"
+
+
+def test_subgroups_ranks_that_differ_and_a_store_without_versions(web):
+    torch.save(model(), file := io.BytesIO())
+    web.files["/model"], web.handler = file.getvalue(), lambda r: r.serve(headers={"ETag": None})
+    assert run_ranks(3, load_with_own_options, f"{web.url}/model") == ["same"] * 3
+
+
+def load_and_go_on(rank, urls):
+    try:
+        aiotensor.sync.distributed.load(urls[rank])
+    finally:
+        distributed.barrier()
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "words"),
+    [
+        ("damaged", "IntegrityError", "tensor 'block.3'"),
+        ("missing", "NotFoundError", "/missing"),
+        ("other", "SourceChangedError", "different versions"),
+        ("denied", "AccessError", "403"),
+    ],
+)
+def test_what_one_rank_meets_every_rank_raises(web, fault, error, words):
+    file = saved(large())
+    web.files = {"/model": file, "/denied": file, "/other": saved(model())}
+    web.files["/damaged"] = flipped(file, 33 * MIB)
+    web.handler = lambda r: r.reply(403) if r.path == "/denied" and r.is_data else r.serve()
+    urls = [
+        f"{web.url}/{fault if rank == 1 or fault == 'damaged' else 'model'}" for rank in range(3)
+    ]
+    for kind, message in run_ranks(3, load_and_go_on, urls):
+        assert kind == error and words in message
+
+
+def leave_half_way(rank, url, how):
+    async def load():
+        def progress(done, total):
+            if rank == 1 and done:
+                os._exit(1) if how == "die" else task.cancel()
+
+        task = asyncio.current_task()
+        await aiotensor.distributed.load(url, progress=progress)
+
+    asyncio.run(load())
+
+
+@pytest.mark.parametrize("how", ["die", "cancel"])
+def test_a_rank_that_leaves(path, how):
+    aiotensor.sync.save(blocks(20, 4 * MIB), path)
+    first, _, third = run_ranks(3, leave_half_way, path, how, timeout=5)
+    assert first[0] == third[0] == "TransportError"
+
+
+def rows_model():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(1024, 8192), nn.Linear(1024, 4096), nn.Linear(7, 3), nn.Linear(5, 9)
+    )
+
+
+def fill_shards(rank, url, layout):
+    with aiotensor.empty_weights() if layout == "rows" else torch.no_grad():
+        module = rows_model()
+    if layout == "rows":
+        fully_shard(module, mesh=init_device_mesh("cpu", (4,)))
+    else:
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+        parallelize_module(module[0], mesh["tensor"], ColwiseParallel())
+        fully_shard(module[0], mesh=mesh["data"])
+        for layer, placements in [(1, [Replicate(), Shard(1)]), (2, [Shard(1), Shard(0)])]:
+            module[layer].weight = nn.Parameter(
+                distribute_tensor(module[layer].weight, mesh, placements)
+            )
+        for parameter in module.parameters():
+            parameter.detach().zero_()
+    aiotensor.sync.load_into(module, url)
+    whole = {
+        n: t.full_tensor() if hasattr(t, "full_tensor") else t
+        for n, t in module.state_dict().items()
+    }
+    assert_same(whole, dict(rows_model().state_dict()))
+    return "same"
+
+
+@pytest.mark.parametrize("layout", ["rows", "mixed"])
+def test_each_rank_fills_its_shard(web, layout):
+    web.files["/model"] = file = saved(rows_model())
+    assert run_ranks(4, fill_shards, f"{web.url}/model", layout) == ["same"] * 4
+    assert layout != "rows" or web.sent_nbytes <= 1.1 * len(file)
+
+
+def checkpoint(seed=0, mesh=None):
+    tensors = {
+        "rows": (noise((1001, 300), torch.float32, seed), Shard(0)),
+        "columns": (noise((50, 7), torch.bfloat16, seed), Shard(1)),
+        "few": (noise((2, 3), torch.int64, seed), Shard(0)),
+        "copied": (noise((5,), torch.float32, seed), Replicate()),
+    }
+    weights = {
+        name: distribute_tensor(tensor, mesh, [how], src_data_rank=None) if mesh else tensor
+        for name, (tensor, how) in tensors.items()
+    }
+    groups = [{"lr": 0.1 * seed, "betas": (0.9, seed), "params": ["a", str(seed)]}]
+    return {
+        "model": weights | {"scalar": torch.tensor(seed), "none": torch.empty(0, 2)},
+        "groups": groups,
+    }
+
+
+def save_checkpoint(rank, url, seed, how):
+    state = checkpoint(seed, init_device_mesh("cpu", (4,))) | {
+        "args": argparse.Namespace(seed=seed)
+    }
+    writer = aiotensor.distributed.StorageWriter(url, key=KEY, checksum="blake3", prune=True)
+    if how == "die" and rank == 2:
+        writer.write_data = lambda *_: os._exit(1)
+    dcp.async_save(state, storage_writer=writer).result() if how == "async" else dcp.save(
+        state, storage_writer=writer
+    )
+    return "saved"
+
+
+def load_checkpoint(rank, url, seed):
+    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+    state = checkpoint(99, mesh) | {"args": None}
+    dcp.load(state, storage_reader=aiotensor.distributed.StorageReader(url, key=KEY))
+    assert state.pop("args") == argparse.Namespace(seed=seed)
+    state["model"] = {
+        n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in state["model"].items()
+    }
+    assert_same(state, checkpoint(seed))
+    return "same"
+
+
+def test_a_checkpoint_of_four_ranks_loads_on_any_number(tmp_path):
+    url = str(tmp_path / "run") + "/"
+    assert run_ranks(4, save_checkpoint, url, 1, "plain") == ["saved"] * 4
+    assert run_ranks(4, save_checkpoint, url, 2, "async") == ["saved"] * 4
+    assert len(list(Path(url).iterdir())) == 5
+    assert "saved" not in run_ranks(4, save_checkpoint, url, 3, "die", timeout=5)
+    for count in (1, 2, 3):
+        assert run_ranks(count, load_checkpoint, url, 2) == ["same"] * count
+    aiotensor.sync.convert(url, tmp_path / "whole", key=KEY, new_key=None)
+    for whole in (aiotensor.sync.load(url, key=KEY), aiotensor.sync.load(tmp_path / "whole")):
+        assert whole.pop("args").dtype == torch.uint8
+        assert_same(whole, checkpoint(2))
+    part = aiotensor.sync.load(
+        url, key=KEY, slices={"model.rows": (slice(200, 800, 7), slice(5, 9))}
+    )
+    assert_same(part["model.rows"], checkpoint(2)["model"]["rows"][200:800:7, 5:9])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_checkpoint_on_every_store(folder):
+    dcp.save(
+        checkpoint(1), storage_writer=aiotensor.distributed.StorageWriter(f"{folder}/run.aiot")
+    )
+    state = checkpoint(2)
+    dcp.load(state, storage_reader=aiotensor.distributed.StorageReader(f"{folder}/run.aiot"))
+    assert_same(state, checkpoint(1))
+
+
+def test_the_example_under_torchrun(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    command += ["-m", "examples.torchrun_load", tmp_path]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    assert subprocess.check_output(command, env=environment, text=True).count("agrees") == 2
