@@ -95,6 +95,8 @@ async def convert(
         saving.format_for(way)
         opening = Opening(root, verify, expect, key, None, u16_as_bfloat16, client, source_options)
         reading = await stack.enter_async_context(opening.open(source))
+        if reading.opened.manifest.format == "onnx" and reading.opened.url == way.url and not flat:
+            raise ValueError("this would replace a model by its bare weights; flat=True allows it")
         if metadata is None:
             saving.metadata = reading.opened.manifest.metadata
         relay = _Relay(reading, keeps_ids=metadata is None)
@@ -127,15 +129,15 @@ class _Relay:
         catalog = self._reading.catalog
         is_flat = flat or select is not None or rename is not None
         chosen = renamed(catalog.select(select), rename) if is_flat else catalog.tree
-        if not is_flat and (left_out := self._reading.opened.manifest.left_out):
-            raise TypeError(
-                f"{', '.join(left_out[:5])} cannot be converted; flat=True leaves them out"
-            )
         for name, leaf in tree.leaves(chosen):
             if not isinstance(leaf, TensorEntry | None | bool | int | float | str | bytes):
                 raise TypeError(
                     f"{name!r} is {leaf!r}, which cannot be stored; flat=True leaves it out"
                 )
+        left_out = self._reading.opened.manifest.left_out
+        if left_out and (not (flat or select is not None) or not catalog.entries):
+            advice = "; flat=True leaves that out" if catalog.entries else ""
+            raise TypeError(f"{', '.join(left_out[:5])} cannot be converted{advice}")
         self.tree = tree.replace_leaves(chosen, TensorEntry, partial(self._output, Casting(dtype)))
 
     def _output(self, casting: "Casting", name: str, entry: TensorEntry) -> TensorEntry:

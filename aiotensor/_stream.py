@@ -72,7 +72,7 @@ class Stream:
                 if not transfer.cancelled():
                     transfer.result()
                 raise StopAsyncIteration
-            self._due += [(target, name) for name in request.names[target]]
+            self._due += [(target, name) for name in request.names_of(target)]
         self._reading.check_open()
         if self._has_ended:
             raise StopAsyncIteration

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 class VerifyReport:
     checked: list[str]
     unchecked: list[str]
-    """Tensors for which the file has no checksums; with a module, its extra state."""
+    """Tensors without checksums, and data that is in no tensor; with a module, its extra state."""
 
 
 @forgetful
@@ -95,6 +95,7 @@ async def _check(reading: Reading, select: Select, progress: Progress) -> Verify
                     seen.add(entry)
                     target = Target(name, entry.dtype, entry.dtype, entry.shape, entry.nbytes)
                     wanted.add(target, entry, None)
+        report.unchecked.extend(reading.opened.manifest.left_out if select is None else ())
         return wanted
 
     await reading.run(await reading.prepare(want), progress)

@@ -58,6 +58,10 @@ def report(scenario: Scenario, runs: dict[int, Runs]) -> None:
     seconds = {number: [run["seconds"] for run in own] for number, own in runs.items()}
     peers = [median(seconds[n]) for n in runs if scenario.contenders[n].role == "peer"]
     print(f"\n### {scenario.title} (`{scenario.name}`)\n")
+    if findings := {n: own[0]["finding"] for n, own in runs.items() if own[0]["finding"]}:
+        return print(
+            *(f"- {scenario.contenders[n].name}: {text}" for n, text in findings.items()), sep="\n"
+        )
     print("| | Seconds (range) | Speed, best peer = 1 | CPU s | Added MiB | Lag ms, p99 / worst |")
     print("|---|---|---|---|---|---|")
     for number, own in runs.items():

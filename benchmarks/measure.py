@@ -6,12 +6,10 @@ import inspect
 import json
 import mmap
 import os
-import re
 import resource
 import sys
 import time
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,13 +17,7 @@ import torch
 from benchmarks.loaders import Job
 from benchmarks.scenario import Params
 from benchmarks.scenarios import BY_NAME
-from harness import lag, models
-
-
-def _status_nbytes(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) << 10
+from harness import lag, memory, models
 
 
 def _cpu_seconds() -> float:
@@ -39,12 +31,18 @@ def _read_into_cache(paths: list[str]) -> None:
                 pass
 
 
+def _evict_from_cache(paths: list[str]) -> None:
+    for path in paths:
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _touch_free_memory(nbytes: int) -> None:
     """A virtual machine may hand free pages back to its host, and getting them again costs
     more than any load. That cost would fall on contenders at random."""
-    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[:: mmap.PAGESIZE] = b"1" * -(-nbytes // mmap.PAGESIZE)
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as pages:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages[:: mmap.PAGESIZE] = b"1" * -(-nbytes // mmap.PAGESIZE)
 
 
 async def _timed(job: Job, on_gpu: bool, with_ticker: bool) -> tuple[Any, float, list[float]]:
@@ -65,15 +63,16 @@ async def measure(job: Job, params: Params) -> dict[str, Any]:
     if not params["cold"]:
         gc.collect()
     _read_into_cache(params["warm"])
+    _evict_from_cache(params.get("evicted", []))
     _touch_free_memory(min(params["nbytes"], 1 << 30) * 2)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    resident, cpu = _status_nbytes("VmRSS"), _cpu_seconds()
+    resident, cpu = memory.reset_peak(), _cpu_seconds()
     result, seconds, lateness = await _timed(job, on_gpu, params["cold"])
     figures = {
         "seconds": result if isinstance(result, float) else seconds,
         "cpu_seconds": _cpu_seconds() - cpu,
-        "peak_nbytes": _status_nbytes("VmHWM") - resident,
+        "peak_nbytes": memory.peak_nbytes() - resident,
         "lateness": lateness,
+        "finding": result if isinstance(result, str) else None,
     }
     if isinstance(result, dict) and models.fingerprint(result) != params["fingerprint"]:
         raise SystemExit("the tensors that were loaded are not the ones that were saved")

@@ -44,6 +44,19 @@ def _random(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
     return state
 
 
+def as_module(state: dict[str, torch.Tensor]) -> torch.nn.Module:
+    module = torch.nn.Module()
+    for name, tensor in state.items():
+        *path, attribute = name.split(".")
+        owner = module
+        for part in path:
+            if not hasattr(owner, part):
+                owner.add_module(part, torch.nn.Module())
+            owner = getattr(owner, part)
+        owner.register_parameter(attribute, torch.nn.Parameter(tensor))
+    return module
+
+
 def fingerprint(state: dict[str, torch.Tensor]) -> str:
     total = xxhash.xxh3_128()
     for name in sorted(state):

@@ -125,6 +125,16 @@ async def test_onnx_loads_what_is_written(tmp_path):
     assert_same(await aiotensor.load(path), state)
 
 
+async def test_an_onnx_model_of_others_is_not_destroyed(tmp_path):
+    made = onnx_model([numpy_helper.from_array(numpy.ones(1000, "f4"), "w")])
+    onnx.save(made, source := tmp_path / "a.onnx", save_as_external_data=True, location="w.data")
+    (copy := tmp_path / "b.onnx").write_bytes(source.read_bytes())
+    with pytest.raises(ValueError, match="bare weights"):
+        await aiotensor.convert(source, source, dtype="float16")
+    await aiotensor.convert(source, copy, dtype="float16", prune=True)
+    assert_same(await aiotensor.load(source), {"w": torch.ones(1000)})
+
+
 async def test_onnx_types_that_torch_lacks(tmp_path, path):
     packed = onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [3], [1, -2, 3])
     strings = onnx.helper.make_tensor("s", onnx.TensorProto.STRING, [1], [b"x"])

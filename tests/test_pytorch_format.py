@@ -41,7 +41,7 @@ def repacked(data, compression=zipfile.ZIP_STORED, **replacements):
 
 
 @LAYOUTS
-@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 5])
 def test_a_training_checkpoint(is_zip, protocol):
     module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
     optimizer = torch.optim.Adam(module.parameters())
@@ -155,15 +155,39 @@ def doubling(times):
         b"\x80\x04\x8e\xff\xff\xff\xff\xff\xff\xff\x7f.",
         b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n)R.",
         b"\x80\x02\x82\x01.",
+        pickle.dumps({("x" * 100_000,) * 3000: 1}, 2),
+        b"\x80\x02}(" + b"".join(b"L%dL\nN" % (n * (2**61 - 1)) for n in range(40_000)) + b"u.",
     ],
-    ids=["doubling", "cycle", "deep key", "long bytes", "no arguments", "extension"],
+    ids=[
+        "doubling",
+        "cycle",
+        "deep key",
+        "long bytes",
+        "no arguments",
+        "extension",
+        "long key",
+        "equal hashes",
+    ],
 )
 def test_hostile_pickles(hostile):
     with pytest.raises(aiotensor.FormatError):
         load(repacked(dumped({}), data_pkl=hostile))
 
 
+async def test_weights_within_placeholders_are_not_lost_unnoticed(path):
+    file = io.BytesIO(dumped({"w": torch.ones(1), "module": torch.nn.Linear(2, 2)}))
+    assert (await aiotensor.verify(file)).unchecked == ["the data of 2 tensors within placeholders"]
+    for source, options in [
+        (file, {"rename": str.upper}),
+        (io.BytesIO(dumped(torch.nn.Linear(2, 2))), {"flat": True}),
+    ]:
+        with pytest.raises(TypeError, match="within placeholders"):
+            await aiotensor.convert(source, path, **options)
+
+
 def test_a_small_file_cannot_ask_for_much():
+    with pytest.raises(aiotensor.LimitError):
+        load(repacked(dumped({}), zipfile.ZIP_DEFLATED, data_pkl=b"}" * (8 * MIB) + b"."))
     with pytest.raises(aiotensor.LimitError):
         load(dumped(torch.ones(1).expand(1 << 40)))
     with pytest.raises(aiotensor.FormatError, match="outside its storage"):

@@ -10,9 +10,9 @@ import aiotensor
 from aiotensor.drivers.redis.driver import RedisDriver
 from aiotensor.drivers.redis.server import Server
 from harness import stores
+from harness.proxy import Proxy, lose_reply
 from harness.servers import free_ports
 from tests.support.compare import assert_same
-from tests.support.proxy import Proxy, lose_reply
 from tests.support.samples import MIB, blocks, model
 
 

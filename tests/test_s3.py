@@ -12,11 +12,11 @@ import aiotensor
 from aiotensor.drivers.s3 import parts
 from aiotensor.drivers.s3.api import Api, Location
 from harness import stores
+from harness.proxy import Proxy, lose_reply
 from harness.servers import free_ports
 from harness.stores import BUCKET
 from tests.support.compare import assert_same
 from tests.support.forge import saved
-from tests.support.proxy import Proxy, lose_reply
 from tests.support.samples import MIB, blocks, model
 
 SMALL_PARTS = {"part_nbytes": 5 * MIB}

@@ -29,6 +29,7 @@ def _reaching(arguments: Namespace) -> dict[str, Any]:
 
 
 def _human(nbytes: float) -> str:
+    nbytes = float(f"{nbytes:.3g}")
     power = min(4, (len(str(int(nbytes))) - 1) // 3)
     return f"{nbytes / 1000**power:.3g} {' kMGT'[power].strip()}B"
 

@@ -1,10 +1,13 @@
 """Which driver serves which scheme. A driver's module is imported on first use."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TypeAlias, cast
 
+from aiotensor._collector import making_lasting_objects
 from aiotensor._urls import scheme_of
 from aiotensor.drivers.contract import Driver
 
@@ -42,7 +45,14 @@ def factory_for(scheme: str) -> Factory:
             f"no driver for {scheme}:// URLs; there are drivers for {sorted(_factories)} and for "
             "the schemes of fsspec, and aiotensor.register_driver adds more"
         )
-    return cast(Factory, resolve_name(factory)) if isinstance(factory, str) else factory
+    return _imported(factory) if isinstance(factory, str) else factory
+
+
+@cache
+def _imported(name: str) -> Factory:
+    is_large = name.startswith(("aiotensor.drivers.s3", "aiotensor.drivers.redis"))
+    with making_lasting_objects() if is_large else nullcontext():
+        return cast(Factory, resolve_name(name))
 
 
 def _from_entry_point(scheme: str) -> Factory | None:

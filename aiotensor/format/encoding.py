@@ -1,5 +1,6 @@
 """What a format provides for writing."""
 
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
@@ -154,3 +155,7 @@ def companion_name(settings: Settings, suffix: str, ending: str) -> str:
     stem = settings.name.removesuffix(suffix)[:100]
     plain = "".join(char if char.isalnum() or char in "-_." else "_" for char in stem)
     return f"{plain}-{settings.token}-{ending}"
+
+
+def is_companion(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w.-]*-[0-9a-f]{12}-[\w.-]+", name))

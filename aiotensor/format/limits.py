@@ -5,6 +5,9 @@ from aiotensor._errors import LimitError
 INDEX_NBYTES = 256 << 20
 JSON_NBYTES = 100_000_000  # as in the safetensors package
 PICKLE_NBYTES = 256 << 20
+PICKLE_STEPS = 5_000_000
+PICKLE_INFLATION = 100
+ODD_KEYS = 2000  # of one dict: tuples and huge integers can be given equal hashes
 TENSORS = 2_000_000
 NAME_CHARS = 256 << 20  # of all flat names together: nesting repeats a key in every name below
 NESTING = 100

@@ -39,7 +39,7 @@ FORMATS = {
         SAFETENSORS,
         Format("burnpack", (".bpk",), burnpack.output),
         Format("onnx", (".onnx",), onnx_writer.output),
-        Format("pytorch", (".pt", ".pth")),
+        Format("pytorch", (".pt", ".pth", "pytorch_model.bin")),
         Format("tensorizer", (".tensors",)),
         Format("tvm", (".params",), tvm.output),
     )

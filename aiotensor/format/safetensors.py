@@ -6,6 +6,7 @@ the layout they were made for, and are ignored under any other.
 
 import struct
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -81,11 +82,11 @@ def parse(stored: Stored) -> Parser:
     names = _names_in_data_order(records, stored.size - data_offset)
     sums, chunk_nbytes, unverifiable = _take_seal(metadata, names, records)
 
-    chunk = 0
+    chunk, nbytes_of = 0, cache(tensor_nbytes)  # shapes repeat
     for name in names:
         dtype, shape = _torch_view(name, records[name])
         begin, end = records[name].data_offsets
-        nbytes = tensor_nbytes(dtype, shape)
+        nbytes = nbytes_of(dtype, shape)
         if nbytes != end - begin:
             raise FormatError(
                 f"tensor {name!r} has {end - begin:,} bytes, but its shape needs {nbytes:,}"

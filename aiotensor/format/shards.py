@@ -47,11 +47,14 @@ def parse(stored: Stored) -> Parser:
 
 def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Manifest:
     """One manifest of the tensors that the index lists, each from the shard it names."""
-    held = {file: dict(tree.leaves(shard.tree)) for file, shard in shards.items()}
-    entries = {name: held[file].get(name) for name, file in weight_map.items()}
-    for name, entry in entries.items():
-        if not isinstance(entry, TensorEntry):
-            raise FormatError(f"tensor {name!r} is not in shard {weight_map[name]!r}")
+    held = {
+        file: dict(tree.leaves(shard.tree)) | (shard.tree if isinstance(shard.tree, dict) else {})
+        for file, shard in shards.items()
+    }
+    for name, file in weight_map.items():
+        if name not in held[file]:
+            raise FormatError(f"tensor {name!r} is not in shard {file!r}")
+    entries = {name: held[file][name] for name, file in weight_map.items()}
     metadata = {key: text for shard in shards.values() for key, text in shard.metadata.items()}
     reasons = (
         f"of shard {file!r}, {shard.unverifiable}"
@@ -63,6 +66,7 @@ def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Man
         entries,
         metadata,
         unverifiable=next(reasons, None),
+        left_out=[what for shard in shards.values() for what in shard.left_out],
     )
 
 
@@ -85,10 +89,9 @@ def choose(names: Collection[str], only: str | None) -> str:
     }
     # A repository often has the same weights in older formats too, and other pickles.
     modern = [name for name, format in found.items() if format in ("aiot", "safetensors")]
-    onnx = [name for name, format in found.items() if format == "onnx"]  # its data may end in .bin
-    choices = (
-        [name for name in modern or found if name in USUAL_NAMES] or modern or onnx or list(found)
-    )
+    if "onnx" in found.values():  # its data may end in .bin
+        found = {n: format for n, format in found.items() if n in USUAL_NAMES or n[-4:] != ".bin"}
+    choices = [name for name in modern or found if name in USUAL_NAMES] or modern or list(found)
     if not choices:
         raise NotFoundError(f"the folder holds no {only or 'weights'} file or shard index")
     if len(choices) > 1:

@@ -81,6 +81,10 @@ def output(structure: Tree, settings: Settings) -> Output:
             raise unsupported(name, entry, "TVM")
         if entry.notes:
             raise ValueError(f"TVM cannot hold the id of {name!r}; metadata={{}} leaves ids out")
+        if not entry.nbytes and entry.shape[0]:
+            raise ValueError(
+                f"TVM could not read {name!r}: it is empty, but not in its first dimension"
+            )
         rank = len(entry.shape)
         fields = (
             _TENSOR_MAGIC,

@@ -17,7 +17,7 @@ _NOT_IN_PADDLE = frozenset(dtypes.ITEMSIZE) - {
 
 def check_dtype(framework: str, name: str, dtype: str) -> None:
     is_missing = dtype in _NOT_IN_PADDLE if framework == "paddle" else dtype not in dtypes.NUMPY
-    if framework != "torch" and is_missing:
+    if is_missing:
         raise ValueError(f"{name!r} has dtype {dtype}, which {framework} lacks")
 
 

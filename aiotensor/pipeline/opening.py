@@ -13,6 +13,7 @@ from aiotensor.cache.reading import CachedReader
 from aiotensor.drivers.contract import IsFolderError
 from aiotensor.drivers.store import Reader, Store
 from aiotensor.format import limits, registry, shards
+from aiotensor.format.encoding import is_companion
 from aiotensor.format.manifest import Manifest
 from aiotensor.format.parsing import (
     HEAD_NBYTES,
@@ -119,7 +120,9 @@ class Opener:
             parser, answer = registry.parse(stored, None), None
             while isinstance(need := _resume(parser, answer), Span | Unlock):
                 answer = yield need
-            return _checked_names(need) if isinstance(need, Shards | DataFiles) else ()
+            if isinstance(need, DataFiles):  # another model may use one that is not ours
+                return list(filter(is_companion, _checked_names(need)))
+            return _checked_names(need) if isinstance(need, Shards) else ()
 
         return await self.run("", reader, until_asked)
 

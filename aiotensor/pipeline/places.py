@@ -29,6 +29,7 @@ class Place:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_host = device.type == "cpu"
+        self.is_meta = device.type == "meta"
         self.allocator: Allocator = pageable
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -15,6 +15,8 @@ _STRIDED_GAP_NBYTES = 256 << 10  # within one tensor, whose holes may come by th
 _IN_PLACE_NBYTES = 2 << 20  # below this, a copy is cheaper than a read of its own
 _PIECES_PER_BATCH = 1024  # keeps a worker's job, and so a cancellation, to milliseconds
 _ALIGNMENT = 64
+_SMALL_NBYTES = 256 << 10
+_PLACE = attrgetter("extent.source", "extent.offset", "start", "nbytes")
 
 
 class Piece(Struct, gc=False):
@@ -64,12 +66,10 @@ class Batch(Struct, eq=False):
 
 def in_file_order(parts: Sequence[Part]) -> list[Part]:
     """By where their targets start, so that few targets are unfinished at a time."""
-    places: dict[Target, tuple[str, int, int]] = {}
-    for part in parts:
-        places.setdefault(
-            part.target, (part.extent.source, part.extent.offset + part.start, part.nbytes)
-        )
-    return sorted(parts, key=lambda part: places[part.target])
+    firsts = {part.target: part for part in reversed(parts)}
+    if len(firsts) == len(parts):
+        return sorted(parts, key=_PLACE)
+    return sorted(parts, key=lambda part: _PLACE(firsts[part.target]))
 
 
 def plan(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> list[Batch]:
@@ -78,13 +78,17 @@ def plan(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> list[Batc
     Each extent is read once, where the first part that needs it comes.
     """
     limits.check("the size of what is read", sum(part.nbytes for part in parts), limits.READ_NBYTES)
-    by_extent: dict[object, list[Part]] = {}
+    firsts: dict[object, Part] = {}
+    others: dict[object, list[Part]] = {}
     for part in parts:
         part.target.pending, part.target.last_batch = 0, -1
-        by_extent.setdefault(part.extent if part.nbytes else part.target, []).append(part)
+        key = part.extent if part.nbytes else part.target
+        if firsts.setdefault(key, part) is not part:
+            others.setdefault(key, []).append(part)
     planner = _Planner(batch_nbytes, verifying)
-    for users in by_extent.values():
-        planner.add_extent(users)
+    for key, part in firsts.items():
+        if key in others or not planner.append_if_small(part):
+            planner.add_extent([part, *others.get(key, ())])
     return planner.batches
 
 
@@ -94,14 +98,37 @@ class _Planner:
         self._batch_nbytes = batch_nbytes
         self._verifying = verifying
 
+    def append_if_small(self, part: Part) -> bool:
+        """A shortcut for a whole, plain tensor that directly follows another: some files have
+        hundreds of thousands. It does what `add_extent` would."""
+        extent, target = part.extent, part.target
+        if not (self.batches and 0 < extent.nbytes == part.nbytes == target.nbytes < _SMALL_NBYTES):
+            return False
+        batch = self.batches[-1]
+        nbytes = batch.nbytes + extent.nbytes + extent.padding
+        if (
+            (part.tile or extent.cipher or extent.decoder)
+            or (batch.in_place or batch.headroom or batch.decoded_nbytes or not batch.nbytes)
+            or (extent.offset != batch.offset + batch.nbytes or extent.source != batch.source)
+            or max(nbytes, batch.opened_nbytes + target.nbytes) > self._batch_nbytes
+            or len(batch.pieces) == _PIECES_PER_BATCH
+        ):
+            return False
+        batch.pieces.append(Piece(extent, 0, extent.nbytes, extent.padding, (part,), target.name))
+        batch.targets.append(target)
+        batch.nbytes = nbytes
+        batch.data_nbytes += extent.nbytes
+        batch.opened_nbytes += extent.nbytes
+        target.pending, target.last_batch = 1, batch.number
+        return True
+
     def add_extent(self, users: list[Part]) -> None:
         first = users[0]
         extent, name = first.extent, first.target.name
         is_running = self._verifying and extent.whole_checksum is not None
         if not first.nbytes:
             return self._add(Piece(extent, 0, 0, 0, users, name))
-        is_small = extent.nbytes <= _MERGED_GAP_NBYTES and not first.tile
-        if extent.decoder or (is_small and first.nbytes == extent.nbytes):
+        if extent.decoder:
             return self._add(Piece(extent, 0, extent.nbytes, extent.padding, users, name))
         waiting, active = sorted(users, key=attrgetter("start"), reverse=True), list[Part]()
         for start, stop in self._cuts(extent, users, is_running):

@@ -28,7 +28,7 @@ class Request(Wanted):
         self.tree: Tree = None
         self.unfinished: list[Target] = []
         """Targets that got their tensors by other means than a transfer."""
-        self.names: dict[Target, list[str]] = {}
+        self._aliases: dict[Target, list[str]] = {}
         self.materializer = self._materializer = TorchMaterializer()
         self._framework = delivery.framework
         self._transform = delivery.transform
@@ -58,25 +58,31 @@ class Request(Wanted):
         is_shared: bool = True,
     ) -> Target:
         """Names that are tied get one target. In a tree, NumPy values stay what they were."""
-        is_array = entry.kind == "ndarray" and self._framework == "numpy"
-        kind = entry.kind if in_tree and not is_array else "tensor"
+        kind = entry.kind if in_tree else "tensor"
+        if kind == "ndarray" and self._framework == "numpy":
+            kind = "tensor"
         if kind != "tensor":
             place, dtype = places.HOST, entry.dtype
         elif self._transform:
             dtype = entry.dtype
         place, dtype = place or self.place, dtype or self.casting.dtype_for(name, entry)
-        if kind == "tensor":
+        if kind == "tensor" and self._framework != "torch":
             frameworks.check_dtype(self._framework, name, dtype)
-        key = (entry, ranges, dtype, kind, place)
-        target = self._shared.get(key) if is_shared else None
-        if target is None:
-            target = self._shared[key] = self._target(name, entry, ranges, dtype, place)
-            target.kind = kind
-            if place.device.type == "meta":  # nothing to fetch
-                target.nbytes = 0
-            self.add(target, entry, ranges)
-        self.names.setdefault(target, []).append(name)
+        # Here and below, the usual tensor makes no container: thousands would start a collection.
+        is_usual = ranges is None and dtype == entry.dtype and kind == "tensor"
+        key = entry if is_usual else (entry, ranges, dtype, kind)
+        if is_shared and (target := self._shared.get(key)):
+            self._aliases.setdefault(target, []).append(name)
+            return target
+        target = self._shared[key] = self._target(name, entry, ranges, dtype, place)
+        target.kind, target.is_named = kind, True
+        if place.is_meta:  # nothing to fetch
+            target.nbytes = 0
+        self.add(target, entry, ranges)
         return target
+
+    def names_of(self, target: Target) -> list[str]:
+        return [target.name, *self._aliases.get(target, ())]
 
     def want_as_it_is(self, name: str, entry: TensorEntry) -> Target:
         """On the CPU, whatever the options."""
@@ -107,7 +113,7 @@ class Request(Wanted):
         if ranges is not None:
             shape = tuple(map(len, ranges))
             nbytes = math.prod(shape) * dtypes.ITEMSIZE[entry.dtype]
-        if place.device.type != "meta":
+        if not place.is_meta:
             self._count_unstored(entry, nbytes)
         if place.allocator is not pageable:
             self._materializer.allocator = place.allocator
@@ -117,12 +123,13 @@ class Request(Wanted):
     def _count_unstored(self, entry: TensorEntry, nbytes: int) -> None:
         """Meta tensors, broadcasts and overlapping views let a small file ask for much."""
         self._unstored_nbytes += nbytes
-        for extent in [tile.extent for tile in entry.tiles] or [entry.extent]:
+        for extent in [tile.extent for tile in entry.tiles] if entry.tiles else [entry.extent]:
             if extent not in self._extents:
                 self._extents.add(extent)
                 self._unstored_nbytes -= extent.decoder.nbytes if extent.decoder else extent.nbytes
-        what = "the size of the tensors stored without data of their own"
-        limits.check(what, self._unstored_nbytes, limits.DATALESS_NBYTES)
+        if self._unstored_nbytes > 0:
+            what = "the size of the tensors stored without data of their own"
+            limits.check(what, self._unstored_nbytes, limits.DATALESS_NBYTES)
 
     def hand_over(self) -> Tree:
         """The tree, with tensors for its targets."""
@@ -154,11 +161,11 @@ class Request(Wanted):
 
     def _finish_all(self, targets: list[Target]) -> None:
         for target in targets:
-            if target.kind == "tensor" and target in self.names:
+            if target.kind == "tensor" and target.is_named:
                 target.place.compute(partial(self._finish, target))
 
     def _finish(self, target: Target) -> None:
-        names, loaded, target.tensor = self.names[target], target.tensor, None
+        names, loaded, target.tensor = self.names_of(target), target.tensor, None
         if self._transform:
             # A transform may work in place, so tied names get copies, and stay tied if it allows.
             copies = [*(loaded.clone() for _ in names[1:]), loaded]

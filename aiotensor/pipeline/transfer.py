@@ -8,6 +8,7 @@ worker, or stay on the thread that fetched.
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -24,6 +25,7 @@ from aiotensor.pipeline.wanted import Wanted
 
 _NOTHING = memoryview(b"")
 _PIECES_ON_A_READING_THREAD = 4
+_CROWDED_BELOW_NBYTES = 32 << 10
 
 
 @dataclass(eq=False)
@@ -64,6 +66,7 @@ class Transfer:
         self._fetchers = opened.store.concurrency
         self._on_done = on_done
         self._gate = gate
+        self._crowded = asyncio.Lock()
         self._leases: set[Lease] = set()
         self._processed: set[int | None] = {None}
         self._awaited: defaultdict[int | None, asyncio.Event] = defaultdict(asyncio.Event)
@@ -165,7 +168,10 @@ class Transfer:
             raise parcel.error
         has_work = self._verifier or parcel.batch.headroom or not parcel.batch.in_place
         if has_work and not parcel.is_processed:
-            await self._workers.run(self._process, parcel)
+            # Many small pieces are all Python, and two threads would only fight over the GIL.
+            is_crowded = len(parcel.batch.pieces) * _CROWDED_BELOW_NBYTES > parcel.batch.nbytes
+            async with self._crowded if is_crowded else nullcontext():
+                await self._workers.run(self._process, parcel)
 
     async def _fetch_anew(self, parcel: Parcel) -> bool:
         """Whether the batch was mended by going round the cache."""

@@ -14,14 +14,12 @@ class Verifier:
 
     def verify(self, batch: Batch, data: memoryview) -> None:
         for piece in batch.pieces:
-            if not piece.nbytes:
-                continue
             extent = piece.extent
-            start = piece.offset - batch.offset
+            start = extent.offset + piece.start - batch.offset
             end = start + piece.nbytes
             if extent.checksums is not None:
-                _verify_chunks(piece, extent.checksums, data[start:end])
-            if extent.whole_checksum:
+                _verify_chunks(piece, extent.checksums, data, start)
+            if extent.whole_checksum and piece.nbytes:
                 self._continue(piece, extent.whole_checksum, data[start:end])
             if piece.padding and data[end : end + piece.padding].tobytes().strip(b"\0"):
                 raise IntegrityError(f"the padding after tensor {piece.name!r} is damaged")
@@ -35,12 +33,12 @@ class Verifier:
             raise IntegrityError(f"tensor {piece.name!r} is damaged: {mismatch}")
 
 
-def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview) -> None:
-    extent = piece.extent
-    for start in range(0, piece.nbytes, extent.chunk_nbytes):
-        number = (piece.start + start) // extent.chunk_nbytes
+def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: int) -> None:
+    extent, end = piece.extent, start + piece.nbytes
+    step = extent.chunk_nbytes or 1
+    for number, first in enumerate(range(start, end, step), piece.start // step):
         expected = checksums.expected(extent.first_chunk + number)
-        found = checksums.algorithm.digest(data[start : start + extent.chunk_nbytes])
+        found = checksums.algorithm.digest(data[first : min(first + step, end)])
         if found != expected:
             # The checksums of an encrypted file are secrets.
             values = "" if extent.cipher else f" {found.hex()}, expected {expected.hex()}"

@@ -33,6 +33,8 @@ class Target(Struct, eq=False, gc=False):
     """Unless given, allocated by the materializer when the first bytes are due."""
     is_given: bool = False
     """The caller's own memory, which gets only bytes that have been checked."""
+    is_named: bool = False
+    """Whether the options that shape tensors apply to it."""
     is_touched: bool = False
     pending: int = 0
     """The batches that it still waits for."""

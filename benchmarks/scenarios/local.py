@@ -3,8 +3,8 @@
 import torch
 
 from benchmarks import loaders, savers
-from benchmarks.scenario import Scenario
-from benchmarks.workshop import write_safetensors, write_tensorizer
+from benchmarks.scenario import Params, Scenario
+from benchmarks.workshop import Workshop, write_safetensors, write_tensorizer
 
 OURS = [
     loaders.ours("aiotensor, .aiot", "aiot"),
@@ -22,12 +22,24 @@ SAVERS = [
 _PEERS = [*SAFETENSORS, *map(loaders.tensorizer, (2, 4)), loaders.RUNAI, loaders.TORCH_LOAD]
 _FORMATS = ("aiot", "ours.safetensors", "safetensors", "tensors", "pt")
 
+
+def _uncached(shop: Workshop) -> Params:
+    files = shop.files("1GB", "aiot", "safetensors", "tensors")
+    return files | {"warm": [], "evicted": files["warm"]}
+
+
 SCENARIOS = [
     Scenario(
         "file",
         "Load 1 GB from a cached file",
         lambda shop: shop.files("1GB", *_FORMATS),
         [*OURS, *_PEERS, loaders.FILE_PROBE],
+    ),
+    Scenario(
+        "cold",
+        "Load 1 GB from a file that is not in the page cache",
+        _uncached,
+        [OURS[0], SAFETENSORS[0], *map(loaders.tensorizer, (4, 8)), loaders.RUNAI],
     ),
     Scenario(
         "small",

@@ -11,6 +11,7 @@ from benchmarks import loaders
 from benchmarks.loaders import Job, import_ours
 from benchmarks.scenario import Contender, Params, Scenario
 from benchmarks.workshop import MODELS, Workshop
+from harness import models
 
 _STREAMED_NBYTES = 125_000_000
 _STREAMED_COUNT = 80
@@ -18,14 +19,7 @@ _STREAMED_COUNT = 80
 
 def _load_into(params: Params) -> Job:
     import_ours(params)
-    module = torch.nn.Module()
-    for name, tensor in MODELS[params["model"]]().items():
-        owner = module
-        for part in name.split(".")[:-1]:
-            if not hasattr(owner, part):
-                owner.add_module(part, torch.nn.Module())
-            owner = getattr(owner, part)
-        owner.weight = torch.nn.Parameter(tensor.zero_())
+    module = models.as_module({n: t.zero_() for n, t in MODELS[params["model"]]().items()})
 
     async def fill() -> dict[str, torch.Tensor]:
         await aiotensor.load_into(module, f"{params['stem']}.aiot")

@@ -1,7 +1,7 @@
 """A tree as the nodes of a native index; docs/aiot-format.md has the grammar."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from aiotensor._errors import FormatError
@@ -20,6 +20,7 @@ def encode(node: Tree, numbers: Mapping[TensorEntry, int]) -> Any:
                 raise TypeError(
                     f"the key {key!r} is not a string or an integer, so cannot be stored"
                 )
+        _check_huge_keys(node)
         keys = [encode(key, numbers) for key in node]
         values = [encode(value, numbers) for value in node.values()]
         if isinstance(node, OrderedDict):
@@ -59,13 +60,14 @@ def decode(node: Any, entries: Sequence[TensorEntry], depth: int = 0) -> Tree:
 
 def _decode_all(nodes: list[Any], entries: Sequence[TensorEntry], depth: int) -> list[Tree]:
     limits.check("the nesting depth", depth + 1, limits.NESTING)
-    return [decode(node, entries, depth + 1) for node in nodes]
+    return [node if type(node) is str else decode(node, entries, depth + 1) for node in nodes]
 
 
 def _decode_dict(
     keys: list[Any], values: list[Any], entries: Sequence[TensorEntry], depth: int
 ) -> dict[str | int, Tree]:
     keys = _decode_all(keys, (), depth)
+    _check_huge_keys(keys)
     for key in keys:
         if type(key) is int:
             limits.check("an integer key's size in bits", key.bit_length(), limits.KEY_BITS)
@@ -74,3 +76,8 @@ def _decode_dict(
     if len(keys) != len(values) or len(keys) != len(set(keys)):
         raise FormatError("the index has a dict whose keys repeat or do not match its values")
     return dict(zip(keys, _decode_all(values, entries, depth), strict=True))
+
+
+def _check_huge_keys(keys: Iterable[object]) -> None:
+    huge = sum(type(key) is int and key.bit_length() > 64 for key in keys)
+    limits.check("the number of a dict's keys of over 64 bits", huge, limits.ODD_KEYS)

@@ -5,6 +5,7 @@ against its hash, data against chunk checksums, and padding against zero.
 """
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TypeVar
 
 import blake3
@@ -135,10 +136,10 @@ def _entries(index: Index, stored: Stored, envelope: Envelope) -> list[TensorEnt
     sums = Checksums(ALGORITHMS[index.checksum], index.checksums)
     cipher = _cipher(index, envelope.key, len(sums))
     most_padding = 0 if cipher else layout.PAGE_NBYTES - 1
-    entries = []
+    entries, nbytes_of = [], cache(tensor_nbytes)  # shapes repeat
     following, chunk = envelope.index_offset, len(sums)
     for record in reversed(index.tensors):
-        nbytes = tensor_nbytes(record.dtype, record.shape)
+        nbytes = nbytes_of(record.dtype, record.shape)
         if record.kind != "tensor" and record.dtype not in dtypes.NUMPY:
             raise FormatError(f"NumPy has no dtype {record.dtype}")
         if record.extra and record.extra.tiles and not index.shards:

@@ -14,6 +14,7 @@ from aiotensor.format.onnx import typed, wire
 from aiotensor.format.onnx.wire import SIZED, Field, Graph, Model, Tensor, next_field
 from aiotensor.format.parsing import DataFiles, Parser, Steps, Stored
 
+_LARGEST_PLAIN_NODE_NBYTES = 16 << 10  # a larger one holds a constant or a subgraph
 _TYPED = (Tensor.FLOATS, Tensor.INT32S, Tensor.INT64S, Tensor.DOUBLES, Tensor.UINT64S)
 
 
@@ -75,7 +76,9 @@ def _graph(cursor: Cursor, end: int, initializers: list[_Initializer]) -> Steps[
             limits.check("the tensor count", len(initializers), limits.TENSORS)
         elif found.number == Graph.SPARSE_INITIALIZER:
             left_out.add("sparse initializers")
-    return list(left_out)
+        elif found[:2] == (Graph.NODE, SIZED) and found.value > _LARGEST_PLAIN_NODE_NBYTES:
+            left_out.add("the weights within the graph's nodes")
+    return sorted(left_out)
 
 
 def _pair(cursor: Cursor, end: int) -> Steps[tuple[str, str]]:

@@ -19,6 +19,7 @@ class Model(IntEnum):
 
 
 class Graph(IntEnum):
+    NODE = 1
     NAME = 2
     INITIALIZER = 5
     SPARSE_INITIALIZER = 15

@@ -40,9 +40,14 @@ def parse(stored: Stored) -> Parser:
     pickle = yield from archive.read("data.pkl")
     if f"{folder}byteorder" in members:
         archive.is_big_endian = (yield from archive.read("byteorder")) == b"big"
-    structure = Converter(archive.extent_of, len(pickle)).tree_of(Machine().run(io.BytesIO(pickle)))
-    unverifiable = None if archive.has_crcs else "it was saved without CRCs"
-    return Manifest("pytorch", structure, unverifiable=unverifiable)
+    top = (machine := Machine()).run(io.BytesIO(pickle))
+    converter = Converter(archive.extent_of, machine.steps)
+    return Manifest(
+        "pytorch",
+        converter.tree_of(top),
+        unverifiable=None if archive.has_crcs else "it was saved without CRCs",
+        left_out=converter.left_out(machine.references),
+    )
 
 
 class _NotFetchedError(Exception):
@@ -101,6 +106,8 @@ class _Archive:
         limits.check(
             f"the size of {name}", max(member.file_size, member.compress_size), limits.PICKLE_NBYTES
         )
+        most_nbytes = HEAD_NBYTES + member.compress_size * limits.PICKLE_INFLATION
+        limits.check(f"the inflated size of {name}", member.file_size, most_nbytes)
         extent = self._located(member, None, (yield Span(member.header_offset, _LOCAL_HEADER.size)))
         data = memoryview((yield Span(extent.offset, extent.nbytes)))
         if extent.whole_checksum:

@@ -16,6 +16,8 @@ _COUNT_NBYTES = 8
 
 
 def looks_like(head: bytes) -> bool:
+    if head.startswith(b"L119547037146038801333356L\n"):  # the same number, in protocols 0 and 1
+        return True
     return head.startswith(b"\x80") and _MAGIC in (head[2:14], head[11:23])
 
 
@@ -32,8 +34,10 @@ def parse(stored: Stored) -> Parser:
             limits.check("the size of the pickles", len(data), limits.PICKLE_NBYTES)
             data += yield Span(len(data), min(7 * len(data), stored.size - len(data)))
     extents = _extents(machine, keys, stream.tell(), stored)
-    converter = Converter(partial(_extent_of, extents), stream.tell())
-    return Manifest("pytorch", converter.tree_of(top), unverifiable="it has no checksums")
+    converter = Converter(partial(_extent_of, extents), machine.steps)
+    structure = converter.tree_of(top)
+    left_out = converter.left_out(machine.references)
+    return Manifest("pytorch", structure, unverifiable="it has no checksums", left_out=left_out)
 
 
 def _extents(machine: Machine, keys: Any, position: int, stored: Stored) -> dict[str, Extent]:

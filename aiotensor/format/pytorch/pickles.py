@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiotensor._errors import FormatError
+from aiotensor.format import limits
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ _LITERALS = frozenset(
 
 class Machine:
     def __init__(self) -> None:
+        self.steps = 0
         self.references: list[Reference] = []
         self._stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
@@ -62,6 +64,8 @@ class Machine:
         self._memo.clear()
         try:
             for opcode, argument, _ in pickletools.genops(stream):
+                self.steps += 1
+                limits.check("the pickle's number of steps", self.steps, limits.PICKLE_STEPS)
                 self._step(opcode.name, argument)
             return self._stack.pop()
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:

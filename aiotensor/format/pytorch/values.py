@@ -63,12 +63,18 @@ class Storage:
 
 
 class Converter:
-    def __init__(self, extent_of: Callable[[Storage, str], Extent], pickle_nbytes: int) -> None:
+    def __init__(self, extent_of: Callable[[Storage, str], Extent], steps: int) -> None:
         self._extent_of = extent_of
         self._entries: dict[object, TensorEntry] = {}
         # A pickle can name one list many times over, at every level.
-        self._most_nodes = 4 * pickle_nbytes + 100_000
+        self._most_nodes = 4 * steps + 100_000
         self._nodes = 0
+
+    def left_out(self, references: list[Reference]) -> list[str]:
+        """The storages that only placeholders hold."""
+        used = {key[0] for key in self._entries if isinstance(key, tuple)}
+        unused = {one.key for one in filter(None, map(Storage.of, references))} - used
+        return [f"the data of {len(unused)} tensors within placeholders"] if unused else []
 
     def tree_of(self, top: Any) -> Tree:
         try:
@@ -116,7 +122,7 @@ class Converter:
             case "torch.Size":
                 return self._counts(call)
             case "_codecs.encode" if arguments[1:] == ("latin1",):
-                self._nodes += len(arguments[0])
+                self._nodes += len(arguments[0]) >> 10
                 return str.encode(arguments[0], "latin1")
             case "builtins.bytes" | "__builtin__.bytes" if arguments == ():
                 return b""
@@ -135,6 +141,13 @@ class Converter:
                 given.items if isinstance(given, Call) else [one for pair in given for one in pair]
             )
             pairs[:0] = zip(items[::2], items[1::2], strict=True)
+        odd = sum(
+            type(key) is not str and not (type(key) is int and abs(key) < 1 << 60)
+            for key, _ in pairs
+        )
+        limits.check(
+            "the number of a dict's keys that are not text or integers", odd, limits.ODD_KEYS
+        )
         for key, value in pairs:
             mapping[self._key(key, depth)] = self._convert(value, depth + 1)
         if isinstance(mapping, OrderedDict) and call.state is not None:
@@ -147,7 +160,10 @@ class Converter:
 
     def _key(self, key: Any, depth: int) -> Any:
         converted = self._convert(key, depth + 1)
-        for _, leaf in tree.leaves(converted):
+        length = 0
+        for _, leaf in tree.leaves(converted) if type(converted) is not str else ():
+            length += len(leaf) if isinstance(leaf, str | bytes) else 1
+            limits.check("the length of a key that is not text", length, 1000)
             if isinstance(leaf, int):
                 limits.check("an integer key's size in bits", leaf.bit_length(), limits.KEY_BITS)
             elif isinstance(leaf, TensorEntry):

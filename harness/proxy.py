@@ -48,6 +48,19 @@ class Link:
                 self.client.sendall(self._proxy.on_reply(self, data))
         self.cut()
 
+    def serve(self):
+        sending = threading.Thread(target=self.send_up, daemon=True)
+        sending.start()
+        self.send_down()
+        sending.join()
+        self.close()
+
+    def close(self):
+        self._proxy.links.discard(self)
+        self.cut()
+        self.client.close()
+        self.server.close()
+
 
 class Proxy:
     def __init__(self, target_port):
@@ -57,15 +70,14 @@ class Proxy:
         self.stalled, self.closing = threading.Event(), threading.Event()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._links = []
+        self.links = set()
         self._accepting = threading.Thread(target=self._accept, daemon=True)
 
     def _accept(self):
         with suppress(OSError):
             while True:
-                self._links.append(link := Link(self, self._listener.accept()[0]))
-                for pump in (link.send_up, link.send_down):
-                    threading.Thread(target=pump, daemon=True).start()
+                self.links.add(link := Link(self, self._listener.accept()[0]))
+                threading.Thread(target=link.serve, daemon=True).start()
 
     def once(self, needle, act):
         """Call `act(link, data)` for the first request that holds `needle`. Gives an event."""
@@ -89,10 +101,8 @@ class Proxy:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._accepting.join()
         self._listener.close()
-        for link in self._links:
-            link.cut()
-            link.client.close()
-            link.server.close()
+        for link in list(self.links):
+            link.close()
 
 
 def lose_reply(link, data):
