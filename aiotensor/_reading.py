@@ -5,7 +5,7 @@ import logging
 import re
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from aiotensor._catalog import Catalog
 from aiotensor._client import access
-from aiotensor._errors import FormatError, IntegrityError, blaming
+from aiotensor._errors import FormatError, IntegrityError, SourceChangedError, blaming
 from aiotensor._keys import Keys, checked_keys
 from aiotensor._options import URL, AnyClient, StorageOptions, Verify
 from aiotensor._tasks import stop
-from aiotensor._urls import redact
+from aiotensor._urls import fingerprint, redact
 from aiotensor.drivers.options import check_flags
 from aiotensor.format import registry, tree
 from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree
@@ -117,6 +117,14 @@ class Identity(NamedTuple):
     """Whether the converse holds too."""
 
 
+def check_one_version(of_ranks: Iterable[Identity], url: str) -> None:
+    if len(set(of_ranks)) > 1:
+        with blaming(url):
+            raise SourceChangedError(
+                "the ranks have opened different checkpoints, or different versions of one"
+            )
+
+
 class Reading:
     def __init__(
         self, opened: Opened, catalog: Catalog, resources: Resources, verifying: bool
@@ -145,7 +153,9 @@ class Reading:
             return Identity(digest, True)
         sources = {name: reader.source for name, reader in self.opened.readers.items()}
         marks = tuple(sorted((name, one.size, one.version) for name, one in sources.items()))
-        return Identity((digest, marks), all(version is not None for *_, version in marks))
+        # A version tells apart only the states of one object: two objects may have the same.
+        is_proof = all(version is not None for *_, version in marks)
+        return Identity((digest, fingerprint(self.opened.url), marks), is_proof)
 
     def check_open(self) -> None:
         if self._closed:

@@ -1,5 +1,6 @@
 """URLs as text: their scheme, their neighbours, and what is safe to show of them."""
 
+import hashlib
 import re
 from urllib.parse import quote, unquote
 
@@ -7,6 +8,12 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::[A-Za-z0-9]+)*://")  # fssp
 _WITHOUT_ESCAPES = (None, "s3", "hf", "memory")
 _HOST = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
 _MANGLED = re.compile(r"\s+[\w+.-]+://|(https?|s3|rediss?|hf):/", re.IGNORECASE)
+_SIGNATURE = re.compile(
+    r"x-amz-.+|x-goog-.+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid",
+    re.IGNORECASE,
+)
+# Names this short could be any server's own, so they count only beside `sig`.
+_AZURE_SIGNATURE = re.compile(r"sig|s[veptris]|spr|sip|srt|ses|sk(oid|tid|[tesv])")
 
 
 def scheme_of(url: str) -> str | None:
@@ -35,6 +42,16 @@ def redact(url: str) -> str:
     if scheme != "s3":
         rest = re.split(r"[?#]", rest, maxsplit=1)[0]
     return printable(f"{start}://{rest}" + (f"?{database[1]}" if database else ""))
+
+
+def fingerprint(url: str) -> str:
+    """Equal for URLs that differ only in their signature, and safe to store or send."""
+    path, _, query = url.partition("?")
+    fields = [field.partition("=") for field in query.split("&")]
+    is_azure = any(name == "sig" for name, _, _ in fields)
+    signature = _AZURE_SIGNATURE if is_azure else _SIGNATURE
+    kept = [field for field in fields if field[0] and not signature.fullmatch(field[0])]
+    return hashlib.sha256(repr((path, kept)).encode()).hexdigest()
 
 
 def check_not_mangled(path: str) -> None:

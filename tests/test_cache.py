@@ -63,6 +63,21 @@ def test_a_second_load_and_a_damaged_entry(web, cache, load, make, options):
         assert nbytes > INDEX_NBYTES > load("model?X-Amz-Signature=4", **options)[1]
 
 
+@pytest.mark.parametrize(
+    ("query", "is_shared"),
+    [
+        ("sv=2024&se={}&sp=r&sr=b&sig={}", True),
+        ("Policy={}&Signature={}&Key-Pair-Id=K", True),
+        ("versionId={}&X-Amz-Signature={}", False),
+        ("se={}&sp={}", False),
+    ],
+)
+def test_only_a_signature_is_left_out_of_the_key(web, load, query, is_shared):
+    web.files["/model"] = saved(blocks(2))
+    load(f"model?{query.format(1, 1)}")
+    assert (load(f"model?{query.format(2, 2)}")[1] < INDEX_NBYTES) == is_shared
+
+
 def test_new_content_is_fetched_even_under_the_same_version(web, load):
     web.handler = lambda request: request.serve(headers={"ETag": '"same"'}, conditional=False)
     for seed in (0, 1):

@@ -6,9 +6,11 @@ import io
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed, nn
@@ -87,6 +89,41 @@ def test_what_one_rank_meets_every_rank_raises(web, fault, error, words):
     ]
     for kind, message in run_ranks(3, load_and_go_on, urls):
         assert kind == error and words in message
+
+
+def test_two_files_with_one_size_and_version_are_not_mixed(web):
+    web.files = {
+        f"/{seed}": safetensors.torch.save({"w": noise((MIB,), seed=seed)}) for seed in (0, 1)
+    }
+    web.handler = lambda request: request.serve(headers={"ETag": '"same"'}, conditional=False)
+    outcomes = run_ranks(2, load_and_go_on, [f"{web.url}/0", f"{web.url}/1"])
+    assert [kind for kind, _ in outcomes] == ["SourceChangedError"] * 2
+    assert (
+        run_ranks(2, load_and_go_on, [f"{web.url}/0?Signature={n}" for n in (0, 1)]) == [None] * 2
+    )
+
+
+def misuse(rank, path):
+    async def outcomes(*loads, cancel=False):
+        tasks = list(map(asyncio.create_task, loads))
+        await asyncio.sleep(0)
+        if cancel:
+            tasks[0].cancel()
+        return [type(one).__name__ for one in await asyncio.gather(*tasks, return_exceptions=True)]
+
+    load = partial(aiotensor.distributed.load, path)
+    return [
+        asyncio.run(outcomes(load(), cancel=rank == 1)),
+        asyncio.run(outcomes(load(mmap=rank == 1))),
+        asyncio.run(outcomes(load(verify=rank == 1))),
+        asyncio.run(outcomes(load(), load())),
+    ]
+
+
+def test_the_group_stays_in_step_after_an_early_cancel_or_misuse(path):
+    aiotensor.sync.save(blocks(2), path)
+    rest = [["ValueError"], ["ValueError"], ["dict", "ValueError"]]
+    assert run_ranks(2, misuse, path) == [[["TransportError"], *rest], [["CancelledError"], *rest]]
 
 
 def leave_half_way(rank, url, how):
@@ -215,6 +252,29 @@ def test_a_checkpoint_on_every_store(folder):
     state = checkpoint(2)
     dcp.load(state, storage_reader=aiotensor.distributed.StorageReader(f"{folder}/run.aiot"))
     assert_same(state, checkpoint(1))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_reader_casts_in_inference_mode_counts_writes_and_takes_a_client(tmp_path):
+    url = f"file://{tmp_path}/new/run.aiot"
+    saved_state = {"w": argparse.Namespace(), "model": {"w": torch.ones(3)}}
+    dcp.save(saved_state, storage_writer=aiotensor.distributed.StorageWriter(url))
+    with aiotensor.sync.Client() as client:
+        for mode in (torch.inference_mode, torch.no_grad):
+            reader = aiotensor.distributed.StorageReader(url, root="model", client=client)
+            with mode():
+                state = {"w": torch.zeros(3, dtype=torch.float64)}
+                dcp.load(state, storage_reader=reader)
+            assert state["w"].tolist() == [1, 1, 1]
+        assert state["w"]._version > 0 and client.stats.bytes_read > 0
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_writer_refuses_another_format(tmp_path):
+    writer = aiotensor.distributed.StorageWriter(tmp_path / "run.safetensors")
+    with pytest.raises(dcp.CheckpointException, match="convert it"):
+        dcp.save({"w": torch.ones(3)}, storage_writer=writer)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_example_under_torchrun(tmp_path):

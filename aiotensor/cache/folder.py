@@ -11,16 +11,14 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from aiotensor._urls import fingerprint
+
 _ENTRY = re.compile(r"[0-9a-f]{64}\.cache")
-_SIGNATURE = re.compile(
-    r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|sig)=[^&]*&?", re.I
-)
 _LOCK_SECONDS = 2
 
 
 def name_for(url: str, version: str, size: int) -> str:
-    """A signature is left out, as each signing of one object gives another."""
-    identity = repr((_SIGNATURE.sub("", url), version, size))
+    identity = repr((fingerprint(url), version, size))
     return f"{hashlib.sha256(identity.encode()).hexdigest()}.cache"
 
 

@@ -1,10 +1,11 @@
 """`distributed.load`."""
 
-from contextlib import AsyncExitStack
+import asyncio
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aiotensor._errors import SourceChangedError, blaming
 from aiotensor._keys import Keys
 from aiotensor._load import load_mapped, load_with, request_maker
 from aiotensor._options import (
@@ -20,7 +21,8 @@ from aiotensor._options import (
     Transform,
     Verify,
 )
-from aiotensor._reading import Opening, Reading
+from aiotensor._reading import Opening, Reading, check_one_version
+from aiotensor._tasks import uninterrupted
 from aiotensor._tracebacks import forgetful
 from aiotensor._workers import Workers
 from aiotensor.distributed._sharing import SharedTransfer
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from aiotensor.distributed._ranks import Ranks
+
+_groups_in_use: set[object] = set()
 
 
 @forgetful
@@ -68,9 +72,11 @@ async def load(
     """
     origin = caller.current()
     async with AsyncExitStack() as stack:
+        stack.enter_context(_alone_on(group))
         stack.callback((thread := Workers("collectives", 1)).shutdown)
-        ranks = await thread.run(_ranks_of, group, origin)
+        joining = asyncio.create_task(thread.run(_ranks_of, group, origin))
         try:
+            ranks = await uninterrupted(joining)  # or a cancelled rank could not tell the others
             check_flags(flat=flat, mmap=mmap)
             delivery = Delivery(
                 device=device,
@@ -83,19 +89,32 @@ async def load(
                 root, verify, expect, key, format, u16_as_bfloat16, client, storage_options
             )
             async with opening.open(url) as reading:
-                fetching_ranks = await _agree_on_version(reading, ranks, thread)
+                fetching_ranks = await _agree(reading, mmap, ranks, thread)
                 if not mmap:
                     reading.make_transfer = partial(SharedTransfer, ranks, thread, fetching_ranks)
                 make = request_maker(reading, delivery, flat, select, slices, rename)
                 state = await (load_mapped if mmap else load_with)(reading, make, progress)
         except BaseException as error:
-            others = await thread.finish(ranks.conclude, error)
+            if joining.exception():
+                raise
+            others = await thread.finish(joining.result().conclude, error)
             if others and isinstance(error, Exception) and not _is_our_own(error):
                 raise others from None
             raise
         if others := await thread.finish(ranks.conclude, None):
             raise others
         return state
+
+
+@contextmanager
+def _alone_on(group: object) -> Iterator[None]:
+    if group in _groups_in_use:
+        raise ValueError("another load is using the group; await it first, or pass another group")
+    _groups_in_use.add(group)
+    try:
+        yield
+    finally:
+        _groups_in_use.remove(group)
 
 
 def _ranks_of(group: object, origin: caller.Caller) -> "Ranks":
@@ -110,10 +129,11 @@ def _is_our_own(error: Exception) -> bool:
     return not isinstance(error, OtherRankFailedError)
 
 
-async def _agree_on_version(reading: Reading, ranks: "Ranks", thread: Workers) -> int:
+async def _agree(reading: Reading, mmap: bool, ranks: "Ranks", thread: Workers) -> int:
     """Gives how many ranks may fetch: just one, if nothing shows that all have the same object."""
     identity = reading.identity()
-    with blaming(reading.opened.url):
-        if len(set(await thread.run(ranks.gather, identity))) > 1:
-            raise SourceChangedError("the ranks have opened different versions of the checkpoint")
+    everyone = await thread.run(ranks.gather, (identity, (mmap, reading.verifying)))
+    if len({options for _, options in everyone}) > 1:
+        raise ValueError("all ranks must give the same mmap and verify")
+    check_one_version([identity for identity, _ in everyone], reading.opened.url)
     return ranks.count if identity.is_proof else 1

@@ -102,6 +102,7 @@ class Ranks:
         if is_own:
             return None
         rank, (kind, words) = next(pair for pair in enumerate(reports) if pair[1])
+        rank = distributed.get_global_rank(self._group, rank)
         known = {"ValueError": ValueError, "TypeError": TypeError} | {
             name: one
             for name, one in vars(_errors).items()

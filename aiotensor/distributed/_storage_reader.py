@@ -10,11 +10,11 @@ import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from aiotensor._blocking import blocking
+from aiotensor._blocking import Client, blocking
 from aiotensor._errors import FormatError, SourceChangedError, blaming
 from aiotensor._keys import Keys
-from aiotensor._options import StorageOptions, Verify
-from aiotensor._reading import Identity, Opening, Reading
+from aiotensor._options import AnyClient, StorageOptions, Verify
+from aiotensor._reading import Identity, Opening, Reading, check_one_version
 from aiotensor.distributed._tree import PICKLED_KEY, items_of
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
@@ -26,7 +26,7 @@ from aiotensor.pipeline.request import Request
 class StorageReader(dcp.StorageReader):
     """For `torch.distributed.checkpoint.load`, on any number of ranks.
 
-    The options are those of `aiotensor.load`.
+    The options are those of `aiotensor.sync.load`.
 
         dcp.load(state, storage_reader=aiotensor.distributed.StorageReader("s3://runs/7.aiot"))
     """
@@ -39,10 +39,12 @@ class StorageReader(dcp.StorageReader):
         verify: Verify = True,
         expect: str | None = None,
         key: Keys = None,
+        client: Client | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._url = os.fspath(url)
         self._opening = Opening(root, verify, expect, key, None, False, None, storage_options)
+        self._client: Any = client
         self._identity: Identity | None = None
 
     @classmethod
@@ -53,10 +55,10 @@ class StorageReader(dcp.StorageReader):
         self._url = os.fspath(checkpoint_id or self._url)
 
     def read_metadata(self) -> dcp.Metadata:
-        return blocking(self._describe)()
+        return blocking(self._describe)(client=self._client)
 
-    async def _describe(self) -> dcp.Metadata:
-        async with self._opening.open(self._url) as reading:
+    async def _describe(self, *, client: AnyClient) -> dcp.Metadata:
+        async with dataclasses.replace(self._opening, client=client).open(self._url) as reading:
             self._identity, pickled = reading.identity(), self._pickled(reading)
             described: dict[str, Any] = {}
             paths = {}
@@ -73,7 +75,8 @@ class StorageReader(dcp.StorageReader):
         except msgspec.MsgspecError:
             with blaming(self._url):
                 raise FormatError(f"the metadata entry {PICKLED_KEY!r} is damaged") from None
-        return {name.removeprefix(f"{self._opening.root}.") for name in names}
+        prefix = f"{self._opening.root}." if self._opening.root else ""
+        return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
 
     def set_up_storage_reader(
         self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -84,11 +87,7 @@ class StorageReader(dcp.StorageReader):
         return dataclasses.replace(plan, storage_data=self._identity)
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        if len({plan.storage_data for plan in plans}) > 1:
-            with blaming(self._url):
-                raise SourceChangedError(
-                    "the ranks have opened different versions of the checkpoint"
-                )
+        check_one_version((plan.storage_data for plan in plans), self._url)
         return plans
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
@@ -98,7 +97,12 @@ class StorageReader(dcp.StorageReader):
             if item.type != LoadItemType.BYTE_IO
         ]
         items = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
-        for item, pickle in zip(items, blocking(self._read)(filled, items), strict=True):
+        try:
+            pickles = blocking(self._read)(filled, items, client=self._client)
+        finally:
+            for _, tensor in filled:
+                tensors.count_write(tensor)
+        for item, pickle in zip(items, pickles, strict=True):
             planner.load_bytes(item, io.BytesIO(pickle))
         for item, tensor in filled:
             planner.commit_tensor(item, tensor)
@@ -107,11 +111,15 @@ class StorageReader(dcp.StorageReader):
         return done
 
     async def _read(
-        self, filled: list[tuple[dcp.ReadItem, torch.Tensor]], items: list[dcp.ReadItem]
+        self,
+        filled: list[tuple[dcp.ReadItem, torch.Tensor]],
+        items: list[dcp.ReadItem],
+        *,
+        client: AnyClient,
     ) -> list[bytes]:
         """Fill the tensors, and give the pickles that the planner expects for the items."""
         delivery, names = Delivery(), [item.storage_index.fqn for item in items]
-        async with self._opening.open(self._url) as reading:
+        async with dataclasses.replace(self._opening, client=client).open(self._url) as reading:
             if reading.identity() != self._identity:
                 with blaming(self._url):
                     raise SourceChangedError("the checkpoint was replaced while it was being read")

@@ -22,6 +22,8 @@ from aiotensor._options import Checksum, StorageOptions
 from aiotensor._publishing import Saving, publish_index
 from aiotensor._save import save
 from aiotensor.distributed._tree import PICKLED_KEY, is_item, tree_of
+from aiotensor.drivers.file import path_of
+from aiotensor.format import registry
 from aiotensor.format.encoding import Settings, companion_name
 from aiotensor.format.manifest import TensorEntry, tensor_nbytes
 from aiotensor.format.native.layout import ShardRecord, TileRecord
@@ -85,8 +87,10 @@ class StorageWriter(dcp.StorageWriter):
             raise ValueError("one write commits all ranks' files, which needs use_collectives=True")
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        if not _urls.scheme_of(self._url):  # as torch's own writer does
-            os.makedirs(os.path.dirname(self._url) or ".", exist_ok=True)
+        if registry.for_writing(_urls.path_of(self._url), None) is not registry.NATIVE:
+            raise ValueError("a distributed checkpoint is .aiot; convert it to another format")
+        if path := self._local_path():  # as torch's own writer does
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
@@ -119,9 +123,12 @@ class StorageWriter(dcp.StorageWriter):
         done.set_result(results)
         return done
 
+    def _local_path(self) -> str | None:
+        return path_of(self._url) if _urls.scheme_of(self._url) in (None, "file") else None
+
     def _index_url(self) -> str:
         url = self._url
-        if not _urls.scheme_of(url) and os.path.isdir(url):
+        if (path := self._local_path()) and os.path.isdir(path):
             url = os.path.join(url, "")
         return _urls.appended(url, "model.aiot") if _urls.path_of(url).endswith("/") else url
 

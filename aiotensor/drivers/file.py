@@ -37,7 +37,7 @@ _WRITE_BACK_NBYTES = 16 << 20
 _LOCK_SECONDS = 30
 
 
-def _path_of(url: str) -> str:
+def path_of(url: str) -> str:
     if scheme_of(url) != "file":
         return url
     parts = urlsplit(url)
@@ -85,7 +85,7 @@ class FileDriver:
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[FileSource]:
-        path = _path_of(url)
+        path = path_of(url)
         async with AsyncExitStack() as cleanup:
             try:
                 # Without O_NONBLOCK, opening a pipe would wait for its writer.
@@ -116,13 +116,13 @@ class FileDriver:
 
     def sibling(self, url: str, name: str) -> str:
         # Links stay unresolved: in a hub cache, shards are neighbours only as links.
-        return os.path.join(os.path.dirname(_path_of(url)), name)
+        return os.path.join(os.path.dirname(path_of(url)), name)
 
     async def is_within_folder(self, url: str, name: str) -> bool:
-        return await self._workers.run(_is_within_folder, _path_of(url), name)
+        return await self._workers.run(_is_within_folder, path_of(url), name)
 
     async def list_folder(self, url: str) -> dict[str, str]:
-        folder = _path_of(url)
+        folder = path_of(url)
         with translating_os_errors():
             names = await self._workers.run(os.listdir, folder)
         return {name: os.path.join(folder, name) for name in names}
@@ -142,7 +142,7 @@ class FileDriver:
         run = self._workers.run
         with translating_os_errors():
             # As a plain write would, go through a symbolic link and keep the file's mode.
-            path = await run(os.path.realpath, _path_of(url))
+            path = await run(os.path.realpath, path_of(url))
             mode = await run(_mode_to_keep, path, overwrite)
             temporary = os.path.join(os.path.dirname(path), f".aiotensor-{secrets.token_hex(8)}")
             async with AsyncExitStack() as cleanup:
@@ -188,7 +188,7 @@ class FileDriver:
 
     async def delete(self, url: str) -> None:
         with translating_os_errors():
-            await uninterrupted(aiofiles.os.remove(_path_of(url), executor=self._workers))
+            await uninterrupted(aiofiles.os.remove(path_of(url), executor=self._workers))
 
     async def aclose(self) -> None:
         self._workers.shutdown()

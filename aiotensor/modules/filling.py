@@ -77,7 +77,7 @@ class Filling(ModuleRequest):
             self._want_apart(pair, places.HOST if self._atomic else place, self._dtype_of(pair))
         else:
             ranges = sharding.local_ranges(pair.name, pair.slot.tensor, pair.ranges)
-            self._direct[self.fill(pair.name, pair.entry, ranges, _alias(local), place)] = pair
+            self._direct[self.fill(pair.name, pair.entry, ranges, local, place)] = pair
 
     def _dtype_of(self, pair: Pair) -> str:
         tensor = pair.slot.tensor
@@ -97,7 +97,7 @@ class Filling(ModuleRequest):
 
     def _write(self, slot: Slot, tensor: torch.Tensor) -> None:
         self._written.add(slot)
-        tensors.copy(_alias(sharding.local_part(slot.tensor)), tensor)
+        tensors.copy(tensors.writable(sharding.local_part(slot.tensor)), tensor)
 
     def prepare_commit(self) -> None:
         """All that can run out of memory, so that the commit cannot."""
@@ -138,10 +138,8 @@ class Filling(ModuleRequest):
         return self._written | {pair.slot for t, pair in self._direct.items() if t.is_touched}
 
     def _count_writes(self) -> None:
-        """So that autograd, and a save that is running, notice."""
         for slot in self._changed_slots():
-            if not slot.tensor.is_inference():
-                torch.autograd.graph.increment_version(slot.tensor)
+            tensors.count_write(slot.tensor)
 
     def changed(self) -> list[str]:
         slots = self._changed_slots()
@@ -152,13 +150,6 @@ class Filling(ModuleRequest):
         super().drop_tensors()
         self._staged.clear()
         self._replacements.clear()
-
-
-def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, free of autograd and of inference mode, which both refuse writes."""
-    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
-    return alias.set_(storage, offset, tensor.shape, tensor.stride())  # type: ignore[no-any-return, call-overload, unused-ignore]
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:

@@ -78,8 +78,8 @@ def plan(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> list[Batc
     Each extent is read once, where the first part that needs it comes.
     """
     limits.check("the size of what is read", sum(part.nbytes for part in parts), limits.READ_NBYTES)
-    firsts: dict[object, Part] = {}
-    others: dict[object, list[Part]] = {}
+    firsts: dict[Extent | Target, Part] = {}
+    others: dict[Extent | Target, list[Part]] = {}
     for part in parts:
         part.target.pending, part.target.last_batch = 0, -1
         key = part.extent if part.nbytes else part.target

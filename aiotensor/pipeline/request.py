@@ -101,7 +101,7 @@ class Request(Wanted):
     ) -> Target:
         """Into a tensor of the caller's, which has the right shape."""
         target = self._target(name, entry, ranges, tensors.dtype_name(tensor.dtype), place)
-        target.tensor, target.is_given = tensor, True
+        target.tensor, target.is_given = tensors.writable(tensor), True
         target.is_plain &= tensor.is_contiguous()
         self.add(target, entry, ranges, is_strided=not tensor.is_contiguous())
         return target

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -77,6 +77,19 @@ def copy(destination: torch.Tensor, source: torch.Tensor) -> None:
     if destination.dtype == source.dtype:
         destination, source = as_bits(destination), as_bits(source.resolve_conj().resolve_neg())
     destination.copy_(source)
+
+
+def writable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, free of autograd and of inference mode, which both refuse writes."""
+    alias: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return cast(torch.Tensor, alias)
+
+
+def count_write(tensor: torch.Tensor) -> None:
+    """So that autograd, and a save that is running, notice."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
 
 
 def equal(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -75,7 +75,8 @@ def _shared(how: str) -> Contender:
             before = log.stat().st_size
             added = await asyncio.to_thread(ranks.run_ranks, _RANKS, _one_rank, how, params)
             sent = sum(map(int, re.findall(r" (\d+) ", log.read_text()[before:])))
-            return f"fetched {sent / params['nbytes']:.3f}x; a rank adds its tensors and {max(added) >> 20} MiB"
+            ratio, mib = sent / params["nbytes"], max(added) >> 20
+            return f"fetched {ratio:.3f}x; a rank adds its tensors and {mib} MiB"
 
         return run
 
