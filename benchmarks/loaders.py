@@ -24,10 +24,10 @@ _PUT_OFF = ["_saved_state", "modules.filling", "pipeline.mapped", "format.native
 def import_ours(params: Params) -> Any:
     """Imports are outside the timing for every contender, so also those that we put off.
 
-    A cold run, which is for loop lag and not for speed, leaves those to the call.
+    A run that measures loop lag, and not speed, leaves those to the call.
     """
     drivers = [f"drivers.{name}" for name in params.get("drivers", ["file"])]
-    for module in [] if params["cold"] else [*_PUT_OFF, *drivers]:
+    for module in [] if params["ticking"] else [*_PUT_OFF, *drivers]:
         importlib.import_module(f"aiotensor.{module}")
     return importlib.import_module("aiotensor")
 

@@ -60,13 +60,13 @@ async def measure(job: Job, params: Params) -> dict[str, Any]:
     on_gpu = params.get("device") == "cuda"
     if on_gpu:
         torch.ones(1, device="cuda").item()  # the context is not any contender's cost
-    if not params["cold"]:
+    if not params["ticking"]:
         gc.collect()
     _read_into_cache(params["warm"])
     _evict_from_cache(params.get("evicted", []))
     _touch_free_memory(min(params["nbytes"], 1 << 30) * 2)
     resident, cpu = memory.reset_peak(), _cpu_seconds()
-    result, seconds, lateness = await _timed(job, on_gpu, params["cold"])
+    result, seconds, lateness = await _timed(job, on_gpu, params["ticking"])
     figures = {
         "seconds": result if isinstance(result, float) else seconds,
         "cpu_seconds": _cpu_seconds() - cpu,

@@ -17,8 +17,10 @@ KEY = bytes(range(32))
 MODELS: dict[str, Callable[[], dict[str, torch.Tensor]]] = {
     "1GB": models.llama_like,
     "4GB": lambda: models.llama_like(40),
+    "10GB": lambda: models.llama_like(104),
     "adapter": models.adapter,
     "small": models.many_small,
+    "many": lambda: models.many_small(300_000),
 }
 
 

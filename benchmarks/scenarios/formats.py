@@ -1,5 +1,7 @@
 """Other projects' formats, against their own libraries. Burn's cannot be called from Python."""
 
+import subprocess
+import sys
 from functools import partial
 from typing import Any
 
@@ -53,6 +55,11 @@ def _convert(params: Params) -> Job:
     return partial(aiotensor.convert, source, output)
 
 
+def _inspect(params: Params) -> Job:
+    command = [sys.executable, "-m", "aiotensor", "inspect", f"{params['stem']}.aiot"]
+    return partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
+
+
 SCENARIOS = [
     _pair(
         "pytorch", "torch.save file, its CRCs checked by aiotensor only", "pt", loaders.TORCH_LOAD
@@ -76,5 +83,11 @@ SCENARIOS = [
         lambda shop: shop.files("4GB", "safetensors") | shop.saving("4GB"),
         [Contender("aiotensor", "ours", _convert)],
         most_rounds=1,
+    ),
+    Scenario(
+        "inspect",
+        "Run `aiotensor inspect`, from the interpreter's start to its exit",
+        lambda shop: shop.files("1GB", "aiot"),
+        [Contender("aiotensor", "reference", _inspect)],
     ),
 ]

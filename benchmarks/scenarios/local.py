@@ -47,5 +47,20 @@ SCENARIOS = [
         lambda shop: shop.files("small", *_FORMATS[:3]),
         [*OURS, *SAFETENSORS],
     ),
+    Scenario(
+        "many",
+        "Load 300,000 tensors of 4 KiB from a cached file",
+        lambda shop: shop.files("many", "aiot", "safetensors"),
+        [OURS[0], SAFETENSORS[1]],
+        most_rounds=3,
+    ),
+    Scenario(
+        "large",
+        "Load 10 GB from a cached file, which needs 22 GB of memory",
+        lambda shop: shop.files("10GB", "aiot"),
+        [OURS[0], loaders.FILE_PROBE],
+        by_default=False,
+        most_rounds=3,
+    ),
     Scenario("save", "Save 1 GB durably", lambda shop: shop.saving("1GB"), SAVERS),
 ]
