@@ -19,6 +19,6 @@ def seconds_held(profile: Path) -> float:
 
 def _is_timed(stack: str) -> bool:
     """Another thread, or the main one in the job or in its loop's other tasks."""
-    functions = {frame.partition(" (")[0] for frame in stack.split(";")}
+    functions = {frame.partition(" (")[0].rpartition(".")[2] for frame in stack.split(";")}
     in_other_task = "run_forever" in functions and "measure" not in functions
     return in_other_task or bool(functions & {"_timed", "_bootstrap"})

@@ -108,19 +108,24 @@ def fill_huge_pages(nbytes: int, threads: int, read: Callable[[memoryview, int],
     return memory
 
 
-def _file_probe(params: Params) -> Job:
-    def load() -> Any:
-        with open(f"{params['stem']}.aiot", "rb") as file:
-            return fill_huge_pages(
-                params["nbytes"],
-                len(os.sched_getaffinity(0)),
-                lambda view, offset: os.preadv(file.fileno(), [view], offset),
-            )
-
-    return load
+def _file_probe(flags: int, threads: int, params: Params) -> Job:
+    fd = os.open(f"{params['stem']}.aiot", os.O_RDONLY | flags)
+    return partial(
+        fill_huge_pages, params["nbytes"], threads, lambda view, at: os.preadv(fd, [view], at)
+    )
 
 
-FILE_PROBE = Contender("limit probe: preadv", "probe", _file_probe)
+_CORES = len(os.sched_getaffinity(0))
+FILE_PROBE = Contender("limit probe: preadv", "probe", partial(_file_probe, 0, _CORES))
+DISK_PROBE = Contender("limit probe: direct I/O", "probe", partial(_file_probe, os.O_DIRECT, 8))
+
+
+def _tensors_probe(params: Params) -> Job:
+    rows = torch.zeros(params["nbytes"] // 4096, 2048, dtype=torch.bfloat16)
+    return partial(torch.unbind_copy, rows)
+
+
+TENSORS_PROBE = Contender("limit probe: making the tensors", "probe", _tensors_probe)
 
 
 def http_probe(connections: int) -> Contender:

@@ -25,9 +25,11 @@ def _cpu_seconds() -> float:
 
 
 def _read_into_cache(paths: list[str]) -> None:
+    """By copying: in a virtual machine, the first to touch a page that the disk filled pays."""
+    buffer = bytearray(1 << 20)
     for path in paths:
-        with open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
-            while os.sendfile(nowhere.fileno(), file.fileno(), None, 1 << 30):
+        with open(path, "rb") as file:
+            while file.readinto(buffer):
                 pass
 
 

@@ -1,9 +1,9 @@
 """What a driver is. docs/drivers.md describes the optional methods."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from aiotensor._errors import NotFoundError, SourceChangedError, already_exists
 
@@ -37,6 +37,20 @@ class ThreadedSource(ABC):
 
         That saves the caller a hop. `then` never raises.
         """
+
+
+class Step(NamedTuple):
+    buffer: memoryview
+    offset: int
+    then: Callable[[], None] | None
+
+
+class SteppingSource(ThreadedSource):
+    """One for which several small reads cost no more than a large one."""
+
+    @abstractmethod
+    async def read_in_steps(self, steps: Sequence[Step]) -> None:
+        """Ascending reads in one thread. Each `then` is called, and before the next read."""
 
 
 class Driver(Protocol):

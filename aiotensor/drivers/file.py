@@ -12,7 +12,7 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -30,8 +30,9 @@ from aiotensor._errors import (
 from aiotensor._tasks import stop, uninterrupted
 from aiotensor._urls import scheme_of
 from aiotensor._workers import Workers, available_cores
-from aiotensor.drivers.contract import IsFolderError, ThreadedSource, check_conditions
-from aiotensor.drivers.descriptor import read_exactly, start_write_back, write_all
+from aiotensor.drivers import direct_io
+from aiotensor.drivers.contract import IsFolderError, Step, SteppingSource, check_conditions
+from aiotensor.drivers.descriptor import start_write_back, write_all
 
 _WRITE_BACK_NBYTES = 16 << 20
 _LOCK_SECONDS = 30
@@ -52,26 +53,33 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-class FileSource(ThreadedSource):
+class FileSource(SteppingSource):
     def __init__(self, fd: int, status: os.stat_result, workers: Workers) -> None:
         self.size = status.st_size
         self.version = _version(status)
         self.fd = fd
+        self.may_bypass_cache = direct_io.can_pay(status)
         self._workers = workers
 
     async def read_into(
         self, buffer: memoryview, *, offset: int, then: Callable[[], None] | None = None
     ) -> None:
-        await self._workers.run(self._read, buffer, offset, then)
+        await self.read_in_steps([Step(buffer, offset, then)])
 
-    def _read(self, buffer: memoryview, offset: int, then: Callable[[], None] | None) -> None:
-        with translating_os_errors():
-            read_exactly(self.fd, buffer, offset)
-            # A write stamps the file before it copies, so checking afterwards misses none.
-            if _version(os.fstat(self.fd)) != self.version:
-                raise SourceChangedError("the file was written to while it was being read")
-        if then:
-            then()
+    async def read_in_steps(self, steps: Sequence[Step]) -> None:
+        await self._workers.run(self._read, steps)
+
+    def _read(self, steps: Sequence[Step]) -> None:
+        start, stop = steps[0].offset, steps[-1].offset + len(steps[-1].buffer)
+        way = direct_io.reader(self.fd, start, stop, allowed=self.may_bypass_cache)
+        with translating_os_errors(), way as read:
+            for buffer, offset, then in steps:
+                read(buffer, offset)
+                # A write stamps the file before it copies, so checking afterwards misses none.
+                if _version(os.fstat(self.fd)) != self.version:
+                    raise SourceChangedError("the file was written to while it was being read")
+                if then:
+                    then()
 
 
 class FileDriver:

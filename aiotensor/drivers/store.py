@@ -1,7 +1,14 @@
 """What is written once above all drivers: retries, resuming, defaults, counts and messages."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Sequence,
+)
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +18,14 @@ from aiotensor import _urls
 from aiotensor._errors import FormatError, TransportError, translating_os_errors
 from aiotensor._stats import Tally
 from aiotensor._tasks import uninterrupted
-from aiotensor.drivers.contract import BufferingDriver, Driver, Source, ThreadedSource
+from aiotensor.drivers.contract import (
+    BufferingDriver,
+    Driver,
+    Source,
+    Step,
+    SteppingSource,
+    ThreadedSource,
+)
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.scope import Scope
 
@@ -46,9 +60,17 @@ class Reader:
                 raise
 
         if buffer:
-            with self.store.tally.timing("fetch"):
-                await self.store.request(self.url, partial(read_rest, buffer, then))
-            self.store.tally.add("bytes_read", len(buffer))
+            await self._fetch(partial(read_rest, buffer, then), len(buffer))
+
+    async def read_in_steps(self, steps: Sequence[Step]) -> None:
+        assert isinstance(self.source, SteppingSource)
+        read = partial(self.source.read_in_steps, steps)
+        await self._fetch(read, sum(len(step.buffer) for step in steps))
+
+    async def _fetch(self, attempt: Callable[[], Awaitable[None]], nbytes: int) -> None:
+        with self.store.tally.timing("fetch"):
+            await self.store.request(self.url, attempt)
+        self.store.tally.add("bytes_read", nbytes)
 
 
 class Store:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy
 import torch
 
+from aiotensor.drivers.descriptor import address_of
 from aiotensor.pipeline import tensors
 from aiotensor.pipeline.boxes import boxes
 from aiotensor.pipeline.places import Place
@@ -32,7 +33,7 @@ def _from_tensor(tensor: torch.Tensor, start: int, buffer: memoryview, non_block
     for box in boxes(tensor.shape, start // width, (start + len(buffer)) // width):
         part = tensors.as_bits(tensor[box].resolve_conj().resolve_neg())
         destination, buffer = buffer[: part.nbytes], buffer[part.nbytes :]
-        if tensors.address_of(destination) % width:
+        if address_of(destination) % width:
             part = tensors.as_bytes(part.contiguous())
         tensors.over(destination, part.dtype).view(part.shape).copy_(part, non_blocking)
 

@@ -15,6 +15,8 @@ def map_tensors(request: Request, readers: Mapping[str, Reader]) -> Wanted:
     sources = {n: r.source for n, r in readers.items() if isinstance(r.source, FileSource)}
     if len(sources) < len(readers) or not request.place.is_host:
         raise ValueError("mmap=True needs the path of a local file, and the CPU as its device")
+    for source in sources.values():
+        source.may_bypass_cache = False  # what is verified will be wanted again
     mappings: dict[str, memoryview] = {}
     taken = set()
     to_check, to_read, mapped = Wanted(), [], []

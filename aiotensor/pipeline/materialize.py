@@ -3,12 +3,14 @@
 import ctypes
 import threading
 from functools import partial
+from typing import Any
 
 import torch
 
 from aiotensor._errors import LimitError
+from aiotensor.drivers.descriptor import address_of
 from aiotensor.format.manifest import Tile
-from aiotensor.pipeline import tensors
+from aiotensor.pipeline import pages, tensors
 from aiotensor.pipeline.budget import Allocator, pageable
 from aiotensor.pipeline.places import HOST, Place
 from aiotensor.pipeline.plan import Batch, Piece
@@ -24,35 +26,30 @@ class TorchMaterializer:
         self.allocator: Allocator = pageable
         self._allocating = threading.Lock()
 
-    def allocate(self, target: Target) -> None:
-        with self._allocating:  # its other pieces may be with other workers
-            if target.tensor is not None:
-                return
-            try:
-                target.tensor = target.place.empty(target.shape, tensors.torch_dtype(target.dtype))
-            except RuntimeError as error:
-                if not target.place.is_host:
-                    raise
-                raise LimitError(
-                    f"there is no memory for the {target.nbytes:,} bytes of tensor {target.name!r}"
-                ) from error
+    def allocate(self, *targets: Target) -> None:
+        with self._allocating:  # their other pieces may be with other workers
+            new = [target for target in targets if target.tensor is None]
+            for target in new:
+                target.tensor = _empty(target)
+            pages.prefer_huge(target.tensor for target in new if target.place.is_host)
 
     def memory_of(self, piece: Piece) -> memoryview:
         [part] = piece.parts
         return tensors.memory_of(part.target.tensor, piece.start - part.start, piece.nbytes)
 
     def materialize(self, batch: Batch, data: memoryview) -> None:
-        address = tensors.address_of(data) if data else 0
+        address = address_of(data) if data else 0
         through_torch: dict[Place, list[tuple[Part, int, memoryview]]] = {}
         for piece in _without_the_small(batch, address):
             position = piece.offset - batch.offset
             elements, origin = data[position : position + piece.nbytes], address + position
             if piece.nbytes and (decoder := piece.extent.decoder):
                 elements = memoryview(decoder.decode(elements)).cast("B")
-                origin = tensors.address_of(elements)
+                origin = address_of(elements)
             for part in piece.parts:
                 target = part.target
-                self.allocate(target)
+                if target.tensor is None:
+                    self.allocate(target)
                 target.is_touched = True
                 start = max(part.start, piece.start)
                 stop = min(part.start + part.nbytes, piece.start + len(elements))
@@ -64,6 +61,17 @@ class TorchMaterializer:
                     through_torch.setdefault(target.place, []).append((part, start, own))
         for place, copies in through_torch.items():
             place.run(partial(_copy_all, copies, place.non_blocking))
+
+
+def _empty(target: Target) -> Any:
+    try:
+        return target.place.empty(target.shape, tensors.torch_dtype(target.dtype))
+    except RuntimeError as error:
+        if not target.place.is_host:
+            raise
+        raise LimitError(
+            f"there is no memory for the {target.nbytes:,} bytes of tensor {target.name!r}"
+        ) from error
 
 
 def _without_the_small(batch: Batch, address: int) -> list[Piece]:

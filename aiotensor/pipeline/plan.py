@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aiotensor.format import limits
 from aiotensor.format.dtypes import ITEMSIZE
@@ -14,6 +15,7 @@ _MERGED_GAP_NBYTES = 32 << 10  # cheaper to fetch and drop than another request
 _STRIDED_GAP_NBYTES = 256 << 10  # within one tensor, whose holes may come by the thousand
 _IN_PLACE_NBYTES = 2 << 20  # below this, a copy is cheaper than a read of its own
 _PIECES_PER_BATCH = 1024  # keeps a worker's job, and so a cancellation, to milliseconds
+_STEP_NBYTES = 2 << 20
 _ALIGNMENT = 64
 _SMALL_NBYTES = 256 << 10
 _PLACE = attrgetter("extent.source", "extent.offset", "start", "nbytes")
@@ -62,6 +64,29 @@ class Batch(Struct, eq=False):
     def lease_nbytes(self) -> int:
         spare = self.headroom and self.headroom + TAG_NBYTES
         return self.nbytes + spare + self.decoded_nbytes
+
+
+def in_steps(batch: Batch) -> list[Batch]:
+    """A large batch of plain pieces, cut to sizes that a core's cache holds. Otherwise none."""
+    if batch.nbytes <= _STEP_NBYTES or any(
+        not piece.nbytes or len(piece.parts) != 1 or piece.extent.whole_checksum
+        for piece in batch.pieces
+    ):
+        return []
+    return [
+        replace(batch, offset=cut.offset, nbytes=cut.nbytes + cut.padding, pieces=[cut])
+        for piece in batch.pieces
+        for cut in _cut_to_steps(piece)
+    ]
+
+
+def _cut_to_steps(piece: Piece) -> Iterator[Piece]:
+    unit = piece.extent.chunk_nbytes or _ALIGNMENT
+    step = max(unit, _STEP_NBYTES - _STEP_NBYTES % unit)
+    for at in range(0, piece.nbytes, step):
+        nbytes = min(step, piece.nbytes - at)
+        padding = piece.padding if at + nbytes == piece.nbytes else 0
+        yield replace(piece, start=piece.start + at, nbytes=nbytes, padding=padding)
 
 
 def in_file_order(parts: Sequence[Part]) -> list[Part]:

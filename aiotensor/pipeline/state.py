@@ -11,10 +11,11 @@ import torch
 from msgspec import Struct
 
 from aiotensor._errors import SourceChangedError
+from aiotensor.drivers.descriptor import address_of
 from aiotensor.format import dtypes, limits, tree
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import Kind, TensorEntry, Tree
-from aiotensor.pipeline import frameworks, gather, tensors
+from aiotensor.pipeline import frameworks, gather, pages, tensors
 from aiotensor.pipeline.budget import Allocator, pageable
 from aiotensor.pipeline.caller import Caller
 from aiotensor.pipeline.places import HOST, Place, Places
@@ -130,6 +131,7 @@ class State:
         """Copy these to the host, and let go of the caller's."""
         for entry in entries:
             copy = tensors.empty_on_host((entry.nbytes,), torch.uint8)
+            pages.prefer_huge([copy])
             whole = Part(0, entry, 0, entry.nbytes, 0, b"")
             self.copy_out([whole], tensors.memory_of(copy, 0, entry.nbytes))
             held = self._held[entry]
@@ -152,7 +154,7 @@ class State:
                 raise _changed(held.name)
             if held.place.is_host and gather.is_plain(held.value):
                 source = held.value.data_ptr() + start
-                ctypes.memmove(tensors.address_of(buffer), source, len(buffer))
+                ctypes.memmove(address_of(buffer), source, len(buffer))
             else:
                 by_place.setdefault(held.place, []).append((held.value, start, buffer))
         for place, copies in by_place.items():

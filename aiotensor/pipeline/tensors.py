@@ -1,7 +1,6 @@
 """Tensors as bytes, whatever their dtype."""
 
 import ctypes
-import mmap
 import sys
 from collections.abc import Hashable
 from typing import Any, cast
@@ -12,11 +11,7 @@ from aiotensor._errors import FormatError
 from aiotensor.format import dtypes, limits
 from aiotensor.format.view import View
 
-_HUGE_PAGE_NBYTES = 2 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 if sys.byteorder != "little":
     raise ImportError("aiotensor needs a little-endian machine")
@@ -34,12 +29,8 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """An ordinary tensor, on huge pages if large: page faults are most of a cached load."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.nbytes >= _HUGE_PAGE_NBYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        slack = tensor.data_ptr() % mmap.PAGESIZE
-        _madvise(tensor.data_ptr() - slack, tensor.nbytes + slack, mmap.MADV_HUGEPAGE)
-    return tensor
+    """Whatever the program has made the default device."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def memory_of(tensor: torch.Tensor, start: int, nbytes: int) -> memoryview:
@@ -48,10 +39,6 @@ def memory_of(tensor: torch.Tensor, start: int, nbytes: int) -> memoryview:
     array: Any = (ctypes.c_ubyte * sys.maxsize).from_address(tensor.data_ptr())
     array.owner = tensor
     return memoryview(array).cast("B")[start : start + nbytes]
-
-
-def address_of(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
 
 
 def over(buffer: memoryview, dtype: torch.dtype = torch.uint8) -> torch.Tensor:

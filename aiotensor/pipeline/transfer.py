@@ -15,10 +15,11 @@ from typing import TypeAlias
 
 from aiotensor._errors import IntegrityError, blaming
 from aiotensor._tasks import run_all
+from aiotensor.drivers.contract import Step, SteppingSource
 from aiotensor.pipeline.budget import Allowance, Lease, pageable
 from aiotensor.pipeline.decrypt import decrypt
 from aiotensor.pipeline.opening import Opened
-from aiotensor.pipeline.plan import Batch
+from aiotensor.pipeline.plan import Batch, in_steps
 from aiotensor.pipeline.resources import Resources
 from aiotensor.pipeline.verify import Verifier
 from aiotensor.pipeline.wanted import Wanted
@@ -122,9 +123,30 @@ class Transfer:
 
     async def _receive(self, parcel: Parcel) -> None:
         batch = parcel.batch
-        then = partial(self._process_early, parcel) if _is_light(batch) else None
+        reader, is_light = self._opened.readers[batch.source], _is_light(batch)
+        if is_light and isinstance(reader.source, SteppingSource) and (cuts := in_steps(batch)):
+            await reader.read_in_steps([self._step(parcel, cut) for cut in cuts])
+            parcel.is_processed = True
+            return
+        then = partial(self._process_early, parcel) if is_light else None
         is_checked = batch.source in self._opened.cached and self._checks_by_chunk(batch)
         await self._read(batch, parcel.stored[: batch.nbytes], then, is_checked=is_checked)
+
+    def _step(self, parcel: Parcel, cut: Batch) -> Step:
+        """Staged steps all use the start of the buffer, which so stays in the core's cache."""
+        start = cut.offset - parcel.batch.offset if cut.in_place else 0
+        data = parcel.data[start : start + cut.nbytes]
+        stored = parcel.stored if cut.headroom else data
+        then = partial(self._process_step, parcel, cut, stored, data)
+        return Step(stored[: cut.nbytes], cut.offset, then)
+
+    def _process_step(
+        self, parcel: Parcel, cut: Batch, stored: memoryview, data: memoryview
+    ) -> None:
+        try:
+            self._run_stages(cut, stored, data)
+        except Exception as error:
+            parcel.error = parcel.error or error
 
     async def _read(
         self, batch: Batch, buffer: memoryview, then: Callable[[], None] | None, *, is_checked: bool
@@ -197,18 +219,21 @@ class Transfer:
             target.is_ready = True
 
     def _process(self, parcel: Parcel) -> None:
-        batch, materializer = parcel.batch, self._wanted.materializer
+        self._run_stages(parcel.batch, parcel.stored, parcel.data)
+        parcel.is_processed = True
+        self._processed.add(parcel.batch.number)
+
+    def _run_stages(self, batch: Batch, stored: memoryview, data: memoryview) -> None:
+        materializer = self._wanted.materializer
         if batch.headroom:
             with self._tally.timing("decrypt"):
-                decrypt(batch, parcel.stored, parcel.data)
+                decrypt(batch, stored, data)
         if self._verifier:
             with self._tally.timing("verify"):
-                self._verifier.verify(batch, parcel.data)
+                self._verifier.verify(batch, data)
         if materializer and not batch.in_place:
             with self._tally.timing("materialize"):
-                materializer.materialize(batch, parcel.data)
-        parcel.is_processed = True
-        self._processed.add(batch.number)
+                materializer.materialize(batch, data)
 
 
 def _is_light(batch: Batch) -> bool:

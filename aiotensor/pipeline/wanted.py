@@ -61,8 +61,8 @@ class Materializer(Protocol):
     def allocator(self) -> Allocator:
         """Makes the staging buffers that suit it."""
 
-    def allocate(self, target: Target) -> None:
-        """Give the target its tensor, unless it has one."""
+    def allocate(self, *targets: Target) -> None:
+        """Give each target its tensor, unless it has one."""
 
     def memory_of(self, piece: "Piece") -> memoryview:
         """The place of a piece in its one, allocated tensor. Quick enough for the loop."""
@@ -108,9 +108,9 @@ class Wanted:
 
     def allocate_in_place(self) -> None:
         """Now, for a call that keeps every tensor anyway: it saves a hop each."""
-        for batch in self.batches:
-            if batch.in_place and self.materializer and not self.finish:
-                self.materializer.allocate(batch.pieces[0].parts[0].target)
+        if self.materializer and not self.finish:
+            targets = (batch.pieces[0].parts[0].target for batch in self.batches if batch.in_place)
+            self.materializer.allocate(*dict.fromkeys(targets))
 
     def drop_tensors(self) -> None:
         for target in self.targets:

@@ -39,13 +39,19 @@ SCENARIOS = [
         "cold",
         "Load 1 GB from a file that is not in the page cache",
         _uncached,
-        [OURS[0], SAFETENSORS[0], *map(loaders.tensorizer, (4, 8)), loaders.RUNAI],
+        [
+            OURS[0],
+            SAFETENSORS[0],
+            *map(loaders.tensorizer, (4, 8)),
+            loaders.RUNAI,
+            loaders.DISK_PROBE,
+        ],
     ),
     Scenario(
         "small",
         "Load 30,000 tensors of 4 KiB from a cached file",
         lambda shop: shop.files("small", *_FORMATS[:3]),
-        [*OURS, *SAFETENSORS],
+        [*OURS, *SAFETENSORS, loaders.TENSORS_PROBE],
     ),
     Scenario(
         "many",
