@@ -1,26 +1,34 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+REQUIREMENTS ?= requirements-dev.txt
+BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench servers
+.PHONY: demo test test-lowest lint bench servers
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	no_proxy=127.0.0.1 $(BIN)/python -m examples.demo
 
-test: .venv/installed servers
+test: $(VENV)/installed servers
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/installed
+test-lowest:
+	mkdir -p .venv-lowest
+	{ grep -v '^torch==' requirements-dev.txt; grep -oE '[a-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/'; } \
+		> .venv-lowest/requirements.txt
+	$(MAKE) test VENV=.venv-lowest REQUIREMENTS=.venv-lowest/requirements.txt
+
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed servers
+bench: $(VENV)/installed servers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 servers:
 	harness/install-servers.sh
 
-.venv/installed: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+$(VENV)/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --requirement $(REQUIREMENTS)
 	touch $@

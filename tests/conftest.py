@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import secrets
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import uvloop
 from hypothesis import HealthCheck, settings
 
 from aiotensor.drivers import memory
@@ -24,6 +26,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--uvloop", action="store_true", help="run the async tests on uvloop")
+
+
+def pytest_asyncio_loop_factories(config):
+    if config.getoption("uvloop"):
+        return {"uvloop": uvloop.new_event_loop}
+    return {"asyncio": asyncio.new_event_loop}
 
 
 def pytest_collection_modifyitems(items):

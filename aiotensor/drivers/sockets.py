@@ -35,7 +35,7 @@ _CONNECTIONS_PER_ENDPOINT = 64
 _IDLE_CONNECTIONS = 128
 _THREADS = 512
 _SMALL_READ_NBYTES = 32 << 10
-_WAKE_AT_NBYTES = 1 << 20
+_WAKE_AT_NBYTES = 4 << 20
 _WAKE_AFTER_MILLISECONDS = 20
 _LONGEST_POLL_MILLISECONDS = (1 << 31) - 1
 
@@ -116,7 +116,22 @@ class Connection:
             rest = rest[self._when_ready(select.POLLOUT, self.socket.send, rest) :]
 
     def receive_some(self, buffer: memoryview) -> int:
-        return self._when_ready(select.POLLIN, self.socket.recv_into, buffer, due=len(buffer))
+        nbytes = self._when_ready(select.POLLIN, self.socket.recv_into, buffer, due=len(buffer))
+        if nbytes and isinstance(self.socket, ssl.SSLSocket):
+            return self._add_records(self.socket.read, buffer, nbytes)
+        return nbytes
+
+    def _add_records(self, read: Callable[..., Any], buffer: memoryview, done: int) -> int:
+        """TLS gives 16 KiB a call, so all that has arrived is taken in one tight loop."""
+        wanted = len(buffer)
+        try:
+            while done < wanted and not self.failure and (got := read(wanted, buffer[done:])):
+                done += got
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            pass
+        except OSError as error:
+            self.failure = error.with_traceback(None)  # for the next call, after these bytes
+        return done
 
     def _when_ready(self, event: int, call: Callable[[*Args], T], *args: *Args, due: int = 0) -> T:
         while self.failure is None:
