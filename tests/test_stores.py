@@ -6,6 +6,7 @@ import json
 import logging
 import subprocess
 import sys
+import tarfile
 import traceback
 import zipfile
 from functools import partial
@@ -17,11 +18,11 @@ import torch
 import aiotensor
 from tests.support.compare import assert_same
 from tests.support.forge import saved
-from tests.support.samples import MIB, blocks, model, noise
+from tests.support.samples import MIB, PACKED, blocks, model, noise
 
 
 async def test_a_round_trip_and_an_overwrite(folder):
-    state = model() | {"packed": noise((3, 4), torch.float4_e2m1fn_x2), "empty": torch.empty(3, 0)}
+    state = model() | {"packed": noise((3, 4), PACKED), "empty": torch.empty(3, 0)}
     url = f"{folder}/model.aiot"
     for saving in ({}, state):
         await aiotensor.save(saving, url)
@@ -143,6 +144,14 @@ async def test_no_secret_in_a_traceback(store, url):
         with pytest.raises((ValueError, aiotensor.AiotensorError)) as raised:
             await call(url, storage_options={"retries": 0})
         assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+async def test_reads_of_an_archive_do_not_take_each_others_bytes(path, tmp_path):
+    await aiotensor.save(blocks(8, 8 * MIB), path)
+    with tarfile.open(tmp_path / "bundle.tar.gz", "w:gz", compresslevel=0) as bundle:
+        bundle.add(path, "model.aiot")
+    url = f"tar://model.aiot::file://{tmp_path}/bundle.tar.gz"
+    assert_same(await aiotensor.load(url, verify=False), blocks(8, 8 * MIB))
 
 
 async def test_schemes_of_fsspec(tmp_path):

@@ -4,9 +4,11 @@ import posixpath
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from aiotensor._errors import (
     AccessError,
@@ -46,13 +48,18 @@ def _translated(call: Callable[[*Args], T], *args: *Args) -> T:
 
 
 class _Object:
-    """A source, and what else is done with one URL. All but `read_into` block."""
+    """A source, and what else is done with one URL. Its plain methods block."""
 
-    def __init__(self, url: str, options: dict[str, Any], workers: Workers) -> None:
+    def __init__(self, url: str, options: dict[str, Any], many: Workers, one: Workers) -> None:
         self.system, self.path = fsspec.core.url_to_fs(url, **options)
         self.size = 0
         self.version: str | None = None
-        self._workers = workers
+        # An archive has one position, and FTP one connection: threads would get each other's bytes.
+        is_thread_safe = self.system.async_impl or isinstance(self.system, LocalFileSystem)
+        self.workers = many if is_thread_safe else one
+
+    async def run(self, call: Callable[[*Args], T], *args: *Args) -> T:
+        return await self.workers.run(partial(_translated, call, *args))
 
     def _describe(self) -> tuple[int, str | None]:
         self.system.invalidate_cache(posixpath.dirname(self.path))
@@ -68,7 +75,7 @@ class _Object:
         self.size, self.version = self._describe()
 
     async def read_into(self, buffer: memoryview, *, offset: int) -> None:
-        await self._workers.run(_translated, self._read, buffer, offset)
+        await self.run(self._read, buffer, offset)
 
     def _read(self, buffer: memoryview, offset: int) -> None:
         try:
@@ -123,17 +130,16 @@ class FsspecDriver:
     def __init__(self, **options: Any) -> None:
         self._options = options
         self._workers = Workers("fsspec", self.concurrency)
-
-    async def _run(self, call: Callable[[*Args], T], *args: *Args) -> T:
-        return await self._workers.run(lambda: _translated(call, *args))
+        self._lone_worker = Workers("fsspec", 1)
 
     async def _object(self, url: str) -> _Object:
-        return await self._run(_Object, url, self._options, self._workers)
+        make = partial(_Object, url, self._options, self._workers, self._lone_worker)
+        return await self._workers.run(partial(_translated, make))
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[_Object]:
         source = await self._object(url)
-        await self._run(source.pin)
+        await source.run(source.pin)
         yield source
 
     def sibling(self, url: str, name: str) -> str:
@@ -143,7 +149,8 @@ class FsspecDriver:
     async def list_folder(self, url: str) -> dict[str, str]:
         inner, chain, outer = url.partition("::")
         folder = inner.removesuffix("/") + "/"
-        names = await self._run((await self._object(url)).names)
+        listed = await self._object(url)
+        names = await listed.run(listed.names)
         return {name: f"{folder}{name}{chain}{outer}" for name in names}
 
     async def write(
@@ -157,21 +164,23 @@ class FsspecDriver:
     ) -> None:
         if not overwrite or if_version is not None:
             raise ValueError("fsspec cannot write conditionally, as overwrite=False and rekey do")
-        upload = _Upload(await self._object(url))
+        destination = await self._object(url)
+        upload = _Upload(destination)
         try:
-            await self._run(upload.start)
+            await destination.run(upload.start)
             async for chunk in chunks:
-                await self._workers.run(_translated, upload.append, chunk)
-            await self._run(upload.publish)
+                await destination.run(upload.append, chunk)
+            await destination.run(upload.publish)
         except BaseException:
-            await self._workers.finish(upload.discard)
+            await destination.workers.finish(upload.discard)
             raise
 
     async def delete(self, url: str) -> None:
         doomed = await self._object(url)
-        if not await self._run(doomed.system.isfile, doomed.path):
+        if not await doomed.run(doomed.system.isfile, doomed.path):
             raise NotFoundError("not found")
-        await self._run(doomed.system.rm_file, doomed.path)
+        await doomed.run(doomed.system.rm_file, doomed.path)
 
     async def aclose(self) -> None:
         self._workers.shutdown()
+        self._lone_worker.shutdown()
