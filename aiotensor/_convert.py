@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from aiotensor._catalog import renamed
 from aiotensor._client import Client, access
 from aiotensor._keys import Keys, checked_keys
+from aiotensor._memory import address_of
 from aiotensor._options import (
     URL,
     AnyClient,
@@ -181,7 +182,7 @@ class _Relay:
             self._count += 1
 
     def copy_out(self, parts: Sequence[Part], buffer: memoryview, /) -> None:
-        address = ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
+        address = address_of(buffer)
         for part in parts:
             source = self._held[part.number].data_ptr() + part.start
             ctypes.memmove(address + part.position, source, part.nbytes)

@@ -4,9 +4,10 @@ Everything here keeps one rule: when a call returns or raises, what it started h
 """
 
 import asyncio
-from collections.abc import Awaitable, Collection, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 
@@ -37,6 +38,18 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     task = asyncio.ensure_future(work)
     await settle([task])
     return task.result()
+
+
+async def for_each(items: Sequence[A], work: Callable[[A], Awaitable[T]], width: int) -> list[T]:
+    """As `run_all`, with at most `width` at a time."""
+    results, waiting = {}, enumerate(items)
+
+    async def take_turns() -> None:
+        for number, item in waiting:
+            results[number] = await work(item)
+
+    await run_all(take_turns() for _ in items[:width])
+    return [results[number] for number in range(len(items))]
 
 
 async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

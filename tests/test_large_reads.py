@@ -9,6 +9,7 @@ import torch
 
 import aiotensor
 from aiotensor.drivers import direct_io
+from aiotensor.format import checksums
 from harness.models import as_module
 from tests.support.compare import assert_same
 from tests.support.samples import MIB, blocks, flipped, model, noise
@@ -54,11 +55,11 @@ async def test_a_file_that_is_read_again_gets_cached(path, direct_reads):
     await aiotensor.save(blocks(1, 64 * MIB), path)
     evict(path)
     await aiotensor.load(path)
-    first = sum(direct_reads)
-    for _ in range(2):
-        direct_reads.clear()
-        assert_same(await aiotensor.load(path), blocks(1, 64 * MIB))
-    assert first and not direct_reads
+    assert direct_reads
+    direct_reads.clear()
+    async with aiotensor.Client(max_inflight_bytes=32 * MIB) as client:  # so other batches
+        assert_same(await aiotensor.load(path, client=client), blocks(1, 64 * MIB))
+    assert not direct_reads
 
 
 async def test_what_is_mapped_is_verified_through_the_cache(path, direct_reads):
@@ -108,6 +109,17 @@ async def test_steps_give_the_same_bytes(path, key, verify):
         module.register_buffer(name, torch.zeros_like(tensor))
     await aiotensor.load_into(module, path, **options)
     assert_same(dict(module.named_buffers()), state)
+
+
+@pytest.mark.parametrize("chunk_nbytes", [960, 64 * 1023, MIB])
+@pytest.mark.parametrize("end", [3 * MIB, 16 * MIB - 12_000])
+async def test_steps_between_two_slices_of_a_tie(path, monkeypatch, chunk_nbytes, end):
+    monkeypatch.setattr(checksums, "CHUNK_NBYTES", chunk_nbytes)
+    tensor = noise(20 * MIB)
+    await aiotensor.save({"a": tensor, "b": tensor}, path)
+    slices = {"a": slice(0, end), "b": slice(end + 17_000, None)}
+    expected = {name: tensor[rows] for name, rows in slices.items()}
+    assert_same(await aiotensor.load(path, slices=slices), expected)
 
 
 @pytest.mark.parametrize("key", [None, KEY])

@@ -37,8 +37,8 @@ def staging(monkeypatch):
             count(nbytes)
             self.free = weakref.finalize(self, count, -nbytes)
 
-        def madvise(self, advice):
-            super().madvise(advice)
+        def madvise(self, advice, *span):
+            super().madvise(advice, *span)
             if advice == mmap.MADV_DONTNEED:
                 self.free()
 
@@ -212,6 +212,20 @@ async def test_a_kept_exception_holds_no_tensor(store, allocated, call, fault):
         await call(URL)
     while task.uncancel():
         pass
+    gc.collect()
+    assert kept.value and allocated
+    assert not any(reference() is not None for reference in allocated)
+
+
+@pytest.mark.parametrize("nbytes", [2 * MIB, 20 * MIB])
+@pytest.mark.parametrize("place", ["file", "http"])
+async def test_damage_found_on_a_reading_thread_holds_no_tensor(
+    path, web, allocated, nbytes, place
+):
+    web.files["/model"] = flipped(saved(blocks(1, nbytes)), MIB)
+    path.write_bytes(web.files["/model"])
+    with pytest.raises(aiotensor.IntegrityError) as kept:
+        await aiotensor.load(path if place == "file" else f"{web.url}/model")
     gc.collect()
     assert kept.value and allocated
     assert not any(reference() is not None for reference in allocated)

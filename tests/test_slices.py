@@ -17,7 +17,7 @@ from aiotensor.format.view import View
 from aiotensor.pipeline import plan
 from tests.support.compare import assert_same, raw
 from tests.support.forge import saved
-from tests.support.samples import MIB, blocks, flipped, model, noise
+from tests.support.samples import MIB, PACKED, blocks, flipped, model, noise
 
 URL = "test://model"
 ALL = slice(None)
@@ -27,7 +27,7 @@ _slice = st.builds(slice, _bound, _bound, st.none() | st.integers(1, 5))
 
 @given(
     st.lists(st.tuples(st.integers(0, 12), _slice), max_size=3),
-    st.sampled_from([torch.uint8, torch.float32, torch.complex128, torch.float4_e2m1fn_x2]),
+    st.sampled_from([torch.uint8, torch.float32, torch.complex128, PACKED]),
     st.sampled_from([{}, {"key": bytes(32)}]),
     st.booleans(),
 )

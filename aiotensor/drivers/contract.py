@@ -50,7 +50,7 @@ class SteppingSource(ThreadedSource):
 
     @abstractmethod
     async def read_in_steps(self, steps: Sequence[Step]) -> None:
-        """Ascending reads in one thread. Each `then` is called, and before the next read."""
+        """Ascending reads in one thread. Each `then` runs before the next read, and may raise."""
 
 
 class Driver(Protocol):

@@ -9,10 +9,6 @@ _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only
 
 
-def address_of(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
-
-
 def read_exactly(fd: int, buffer: memoryview, offset: int) -> None:
     done = 0
     while done < len(buffer):

@@ -1,7 +1,7 @@
 """Reading round the page cache, which from a local disk is faster than filling it.
 
-Only a stretch's first reader does. It leaves one page in the cache, so that whoever comes next
-reads as usual: a file that is read again and again, or by many processes, still ends up cached.
+Only a stretch's first reader does. It leaves a few pages in the cache as marks, so that whoever
+comes next reads as usual: a file that is read again, or by many processes, still ends up cached.
 """
 
 import ctypes
@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from aiotensor.drivers.descriptor import address_of, read_exactly
+from aiotensor._memory import address_of, mapping
+from aiotensor.drivers.descriptor import read_exactly
 
-_LEAST_NBYTES = 1 << 20
+_MARK_EVERY_NBYTES = 4 << 20
 _BLOCK_NBYTES = 4096
-_BOUNCE_NBYTES = 4 << 20
+_BOUNCE_NBYTES = 2 << 20
+_MADV_WIPEONFORK = 18
 
 
 def can_pay(status: os.stat_result) -> bool:
@@ -31,34 +33,33 @@ def reader(
     with ExitStack() as cleanup:
         read = partial(read_exactly, fd)
         with suppress(OSError):
-            if (
-                allowed
-                and stop - start >= _LEAST_NBYTES
-                and _is_first_reader(fd, (start + stop) // 2)
-            ):
+            if allowed and stop - start >= _MARK_EVERY_NBYTES and _claim(fd, start, stop):
                 # Not by its path, which may lead to another file by now.
                 direct = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
                 cleanup.callback(os.close, direct)
-                read = partial(_read, fd, direct, _bounce_buffer())
+                read = partial(_read, fd, direct, _bounce_buffer(cleanup))
         yield read
 
 
-def _is_first_reader(fd: int, offset: int) -> bool:
+def _claim(fd: int, start: int, stop: int) -> bool:
+    """Whether the stretch is neither cached nor marked. If so, it is marked now."""
+    marks = range(start + -start % _MARK_EVERY_NBYTES, stop, _MARK_EVERY_NBYTES)
     try:
-        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+        # The last, as read-ahead from the stretch before may have reached the first.
+        os.preadv(fd, [bytearray(1)], marks[-1], os.RWF_NOWAIT)
     except BlockingIOError:
-        os.posix_fadvise(fd, offset, 1, os.POSIX_FADV_WILLNEED)
+        for mark in marks:
+            os.posix_fadvise(fd, mark, 1, os.POSIX_FADV_WILLNEED)
         return True
     return False
 
 
-def _bounce_buffer() -> memoryview:
-    """The disk needs aligned memory, which a tensor's is not."""
-    memory = mmap.mmap(-1, _BOUNCE_NBYTES, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_DONTFORK)  # or a fork during a read could take its bytes away
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+def _bounce_buffer(cleanup: ExitStack) -> memoryview:
+    """The disk needs aligned memory, which a tensor's is not. One huge page and a block."""
+    memory = mapping(2 * _BOUNCE_NBYTES, huge_nbytes=_BOUNCE_NBYTES)
+    memory.madvise(_MADV_WIPEONFORK)  # or a fork during a read could take its bytes away
+    cleanup.callback(memory.madvise, mmap.MADV_DONTNEED)
+    return memoryview(memory)[: _BOUNCE_NBYTES + _BLOCK_NBYTES]
 
 
 def _read(fd: int, direct: int, bounce: memoryview, buffer: memoryview, offset: int) -> None:

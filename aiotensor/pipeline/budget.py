@@ -7,10 +7,11 @@ budget can wait for one another but never deadlock.
 import asyncio
 import mmap
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from aiotensor._memory import mapping
 from aiotensor._workers import Workers
 
 Allocator: TypeAlias = Callable[[int], memoryview]
@@ -20,11 +21,7 @@ _LARGEST_POOLED_NBYTES = 32 << 20
 
 
 def pageable(nbytes: int) -> memoryview:
-    """Mapped rather than from the heap, so that dropping it returns it to the system."""
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # a hint, and only Linux takes it
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+    return memoryview(mapping(nbytes))
 
 
 def _discard(buffer: memoryview | None) -> None:
@@ -50,9 +47,6 @@ class Allowance:
                 self._returned.clear()
                 await self._returned.wait()
             self.taken += nbytes
-
-    def take_regardless(self, nbytes: int) -> None:
-        self.taken += nbytes
 
     def give_back(self, nbytes: int) -> None:
         self.taken -= nbytes

@@ -5,7 +5,7 @@ from typing import Any
 import numpy
 import torch
 
-from aiotensor.drivers.descriptor import address_of
+from aiotensor._memory import address_of
 from aiotensor.pipeline import tensors
 from aiotensor.pipeline.boxes import boxes
 from aiotensor.pipeline.places import Place

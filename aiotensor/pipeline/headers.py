@@ -1,10 +1,10 @@
 """Fetching the headers that some formats keep beside each tensor, for the tensors wanted."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from aiotensor._errors import blaming
-from aiotensor._tasks import run_all
+from aiotensor._tasks import for_each
 from aiotensor._workers import Workers
 from aiotensor.format.manifest import Extent
 from aiotensor.pipeline.opening import Opened
@@ -37,16 +37,14 @@ async def resolve(reads: list[Read], opened: Opened, workers: Workers) -> dict[E
     """The real extent for each one that had a header."""
     resolved: dict[Extent, Extent] = {}
 
-    async def take_turns(waiting: Iterator[Read]) -> None:
-        for read in waiting:
-            reader = opened.readers[read.source]
-            data = memoryview(bytearray(read.end - read.offset))
-            await reader.read_into(data, read.offset)
-            with blaming(reader.url):
-                resolved.update(await workers.run(_decode, read, data))
+    async def fetch(read: Read) -> None:
+        reader = opened.readers[read.source]
+        data = memoryview(bytearray(read.end - read.offset))
+        await reader.read_into(data, read.offset)
+        with blaming(reader.url):
+            resolved.update(await workers.run(_decode, read, data))
 
-    waiting = iter(reads)
-    await run_all(take_turns(waiting) for _ in reads[: opened.store.concurrency])
+    await for_each(reads, fetch, opened.store.concurrency)
     return resolved
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aiotensor._errors import LimitError
-from aiotensor.drivers.descriptor import address_of
+from aiotensor._memory import address_of
 from aiotensor.format.manifest import Tile
 from aiotensor.pipeline import pages, tensors
 from aiotensor.pipeline.budget import Allocator, pageable

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from aiotensor import _urls
 from aiotensor._errors import AccessError, FormatError, NotFoundError, WrongKeyError, blaming
 from aiotensor._keys import Key
-from aiotensor._tasks import run_all, uninterrupted
+from aiotensor._tasks import for_each, uninterrupted
 from aiotensor.cache.reading import CachedReader
 from aiotensor.drivers.contract import IsFolderError
 from aiotensor.drivers.store import Reader, Store
@@ -207,14 +207,7 @@ def _checked_names(need: Shards | DataFiles) -> list[str]:
 
 
 async def _for_each(names: Sequence[str], work: Callable[[str], Awaitable[T]]) -> dict[str, T]:
-    results, waiting = {}, iter(names)
-
-    async def take_turns() -> None:
-        for name in waiting:
-            results[name] = await work(name)
-
-    await run_all(take_turns() for _ in names[:_FILES_AT_ONCE])
-    return {name: results[name] for name in names}
+    return dict(zip(names, await for_each(names, work, _FILES_AT_ONCE), strict=True))
 
 
 def _resume(parser: Steps[T], answer: object) -> Need | T:

@@ -69,8 +69,7 @@ class Batch(Struct, eq=False):
 def in_steps(batch: Batch) -> list[Batch]:
     """A large batch of plain pieces, cut to sizes that a core's cache holds. Otherwise none."""
     if batch.nbytes <= _STEP_NBYTES or any(
-        not piece.nbytes or len(piece.parts) != 1 or piece.extent.whole_checksum
-        for piece in batch.pieces
+        not piece.nbytes or piece.extent.whole_checksum for piece in batch.pieces
     ):
         return []
     return [
@@ -83,10 +82,12 @@ def in_steps(batch: Batch) -> list[Batch]:
 def _cut_to_steps(piece: Piece) -> Iterator[Piece]:
     unit = piece.extent.chunk_nbytes or _ALIGNMENT
     step = max(unit, _STEP_NBYTES - _STEP_NBYTES % unit)
-    for at in range(0, piece.nbytes, step):
-        nbytes = min(step, piece.nbytes - at)
-        padding = piece.padding if at + nbytes == piece.nbytes else 0
-        yield replace(piece, start=piece.start + at, nbytes=nbytes, padding=padding)
+    end = piece.start + piece.nbytes
+    for start in range(piece.start, end, step):
+        stop = min(start + step, end)
+        parts = [one for one in piece.parts if one.start < stop and start < one.start + one.nbytes]
+        padding = piece.padding if stop == end else 0
+        yield Piece(piece.extent, start, stop - start, padding, parts, piece.name)
 
 
 def in_file_order(parts: Sequence[Part]) -> list[Part]:

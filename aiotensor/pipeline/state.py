@@ -11,7 +11,7 @@ import torch
 from msgspec import Struct
 
 from aiotensor._errors import SourceChangedError
-from aiotensor.drivers.descriptor import address_of
+from aiotensor._memory import address_of
 from aiotensor.format import dtypes, limits, tree
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import Kind, TensorEntry, Tree

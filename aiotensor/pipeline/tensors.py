@@ -29,7 +29,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Whatever the program has made the default device."""
+    """On the CPU, even if the program has set another default device."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 

@@ -137,16 +137,7 @@ class Transfer:
         start = cut.offset - parcel.batch.offset if cut.in_place else 0
         data = parcel.data[start : start + cut.nbytes]
         stored = parcel.stored if cut.headroom else data
-        then = partial(self._process_step, parcel, cut, stored, data)
-        return Step(stored[: cut.nbytes], cut.offset, then)
-
-    def _process_step(
-        self, parcel: Parcel, cut: Batch, stored: memoryview, data: memoryview
-    ) -> None:
-        try:
-            self._run_stages(cut, stored, data)
-        except Exception as error:
-            parcel.error = parcel.error or error
+        return Step(stored[: cut.nbytes], cut.offset, partial(self._run_stages, cut, stored, data))
 
     async def _read(
         self, batch: Batch, buffer: memoryview, then: Callable[[], None] | None, *, is_checked: bool
@@ -165,7 +156,7 @@ class Transfer:
             try:
                 self._process(parcel)
             except Exception as error:
-                parcel.error = error
+                parcel.error = error.with_traceback(None)  # this thread's frames hold buffers
 
     async def _finish(self, parcel: Parcel) -> None:
         batch = parcel.batch

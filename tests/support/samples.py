@@ -6,6 +6,7 @@ from aiotensor.format.dtypes import ITEMSIZE
 
 MIB = 1 << 20
 DTYPES = [getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)]
+PACKED = getattr(torch, "float4_e2m1fn_x2", torch.uint8)  # older torch lacks it
 
 
 def noise(shape, dtype=torch.uint8, seed=0):

@@ -9,7 +9,6 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import aiohttp
@@ -19,11 +18,11 @@ from aiobotocore.session import AioSession
 from botocore import exceptions
 
 from aiotensor._bridge import LoopThread
-from aiotensor._collector import making_lasting_objects
 from aiotensor._errors import AccessError, AiotensorError, TransportError
 from aiotensor._version import __version__
 from aiotensor.drivers import scope
 from aiotensor.drivers.http.reply import retry_after
+from aiotensor.drivers.s3.models import shared_loader
 from aiotensor.drivers.s3.refusals import s3_refusal
 
 T = TypeVar("T")
@@ -53,17 +52,6 @@ class Location:
         return {"Bucket": self.bucket, "Key": self.key}
 
 
-@cache
-def _loader() -> Any:
-    """Shared, as reading botocore's models takes longer than most loads."""
-    loader = AioSession().get_component("data_loader")
-    with making_lasting_objects():
-        loader.load_data_with_path("endpoints")
-        for model in ("service-2", "endpoint-rule-set-1"):
-            loader.load_service_model("s3", model, api_version=None)
-    return loader
-
-
 class Api:
     def __init__(
         self,
@@ -86,7 +74,7 @@ class Api:
         """Of the buckets that turned out to be elsewhere."""
         try:
             self._session = AioSession(profile=profile)
-            self._session.register_component("data_loader", _loader())
+            self._session.register_component("data_loader", shared_loader())
             configured = self._session.get_scoped_config()
             self._config = _config(
                 configured, timeout, proxy, anonymous=anonymous, addressing_style=addressing_style

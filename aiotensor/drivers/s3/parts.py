@@ -4,9 +4,9 @@ import ctypes
 import io
 import mmap
 from dataclasses import dataclass
-from typing import Any
 
 from aiotensor._errors import LimitError
+from aiotensor._memory import address_of
 
 MIB = 1 << 20
 SMALLEST_NBYTES = 5 * MIB
@@ -48,8 +48,8 @@ class PartBuffer:
     def fill(self, data: memoryview) -> int:
         """Append what fits. Blocks, but without the GIL unless `data` is read-only."""
         nbytes = min(len(data), self.capacity - self.nbytes)
-        source = data[:nbytes].tobytes() if data.readonly else _pointer(data, 0)
-        ctypes.memmove(_pointer(self._memory, self.nbytes), source, nbytes)
+        source = data[:nbytes].tobytes() if data.readonly else address_of(data)
+        ctypes.memmove(address_of(self._memory) + self.nbytes, source, nbytes)
         self.nbytes += nbytes
         return nbytes
 
@@ -58,10 +58,6 @@ class PartBuffer:
 
     def free(self) -> None:
         self._memory.madvise(mmap.MADV_DONTNEED)
-
-
-def _pointer(buffer: Any, offset: int) -> int:
-    return ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer, offset))
 
 
 class Body(io.RawIOBase):
