@@ -8,6 +8,7 @@ from typing import Any
 from aiotensor._catalog import ranges_for
 from aiotensor._keys import Keys
 from aiotensor._load import load_picked, request_for
+from aiotensor._opening import Opening
 from aiotensor._options import (
     URL,
     AnyClient,
@@ -22,7 +23,7 @@ from aiotensor._options import (
     Transform,
     Verify,
 )
-from aiotensor._reading import Opening, Reading
+from aiotensor._reading import Reading
 from aiotensor._stream import Stream
 from aiotensor._tracebacks import forgetful, forgetful_context
 from aiotensor.format.manifest import TensorInfo

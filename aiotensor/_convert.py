@@ -12,6 +12,7 @@ from aiotensor._catalog import renamed
 from aiotensor._client import Client, access
 from aiotensor._keys import Keys, checked_keys
 from aiotensor._memory import address_of
+from aiotensor._opening import Opening
 from aiotensor._options import (
     URL,
     AnyClient,
@@ -23,7 +24,7 @@ from aiotensor._options import (
     Verify,
 )
 from aiotensor._publishing import Receipt, Saving, publish
-from aiotensor._reading import Opening, Reading
+from aiotensor._reading import Reading
 from aiotensor._stream import Stream
 from aiotensor._tracebacks import forgetful
 from aiotensor.drivers.options import check_flags

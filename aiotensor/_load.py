@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiotensor._catalog import Picks
 from aiotensor._keys import Keys
+from aiotensor._opening import Opening
 from aiotensor._options import (
     URL,
     AnyClient,
@@ -19,7 +20,7 @@ from aiotensor._options import (
     Transform,
     Verify,
 )
-from aiotensor._reading import Opening, Reading
+from aiotensor._reading import Reading
 from aiotensor._tracebacks import forgetful
 from aiotensor.drivers.options import check_flags
 from aiotensor.format import tree

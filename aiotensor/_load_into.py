@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiotensor._errors import AiotensorError
 from aiotensor._keys import Keys
+from aiotensor._opening import Opening
 from aiotensor._options import (
     URL,
     AnyClient,
@@ -19,7 +20,6 @@ from aiotensor._options import (
     Transform,
     Verify,
 )
-from aiotensor._reading import Opening
 from aiotensor._tracebacks import forgetful
 from aiotensor._workers import Workers
 from aiotensor.drivers.options import check_flags

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from aiotensor._keys import Keys
+from aiotensor._opening import Opening
 from aiotensor._options import (
     URL,
     AnyClient,
@@ -14,7 +15,7 @@ from aiotensor._options import (
     Transform,
     Verify,
 )
-from aiotensor._reading import Opening, Reading
+from aiotensor._reading import Reading
 from aiotensor._tracebacks import forgetful
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiotensor._keys import Keys
 from aiotensor._load import load_mapped, load_with, request_maker
+from aiotensor._opening import Opening
 from aiotensor._options import (
     URL,
     AnyClient,
@@ -21,7 +22,7 @@ from aiotensor._options import (
     Transform,
     Verify,
 )
-from aiotensor._reading import Opening, Reading, check_one_version
+from aiotensor._reading import Reading, check_one_version
 from aiotensor._tasks import uninterrupted
 from aiotensor._tracebacks import forgetful
 from aiotensor._workers import Workers

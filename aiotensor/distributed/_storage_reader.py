@@ -13,8 +13,9 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from aiotensor._blocking import Client, blocking
 from aiotensor._errors import FormatError, SourceChangedError, blaming
 from aiotensor._keys import Keys
+from aiotensor._opening import Opening
 from aiotensor._options import AnyClient, StorageOptions, Verify
-from aiotensor._reading import Identity, Opening, Reading, check_one_version
+from aiotensor._reading import Identity, Reading, check_one_version
 from aiotensor.distributed._tree import PICKLED_KEY, items_of
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry

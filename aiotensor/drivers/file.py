@@ -6,14 +6,12 @@ one rename or link publishes it.
 """
 
 import asyncio
-import errno
-import fcntl
 import os
 import secrets
 import stat
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -21,7 +19,6 @@ import aiofiles
 import aiofiles.os
 
 from aiotensor._errors import (
-    AccessError,
     NotFoundError,
     SourceChangedError,
     TransportError,
@@ -31,8 +28,9 @@ from aiotensor._tasks import stop, uninterrupted
 from aiotensor._urls import scheme_of
 from aiotensor._workers import Workers, available_cores
 from aiotensor.drivers import direct_io
-from aiotensor.drivers.contract import IsFolderError, Step, SteppingSource, check_conditions
+from aiotensor.drivers.contract import IsFolderError, Step, SteppingSource
 from aiotensor.drivers.descriptor import start_write_back, write_all
+from aiotensor.drivers.replacing import mode_to_keep, publish, sync_folder, version_of
 
 _WRITE_BACK_NBYTES = 16 << 20
 _LOCK_SECONDS = 30
@@ -49,14 +47,10 @@ def path_of(url: str) -> str:
     return unquote(parts.path, errors="surrogateescape")
 
 
-def _version(status: os.stat_result) -> str:
-    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
-
-
 class FileSource(SteppingSource):
     def __init__(self, fd: int, status: os.stat_result, workers: Workers) -> None:
         self.size = status.st_size
-        self.version = _version(status)
+        self.version = version_of(status)
         self.fd = fd
         self.may_bypass_cache = direct_io.can_pay(status)
         self._workers = workers
@@ -76,7 +70,7 @@ class FileSource(SteppingSource):
             for buffer, offset, then in steps:
                 read(buffer, offset)
                 # A write stamps the file before it copies, so checking afterwards misses none.
-                if _version(os.fstat(self.fd)) != self.version:
+                if version_of(os.fstat(self.fd)) != self.version:
                     raise SourceChangedError("the file was written to while it was being read")
                 if then:
                     then()
@@ -151,7 +145,7 @@ class FileDriver:
         with translating_os_errors():
             # As a plain write would, go through a symbolic link and keep the file's mode.
             path = await run(os.path.realpath, path_of(url))
-            mode = await run(_mode_to_keep, path, overwrite)
+            mode = await run(mode_to_keep, path, overwrite)
             temporary = os.path.join(os.path.dirname(path), f".aiotensor-{secrets.token_hex(8)}")
             async with AsyncExitStack() as cleanup:
                 cleanup.push_async_callback(lambda: uninterrupted(self._discard(temporary)))
@@ -161,13 +155,13 @@ class FileDriver:
                 await self._fill(fd, chunks, durable)
                 await self._publish(temporary, path, overwrite, if_version)
                 if durable:
-                    await run(_sync_folder, path)
+                    await run(sync_folder, path)
 
     async def _publish(
         self, temporary: str, path: str, overwrite: bool, if_version: str | None
     ) -> None:
         deadline = time.monotonic() + _LOCK_SECONDS
-        while not await self._workers.run(_publish, temporary, path, overwrite, if_version):
+        while not await self._workers.run(publish, temporary, path, overwrite, if_version):
             if time.monotonic() > deadline:
                 raise TransportError("another program keeps the file locked")
             await asyncio.sleep(0.005)
@@ -207,57 +201,3 @@ def _is_within_folder(path: str, name: str) -> bool:
     target = Path(path).parent.joinpath(name).resolve()
     folders = (Path(path).parent.resolve(), Path(path).resolve().parent)
     return any(target.is_relative_to(folder) for folder in folders)
-
-
-def _mode_to_keep(path: str, overwrite: bool) -> int | None:
-    """Refuse early what cannot be replaced; give the mode of the file that will be."""
-    try:
-        mode = os.stat(path).st_mode
-    except FileNotFoundError:
-        return None
-    if not overwrite:
-        raise FileExistsError
-    if not stat.S_ISREG(mode):
-        raise AccessError("not a regular file, so a save will not replace it")
-    if not os.access(path, os.W_OK):
-        raise AccessError("the file is read-only")
-    return stat.S_IMODE(mode)
-
-
-def _publish(temporary: str, path: str, overwrite: bool, if_version: str | None) -> bool:
-    """False if another save is publishing just now."""
-    if not overwrite:
-        os.link(temporary, path)  # unlike a rename, fails if the name is taken
-        os.unlink(temporary)
-        return True
-    with ExitStack() as cleanup:
-        # Saves lock the file that they replace, so that none slips between another's check of
-        # its version and the rename.
-        version = None
-        try:
-            fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
-            cleanup.callback(os.close, fd)
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            cleanup.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child shares the lock
-            version = _version(os.fstat(fd))
-            if version != _version(os.stat(path)):
-                return False
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            if if_version is not None and not isinstance(error, FileNotFoundError):
-                raise TransportError("this file system cannot replace conditionally") from error
-        check_conditions(version, overwrite, if_version)
-        os.replace(temporary, path)
-    return True
-
-
-def _sync_folder(path: str) -> None:
-    folder = os.open(os.path.dirname(path), os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems have nothing to sync
-            raise
-    finally:
-        os.close(folder)
