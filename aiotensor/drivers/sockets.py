@@ -6,13 +6,13 @@ any call that the thread is blocked in.
 
 A slow link needs dozens of connections, but on a fast one their threads would all want a core at
 once, and one that is set aside while it holds the GIL stalls the loop. So threads take turns, one
-per core, and give theirs up while they wait for the network.
+per core, and give theirs up while they wait for the network. Turns go round the objects being
+read, so a small load does not queue behind all the connections of a large one.
 """
 
 import asyncio
 import io
 import os
-import queue
 import select
 import socket
 import ssl
@@ -27,6 +27,8 @@ import aiohappyeyeballs
 
 from aiotensor._errors import TransportError
 from aiotensor._workers import Workers, available_cores
+from aiotensor.drivers import scope
+from aiotensor.drivers.turns import Turns
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -93,18 +95,20 @@ class Connection:
         self.reusable = False
         """Set by the borrower once a reply has been read to its end."""
         self._pool = pool
+        self._owner = ""
 
     async def run(self, exchange: Callable[[*Args], T], *args: *Args) -> T:
         """Call `exchange`, which may block on this connection, in a thread."""
+        self._owner = scope.current().url
         job = partial(self._in_turn, exchange, *args)
         return await self._pool.workers.run(job, interrupt=self._interrupt)
 
     def _in_turn(self, exchange: Callable[[*Args], T], *args: *Args) -> T:
-        self._pool.turns.get()
+        self._pool.turns.take(self._owner)
         try:
             return exchange(*args)
         finally:
-            self._pool.turns.put(None)
+            self._pool.turns.give_back()
 
     def shake_hands(self) -> None:
         assert isinstance(self.socket, ssl.SSLSocket)
@@ -148,7 +152,7 @@ class Connection:
     def _wait(self, event: int, due_nbytes: int) -> None:
         poll = select.poll()
         poll.register(self.socket, event)
-        self._pool.turns.put(None)
+        self._pool.turns.give_back()
         try:
             # Waking for every few packets costs more than receiving them.
             if (enough := min(due_nbytes - _SMALL_READ_NBYTES, _WAKE_AT_NBYTES)) > 0:
@@ -158,7 +162,7 @@ class Connection:
             if not poll.poll(min(self._pool.timeout * 1000, _LONGEST_POLL_MILLISECONDS)):
                 raise TimeoutError
         finally:
-            self._pool.turns.get()
+            self._pool.turns.take(self._owner)
 
     def reader(self) -> io.BufferedReader:
         """For one reply. Large reads bypass its buffer; short ones mean `cut_short`."""
@@ -186,9 +190,7 @@ class ConnectionPool:
     def __init__(self, timeout: float) -> None:
         self.workers = Workers("socket", _THREADS)
         self.timeout = timeout
-        self.turns: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(available_cores()):
-            self.turns.put(None)
+        self.turns = Turns(available_cores())
         self._idle: list[tuple[Endpoint, Connection]] = []
         self._slots: defaultdict[Endpoint, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_CONNECTIONS_PER_ENDPOINT)
