@@ -23,13 +23,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+
 
 def available_cores() -> int:
     """The cores that this process may use, within its affinity and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # no cgroup v2, or a quota of "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # the other version of cgroups, or a quota of "max"
+            text = " ".join((_CGROUP / name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                return min(cores or 1, math.ceil(quota / period))
     return cores or 1
 
 

@@ -61,6 +61,9 @@ def main() -> None:
     parser.add_argument("--chart", help="an image file to draw the load times in")
     parser.add_argument("--only", default="", help="just the contenders with this in their name")
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
+    parser.add_argument(
+        "--idle-servers", action="store_true", help="servers get only the CPU time left over"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BY_NAME):
         parser.error(f"no such scenario: {', '.join(unknown)}")
@@ -68,7 +71,7 @@ def main() -> None:
     servers.keep_clients_on_loopback()
     results, failed = [], []
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, ExitStack() as cleanup:
-        shop = Workshop(Path(folder), cleanup)
+        shop = Workshop(Path(folder), cleanup, arguments.idle_servers)
         for scenario in chosen:
             try:
                 results.append(run(scenario, shop, arguments))

@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 import aiotensor
 from benchmarks.scenario import Params
 from harness import models, servers, stores
+
+T = TypeVar("T")
 
 KEY = bytes(range(32))
 MODELS: dict[str, Callable[[], dict[str, torch.Tensor]]] = {
@@ -58,9 +61,10 @@ WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
 
 
 class Workshop:
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Path, cleanup: ExitStack, idle_servers: bool = False) -> None:
         self.folder = folder
         self.cleanup = cleanup
+        self._idle_servers = idle_servers
         self._facts: dict[str, Params] = {}
 
     def files(self, model: str, *suffixes: str) -> Params:
@@ -88,14 +92,23 @@ class Workshop:
         (self.folder / name).mkdir()
         return self.folder / name
 
+    def _started(self, server: AbstractContextManager[T]) -> T:
+        def start() -> T:
+            if self._idle_servers:  # a process inherits this from the thread that starts it
+                os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            return self.cleanup.enter_context(server)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(start).result()
+
     @cached_property
     def nginx(self) -> servers.Nginx:
-        return self.cleanup.enter_context(servers.nginx(self.folder, self.scratch("nginx")))
+        return self._started(servers.nginx(self.folder, self.scratch("nginx")))
 
     @cached_property
     def minio(self) -> stores.Service:
-        return self.cleanup.enter_context(stores.minio(self.scratch("minio")))
+        return self._started(stores.minio(self.scratch("minio")))
 
     @cached_property
     def redis(self) -> stores.Service:
-        return self.cleanup.enter_context(stores.redis_server(self.scratch("redis")))
+        return self._started(stores.redis_server(self.scratch("redis")))
