@@ -191,7 +191,7 @@ def checkpoint(seed=0, mesh=None):
         "copied": (noise((5,), torch.float32, seed), Replicate()),
     }
     weights = {
-        name: distribute_tensor(tensor, mesh, [how], src_data_rank=None) if mesh else tensor
+        name: distribute_tensor(tensor, mesh, [how]) if mesh else tensor
         for name, (tensor, how) in tensors.items()
     }
     groups = [{"lr": 0.1 * seed, "betas": (0.9, seed), "params": ["a", str(seed)]}]
@@ -277,6 +277,7 @@ def test_the_writer_refuses_another_format(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 cannot run forward on a CPU")
 def test_the_example_under_torchrun(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]

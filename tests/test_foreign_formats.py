@@ -24,7 +24,8 @@ COMMON = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint64 uint32 
 
 
 def every_dtype(more=""):
-    state = {name: noise((3, 5), getattr(torch, name)) for name in f"{COMMON} {more}".split()}
+    names = [name for name in f"{COMMON} {more}".split() if hasattr(torch, name)]
+    state = {name: noise((3, 5), getattr(torch, name)) for name in names}
     return state | {
         "scalar": torch.tensor(2.5),
         "none": torch.empty(0, 4),

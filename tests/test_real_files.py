@@ -33,7 +33,7 @@ async def test_a_hub_model_from_disk_from_nginx_and_through_aiot(nginx):
 
 @pytest.fixture(scope="module")
 def samples(corpus, nginx):
-    """What is known of each file, which nginx serves under corpus/."""
+    """What is known of each file whose dtypes this torch has. nginx serves them under corpus/."""
     copy = nginx.root / "corpus"
     shutil.copytree(corpus, copy, dirs_exist_ok=True, copy_function=shutil.copyfile)
     listed = json.loads((corpus / "expected.json").read_text())
@@ -44,7 +44,11 @@ def samples(corpus, nginx):
             facts["key"] = bytes.fromhex(facts["key_hex"])
         if "passphrase" in facts:
             facts["key"] = aiotensor.Passphrase(facts["passphrase"])
-    return listed
+    return {
+        name: facts
+        for name, facts in listed.items()
+        if all(hasattr(torch, known["dtype"]) for known in facts["tensors"].values())
+    }
 
 
 def described(tensors):

@@ -110,7 +110,8 @@ async def test_views_of_one_buffer_are_not_ties():
 async def test_meta_tensors_have_no_data_and_load_as_zeros():
     shared = torch.empty(1000, 1000, device="meta")
     state = {"a": shared, "b": torch.ones(2), "tied": shared.detach(), "c": shared.clone()}
-    state["packed"] = torch.empty(3, dtype=torch.float8_e8m0fnu, device="meta")
+    without_a_zero = getattr(torch, "float8_e8m0fnu", torch.float8_e5m2)
+    state["packed"] = torch.empty(3, dtype=without_a_zero, device="meta")
     assert len(saved(state)) < 1000
     loaded = await round_trip(state)
     assert_same(loaded["a"], torch.zeros(1000, 1000))

@@ -171,6 +171,8 @@ async def test_mmap(path, suffix):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e8m0fnu", "uint32", "bool"])
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 5)])
 async def test_numpy_keeps_every_bit(path, dtype, shape):
+    if not hasattr(torch, dtype):
+        pytest.skip("this torch lacks the dtype")
     tensor = noise(shape, getattr(torch, dtype))
     await aiotensor.save({"w": tensor}, path)
     array = (await aiotensor.load(path, framework="numpy"))["w"]

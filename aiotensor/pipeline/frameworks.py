@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy
 import torch
+from torch.utils import dlpack
 
 from aiotensor.format import dtypes
 from aiotensor.pipeline import tensors
 
+_PADDLE_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")  # pass as bytes: older torch's DLPack lacks them
 _NOT_IN_PADDLE = frozenset(dtypes.ITEMSIZE) - {
     *("bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128"),
-    *("float8_e4m3fn", "float8_e5m2", *dtypes.CASTABLE),
+    *_PADDLE_FLOAT8,
+    *dtypes.CASTABLE,
 }
 
 
@@ -38,6 +41,8 @@ def convert(tensor: torch.Tensor, framework: str) -> Any:
         return to_numpy(tensor)
     import paddle
 
+    if (name := tensors.dtype_name(tensor.dtype)) in _PADDLE_FLOAT8:
+        return paddle.from_dlpack(tensor.view(torch.uint8).contiguous()).view(getattr(paddle, name))
     return paddle.from_dlpack(tensor.contiguous())
 
 
@@ -45,10 +50,18 @@ def is_paddle(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("paddle"), "Tensor", ()))
 
 
+def _from_paddle(value: Any) -> torch.Tensor:
+    import paddle
+
+    if (name := str(value.dtype).removeprefix("paddle.")) in _PADDLE_FLOAT8:
+        return dlpack.from_dlpack(value.view(paddle.uint8)).view(tensors.torch_dtype(name))
+    return dlpack.from_dlpack(value)
+
+
 def as_torch(value: Any) -> Any:
     """A torch tensor for any library's. Anything else is given back as it is."""
     if is_paddle(value):
-        return torch.from_dlpack(value.detach())  # type: ignore[attr-defined]
+        return _from_paddle(value.detach())
     value = numpy.asarray(value) if isinstance(value, numpy.generic) else value
     if not isinstance(value, numpy.ndarray) or value.dtype.name not in dtypes.NUMPY:
         return value
