@@ -30,8 +30,8 @@ class Link:
         """As S3 would refuse."""
         body = f"<Error><Code>{code}</Code></Error>"
         head = f"HTTP/1.1 {status} No\r\nConnection: close\r\nContent-Length: {len(body)}\r\n"
-        self.server.shutdown(socket.SHUT_WR)
         self.client.sendall(f"{head}{headers}\r\n{body}".encode())
+        self.server.shutdown(socket.SHUT_WR)  # only now, as its closing cuts the client off too
         return b""
 
     def send_up(self):
