@@ -50,7 +50,7 @@ class Opening:
                 raise ValueError("expect cannot be honoured with verify=False")
 
     @asynccontextmanager
-    async def open(self, url: URL) -> AsyncIterator["Reading"]:
+    async def open(self, url: URL) -> AsyncIterator[Reading]:
         keys = checked_keys(self.key)
         only = None if self.format is None else registry.named(self.format)
         async with AsyncExitStack() as stack:

@@ -6,10 +6,7 @@ import os
 import stat
 from contextlib import ExitStack
 
-from aiotensor._errors import (
-    AccessError,
-    TransportError,
-)
+from aiotensor._errors import AccessError, TransportError
 from aiotensor.drivers.contract import check_conditions
 
 

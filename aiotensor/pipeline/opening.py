@@ -1,6 +1,6 @@
 """From a URL to a manifest and the open objects that it refers to."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -172,7 +172,8 @@ class Opener:
             keys = [need.keys[name]] if name in need.keys else []
             return await self._manifest(name, reader, keys)
 
-        return await _for_each(await self._workers.run(_checked_names, need), one)
+        names = await self._workers.run(_checked_names, need)
+        return dict(zip(names, await for_each(names, one, _FILES_AT_ONCE), strict=True))
 
     async def _read(self, reader: Reader, span: Span, head: bytearray) -> bytearray:
         if span.offset + span.nbytes > reader.source.size:
@@ -204,10 +205,6 @@ def _checked_names(need: Shards | DataFiles) -> list[str]:
     for name in names:
         check_relative(name)
     return names
-
-
-async def _for_each(names: Sequence[str], work: Callable[[str], Awaitable[T]]) -> dict[str, T]:
-    return dict(zip(names, await for_each(names, work, _FILES_AT_ONCE), strict=True))
 
 
 def _resume(parser: Steps[T], answer: object) -> Need | T:

@@ -1,8 +1,8 @@
 """botocore's description of S3: megabytes of JSON, which take longer to read than most loads."""
 
-import os
-from collections.abc import Callable
+import gzip
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,11 +15,12 @@ from aiotensor._collector import making_lasting_objects
 class _QuickFiles(JSONFileLoader):  # type: ignore[misc]
     """botocore's own decoding holds the GIL, and so the caller's loop, for 25 ms a file."""
 
-    def _load_file(self, full_path: str, open_method: Callable[..., Any]) -> Any:
-        if not os.path.isfile(full_path):
-            return None
-        with open_method(full_path, "rb") as file:
-            return msgspec.json.decode(file.read())
+    def load_file(self, file_path: str) -> Any:
+        if (plain := Path(f"{file_path}.json")).is_file():
+            return msgspec.json.decode(plain.read_bytes())
+        if (packed := Path(f"{file_path}.json.gz")).is_file():
+            return msgspec.json.decode(gzip.decompress(packed.read_bytes()))
+        return None
 
 
 @cache
