@@ -17,14 +17,14 @@ from onnx import numpy_helper
 import aiotensor
 from tests.support.compare import assert_same, raw
 from tests.support.forge import saved
-from tests.support.samples import MIB, flipped, model, noise
+from tests.support.samples import MIB, NOT_IN_THIS_TORCH, flipped, model, noise
 
 KEY = bytes(range(32))
 COMMON = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool"
 
 
 def every_dtype(more=""):
-    names = [name for name in f"{COMMON} {more}".split() if hasattr(torch, name)]
+    names = [name for name in f"{COMMON} {more}".split() if name not in NOT_IN_THIS_TORCH]
     state = {name: noise((3, 5), getattr(torch, name)) for name in names}
     return state | {
         "scalar": torch.tensor(2.5),

@@ -13,6 +13,7 @@ import torch
 import aiotensor
 from aiotensor.format import tree
 from tests.support.compare import assert_same, sha256
+from tests.support.samples import NOT_IN_THIS_TORCH
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -47,7 +48,7 @@ def samples(corpus, nginx):
     return {
         name: facts
         for name, facts in listed.items()
-        if all(hasattr(torch, known["dtype"]) for known in facts["tensors"].values())
+        if NOT_IN_THIS_TORCH.isdisjoint(known["dtype"] for known in facts["tensors"].values())
     }
 
 

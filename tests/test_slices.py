@@ -17,7 +17,7 @@ from aiotensor.format.view import View
 from aiotensor.pipeline import plan
 from tests.support.compare import assert_same, raw
 from tests.support.forge import saved
-from tests.support.samples import MIB, PACKED, blocks, flipped, model, noise
+from tests.support.samples import MIB, NOT_IN_THIS_TORCH, PACKED, blocks, flipped, model, noise
 
 URL = "test://model"
 ALL = slice(None)
@@ -171,7 +171,7 @@ async def test_mmap(path, suffix):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e8m0fnu", "uint32", "bool"])
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 5)])
 async def test_numpy_keeps_every_bit(path, dtype, shape):
-    if not hasattr(torch, dtype):
+    if dtype in NOT_IN_THIS_TORCH:
         pytest.skip("this torch lacks the dtype")
     tensor = noise(shape, getattr(torch, dtype))
     await aiotensor.save({"w": tensor}, path)

@@ -5,7 +5,8 @@ import torch
 from aiotensor.format.dtypes import ITEMSIZE
 
 MIB = 1 << 20
-DTYPES = [getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)]
+NOT_IN_THIS_TORCH = {name for name in ITEMSIZE if not hasattr(torch, name)}
+DTYPES = [getattr(torch, name) for name in ITEMSIZE if name not in NOT_IN_THIS_TORCH]
 PACKED = getattr(torch, "float4_e2m1fn_x2", torch.uint8)  # older torch lacks it
 
 
