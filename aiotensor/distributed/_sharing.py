@@ -34,6 +34,7 @@ class SharedTransfer(Transfer):
         if len(set(plans)) == 1:  # ranks that want different bytes each fetch their own
             self._owners = await self._thread.run(_divide, batches, self._fetching_ranks)
             self._fetchers *= self._ranks.count
+            self._pace = None  # a broadcast says nothing of the server
             self._turns[0].set()
         await super().run()
 

@@ -1,7 +1,7 @@
 """From a URL to a manifest and the open objects that it refers to."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from aiotensor._keys import Key
 from aiotensor._tasks import for_each, uninterrupted
 from aiotensor.cache.reading import CachedReader
 from aiotensor.drivers.contract import IsFolderError
+from aiotensor.drivers.pace import Pace
 from aiotensor.drivers.store import Reader, Store
 from aiotensor.format import limits, registry, shards
 from aiotensor.format.encoding import is_companion
@@ -42,6 +43,7 @@ class Opened:
     """By the `source` of an extent."""
     cached: dict[str, CachedReader]
     """For tensors' bytes only. An index is always fetched, so a stale entry fails its checksums."""
+    pace: Pace | None
 
 
 class Opener:
@@ -58,6 +60,7 @@ class Opener:
         self._workers = resources.workers
         self._keyring = resources.keyring
         self._cache = resources.cache
+        self._pace_for = resources.pace_for
         self._keys = keys
         self._only = only
         self._objects = AsyncExitStack()
@@ -67,9 +70,11 @@ class Opener:
         await uninterrupted(self._objects.aclose())
 
     async def checkpoint(self, url: str) -> Opened:
-        with blaming(url):
-            main = await self.find(url)
-        manifest = await self._manifest("", main, self._keys)
+        pace = None if self._store.is_local else self._pace_for(url)
+        async with pace.opening() if pace else nullcontext():
+            with blaming(url):
+                main = await self.find(url)
+            manifest = await self._manifest("", main, self._keys)
         cached = {
             name: await self._objects.enter_async_context(
                 aclosing(CachedReader(reader, self._cache))
@@ -77,7 +82,7 @@ class Opener:
             for name, reader in self._readers.items()
             if self._cache and reader.source.version is not None and not self._store.is_local
         }
-        return Opened(main.url, self._store, manifest, self._readers, cached)
+        return Opened(main.url, self._store, manifest, self._readers, cached, pace)
 
     async def object(self, url: str) -> Reader:
         return await self._objects.enter_async_context(self._store.open(url))

@@ -1,10 +1,12 @@
 """What the calls of one client share."""
 
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from aiotensor._stats import Tally
 from aiotensor._workers import Workers, available_cores
 from aiotensor.cache.reading import Cache
+from aiotensor.drivers.pace import Pace
 from aiotensor.pipeline.budget import Budget
 from aiotensor.pipeline.keyring import Keyring
 
@@ -21,6 +23,11 @@ class Resources:
         self.budget = Budget(max_inflight_bytes, self.workers)
         self.call_nbytes = max_inflight_bytes - max_inflight_bytes // 8
         """The most that one call takes, so that a stalled store does not stop all others."""
+        self._paces: WeakValueDictionary[tuple[str, ...], Pace] = WeakValueDictionary()
+
+    def pace_for(self, url: str) -> Pace:
+        """One for each host or bucket, kept while something there is open."""
+        return self._paces.setdefault(tuple(url.split("/")[:3]), Pace(self.workers.limit))
 
     def add_cache(self, path: Path, limit: int) -> None:
         self.cache = Cache(path, limit, Workers("cache", 2 * self.workers.limit), self.tally)

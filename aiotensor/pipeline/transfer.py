@@ -16,6 +16,7 @@ from typing import TypeAlias
 from aiotensor._errors import IntegrityError, blaming
 from aiotensor._tasks import run_all
 from aiotensor.drivers.contract import Step, SteppingSource
+from aiotensor.drivers.pace import Flight
 from aiotensor.pipeline.budget import Allowance, Lease, pageable
 from aiotensor.pipeline.decrypt import decrypt
 from aiotensor.pipeline.opening import Opened
@@ -67,6 +68,8 @@ class Transfer:
         self._fetchers = opened.store.concurrency
         self._on_done = on_done
         self._gate = gate
+        self._pace = None if opened.cached else opened.pace  # a cache's hits would mislead it
+        self._flights: dict[int, Flight] = {}
         self._crowded = asyncio.Lock()
         self._leases: set[Lease] = set()
         self._processed: set[int | None] = {None}
@@ -89,11 +92,15 @@ class Transfer:
         finally:
             while self._leases:
                 self._budget.release(self._leases.pop())
+            while self._pace and self._flights:
+                self._pace.end(self._flights.popitem()[1])
 
     async def _admit_all(self, admitted: _Queue) -> None:
         for batch in self._wanted.batches:
             if self._gate:
                 await self._gate(batch)
+            if self._pace:
+                self._flights[batch.number] = await self._pace.start(batch.nbytes)
             await admitted.put(await self._admit(batch))
         await admitted.put(None)
 
@@ -117,6 +124,8 @@ class Transfer:
     async def _fetch(self, parcel: Parcel) -> None:
         batch = parcel.batch
         await self._receive(parcel)
+        if self._pace:
+            self._pace.note_arrival(self._flights[batch.number])
         # Here, where batches arrive in order: in the next stage, later ones could fill every place.
         if batch.follows not in self._processed:
             await self._awaited[batch.follows].wait()
@@ -174,6 +183,8 @@ class Transfer:
         self._leases.remove(parcel.lease)
         self._budget.release(parcel.lease)
         self._share.give_back(parcel.lease.nbytes)
+        if self._pace:
+            self._pace.end(self._flights.pop(batch.number))
         self._on_done(batch)
 
     async def _process_unless_done(self, parcel: Parcel) -> None:

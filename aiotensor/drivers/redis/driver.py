@@ -68,7 +68,7 @@ class RedisDriver(BufferingDriver):
         self._in_place = in_place
         self._pool = ConnectionPool(self._timeout)
         self._servers: dict[Account, Server] = {}
-        self._loop = LoopThread()
+        self._loop = LoopThread(in_background=True)
 
     def _locate(self, url: str) -> tuple[Server, str]:
         account, name = layout.parse_url(url)

@@ -121,7 +121,7 @@ class Api:
             except (exceptions.BotoCoreError, exceptions.ClientError, aiohttp.ClientError) as error:
                 raise _translated(error) from None  # theirs quote URLs and signatures
 
-        self._loop = self._loop or LoopThread()
+        self._loop = self._loop or LoopThread(in_background=True)
         return await self._loop.call(there)
 
     async def _client(self, region: str | None) -> Any:

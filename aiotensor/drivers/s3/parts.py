@@ -6,7 +6,7 @@ import mmap
 from dataclasses import dataclass
 
 from aiotensor._errors import LimitError
-from aiotensor._memory import address_of
+from aiotensor._memory import address_of, mapping
 
 MIB = 1 << 20
 SMALLEST_NBYTES = 5 * MIB
@@ -43,7 +43,7 @@ class PartBuffer:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.nbytes = 0
-        self._memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+        self._memory = mapping(capacity)
 
     def fill(self, data: memoryview) -> int:
         """Append what fits. Blocks, but without the GIL unless `data` is read-only."""

@@ -16,6 +16,7 @@ from aiotensor._errors import (
 )
 from aiotensor._tasks import stop, uninterrupted
 from aiotensor._workers import Workers
+from aiotensor.drivers.pace import Flight, Pace
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.s3.api import Api, Location
 from aiotensor.drivers.s3.parts import PartBuffer, PartSizes
@@ -42,6 +43,7 @@ class Upload:
         self._checksum = {"ChecksumAlgorithm": "CRC32"} if api.sends_checksums else {}
         self._upload_id: str | None = None
         self._count = 0
+        self._pace = Pace(cores=1)  # all parts are sent by one thread
         self._sending: dict[asyncio.Task[None], PartBuffer] = {}
         self._buffers: list[PartBuffer] = []
         self._parts: list[dict[str, Any]] = []
@@ -111,7 +113,8 @@ class Upload:
             # To its end, or nobody would know which upload to abort.
             await retrying(lambda: uninterrupted(self._create()))
         self._count += 1
-        self._sending[asyncio.create_task(self._send_part(self._count, buffer))] = buffer
+        flight = await self._pace.start(buffer.nbytes)
+        self._sending[asyncio.create_task(self._send_part(self._count, buffer, flight))] = buffer
 
     async def _create(self) -> None:
         created = await self._call(
@@ -119,10 +122,12 @@ class Upload:
         )
         self._upload_id = _member(created, "UploadId")
 
-    async def _send_part(self, number: int, buffer: PartBuffer) -> None:
+    async def _send_part(self, number: int, buffer: PartBuffer, flight: Flight) -> None:
         reply = await retrying(
             partial(self._send, "upload_part", buffer, PartNumber=number, **self._checksum)
         )
+        self._pace.note_arrival(flight)
+        self._pace.end(flight)
         checksum = {
             name: reply[name] for name in ("ChecksumCRC32",) if self._checksum and name in reply
         }

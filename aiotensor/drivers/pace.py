@@ -1,0 +1,85 @@
+"""How much to have under way with one server.
+
+A slow link needs dozens of batches at a time. From a fast one a few keep every core busy, and more
+would only hold memory and crowd out the caller's loop. So there are as many as would feed the cores
+at the speed of the fastest of late: the others may have been slowed by one another.
+
+Time alone always makes room, so what has stalled holds up nothing else for long.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+_BYTES_PER_CORE_SECOND = 1e9
+_TELLING_NBYTES = 1 << 20  # a smaller read shows only latency, or comes from the object's head
+_FAR_SLOWER = 16
+_LOOK_AGAIN_SECONDS = 0.004
+_OPENINGS_PER_CORE = 2
+_SLOW_OPENING_SECONDS = 0.25
+
+
+class Flight:
+    """A batch on its way. It ends once it has been dealt with, which may be well after arriving."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+        self._start = time.perf_counter()
+
+    def speed(self) -> float:
+        """If it arrived now."""
+        return self._nbytes / max(time.perf_counter() - self._start, 1e-9)
+
+
+class Pace:
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._wanted_speed = cores * _BYTES_PER_CORE_SECOND
+        self._best_speed = 0.0
+        self._flights: set[Flight] = set()
+        self._turn = asyncio.Lock()
+        self._ended = asyncio.Event()
+        self._openings = asyncio.Semaphore(_OPENINGS_PER_CORE * cores)
+
+    @asynccontextmanager
+    async def opening(self) -> AsyncIterator[None]:
+        """New calls start a few at a time, behind the batches that are already waiting."""
+        with ExitStack() as place:
+            await self._openings.acquire()
+            place.callback(self._openings.release)
+            async with self._turn:
+                timer = asyncio.get_running_loop().call_later(_SLOW_OPENING_SECONDS, place.close)
+                place.callback(timer.cancel)
+            yield
+
+    async def start(self, nbytes: int) -> Flight:
+        if nbytes < _TELLING_NBYTES:
+            return Flight(nbytes)
+        async with self._turn:
+            while self._has_enough():
+                self._ended.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
+                        await self._ended.wait()
+            self._flights.add(flight := Flight(nbytes))
+        return flight
+
+    def _has_enough(self) -> bool:
+        """Those that are overdue do not count. Until one arrives, the oldest sets the speed."""
+        speeds = [flight.speed() for flight in self._flights]
+        count = sum(speed * _FAR_SLOWER > self._best_speed for speed in speeds)
+        if count <= self._cores:
+            return False
+        return count * (self._best_speed or min(speeds)) >= self._wanted_speed
+
+    def note_arrival(self, flight: Flight) -> None:
+        if flight in self._flights:
+            # If all were like this one the cores would starve, so perhaps the link has changed.
+            is_starving = flight.speed() * len(self._flights) < self._wanted_speed / 4
+            kept = 0.9 if is_starving else 0.997
+            self._best_speed = max(self._best_speed * kept, flight.speed())
+
+    def end(self, flight: Flight) -> None:
+        self._flights.discard(flight)
+        self._ended.set()
