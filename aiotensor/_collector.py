@@ -1,4 +1,4 @@
-"""Keeps a large import from setting off a full garbage collection.
+"""Keeps a large import or index from setting off a full garbage collection.
 
 With torch loaded, one of those holds the GIL, and so the caller's loop, for over 100 ms.
 """
@@ -13,18 +13,28 @@ _one_at_a_time = threading.Lock()
 
 
 @contextmanager
-def making_lasting_objects() -> Iterator[None]:
-    """For work that is done once in a process: what it makes goes straight to the oldest
-    generation. A program that manages the collector itself is left to it."""
-    is_managed = not gc.isenabled() or gc.get_freeze_count() > _FROZEN_BY_THE_PROGRAM
-    if is_managed or not _one_at_a_time.acquire(blocking=False):
-        yield
+def paused() -> Iterator[bool]:
+    """For work whose objects end with it, and would only have been counted as survivors.
+
+    Says whether it is the one that paused the collector.
+    """
+    if not gc.isenabled() or not _one_at_a_time.acquire(blocking=False):
+        yield False
         return
     gc.disable()
     try:
-        yield
+        yield True
     finally:
-        gc.freeze()
-        gc.unfreeze()
         gc.enable()
         _one_at_a_time.release()
+
+
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """For work that is done once in a process: what it makes goes straight to the oldest
+    generation. A program that manages the collector itself is left to it."""
+    with paused() as is_paused:
+        yield
+        if is_paused and gc.get_freeze_count() <= _FROZEN_BY_THE_PROGRAM:
+            gc.freeze()
+            gc.unfreeze()

@@ -89,8 +89,9 @@ def request_for(delivery: Delivery, pick: Callable[[], Picks]) -> "Request":
 
 def _request_for_tree(delivery: Delivery, reading: Reading) -> "Request":
     request = delivery.request()
-    want = partial(request.want, in_tree=True)
-    request.tree = tree.replace_leaves(reading.catalog.tree, TensorEntry, want)
+    request.tree = tree.replace_leaves(
+        reading.catalog.tree, TensorEntry, lambda name, one: request.want(name, one, in_tree=True)
+    )
     return request
 
 

@@ -34,6 +34,18 @@ async def test_every_dtype_plain_and_transposed():
     assert_same(await round_trip(state), state)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+async def test_many_small_tensors_are_exact_and_each_ordinary(dtype):
+    shapes = [(), (3,), (5, 1, 7), (2047,)] + [(30_000 // dtype.itemsize,)] * 3
+    state = {str(n): noise(shape, dtype, seed=n) for n, shape in enumerate(shapes * 15)}
+    loaded = await round_trip(state)
+    assert_same(loaded, state)
+    for name, tensor in loaded.items():
+        storage = tensor.untyped_storage()
+        assert (storage.nbytes(), storage.resizable()) == (tensor.nbytes, True)
+        assert (tensor.stride(), tensor._base) == (state[name].stride(), None)
+
+
 @pytest.mark.parametrize("budget", [1, 3 * MIB, 256 * MIB])
 async def test_a_model_under_any_budget(budget):
     assert_same(await round_trip(model(), budget=budget), model())

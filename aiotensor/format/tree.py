@@ -47,19 +47,17 @@ def check_names(tree: Tree) -> None:
 
 def replace_leaves(tree: Tree, kind: type[T], replace: Callable[[str, T], Any]) -> Tree:
     """A copy of the tree with `replace(name, leaf)` in the place of each leaf of that kind."""
-    return _replaced("", "", tree, kind, replace)
+    return replace("", tree) if isinstance(tree, kind) else _replaced("", tree, kind, replace)
 
 
 # Not a closure: a recursive one is a cycle, which would keep tensors alive until a collection.
-def _replaced(
-    name: str, prefix: str, node: Tree, kind: type[T], replace: Callable[[str, T], Any]
-) -> Tree:
-    if isinstance(node, kind):
-        return replace(name, node)
+def _replaced(prefix: str, node: Tree, kind: type[T], replace: Callable[[str, T], Any]) -> Tree:
     if not isinstance(node, _CONTAINERS):
         return node
     values = [
-        _replaced(f"{prefix}{key}", f"{prefix}{key}.", child, kind, replace)
+        replace(f"{prefix}{key}", child)
+        if isinstance(child, kind)
+        else _replaced(f"{prefix}{key}.", child, kind, replace)
         for key, child in _children(node)
     ]
     if not isinstance(node, dict):

@@ -10,15 +10,11 @@ import torch
 from aiotensor._errors import LimitError
 from aiotensor._memory import address_of
 from aiotensor.format.manifest import Tile
-from aiotensor.pipeline import pages, tensors
+from aiotensor.pipeline import pages, small, tensors
 from aiotensor.pipeline.budget import Allocator, pageable
-from aiotensor.pipeline.places import HOST, Place
+from aiotensor.pipeline.places import Place
 from aiotensor.pipeline.plan import Batch, Piece
 from aiotensor.pipeline.wanted import Part, Target
-
-_SMALL_NBYTES = 64 << 10
-_copy_holding_the_gil = ctypes.PyDLL(None).memcpy
-_copy_holding_the_gil.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class TorchMaterializer:
@@ -40,7 +36,7 @@ class TorchMaterializer:
     def materialize(self, batch: Batch, data: memoryview) -> None:
         address = address_of(data) if data else 0
         through_torch: dict[Place, list[tuple[Part, int, memoryview]]] = {}
-        for piece in _without_the_small(batch, address):
+        for piece in small.make_tensors(batch, data):
             position = piece.offset - batch.offset
             elements, origin = data[position : position + piece.nbytes], address + position
             if piece.nbytes and (decoder := piece.extent.decoder):
@@ -72,27 +68,6 @@ def _empty(target: Target) -> Any:
         raise LimitError(
             f"there is no memory for the {target.nbytes:,} bytes of tensor {target.name!r}"
         ) from error
-
-
-def _without_the_small(batch: Batch, address: int) -> list[Piece]:
-    """Make the small tensors that a piece holds whole, and give the other pieces.
-
-    For those, letting go of the GIL costs more than the copy, so it is kept.
-    """
-    rest, origin = [], address - batch.offset
-    for piece in batch.pieces:
-        part = piece.parts[0] if len(piece.parts) == 1 else None
-        if part and 0 < part.target.nbytes == part.nbytes == piece.nbytes <= _SMALL_NBYTES:
-            target, extent = part.target, piece.extent
-            is_new = target.is_plain and target.tensor is None
-            if is_new and part.start == piece.start and not (part.tile or extent.decoder):
-                dtype = tensors.torch_dtype(target.dtype)
-                target.tensor = torch.empty(target.shape, dtype=dtype, device=HOST.device)
-                source = origin + extent.offset + piece.start
-                _copy_holding_the_gil(target.tensor.data_ptr(), source, piece.nbytes)
-                continue
-        rest.append(piece)
-    return rest
 
 
 def _copy_all(copies: list[tuple[Part, int, memoryview]], non_blocking: bool) -> None:

@@ -36,9 +36,11 @@ class Verifier:
 def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: int) -> None:
     extent, end = piece.extent, start + piece.nbytes
     step = extent.chunk_nbytes or 1
-    for number, first in enumerate(range(start, end, step), piece.start // step):
+    number = piece.start // step
+    while start < end:  # quicker to set up as a range, and most pieces are one chunk
+        stop = start + step if start + step < end else end
         expected = checksums.expected(extent.first_chunk + number)
-        found = checksums.algorithm.digest(data[first : min(first + step, end)])
+        found = checksums.algorithm.digest(data[start:stop])
         if found != expected:
             # The checksums of an encrypted file are secrets.
             values = "" if extent.cipher else f" {found.hex()}, expected {expected.hex()}"
@@ -47,3 +49,4 @@ def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: 
                 f"{checksums.algorithm.name} checksum{values}"
                 + (f"; {checksums.advice}" if checksums.advice else "")
             )
+        start, number = stop, number + 1

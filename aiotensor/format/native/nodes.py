@@ -8,8 +8,6 @@ from aiotensor._errors import FormatError
 from aiotensor.format import limits
 from aiotensor.format.manifest import TensorEntry, Tree
 
-_PLAIN = (type(None), bool, int, float, str, bytes)
-
 
 def encode(node: Tree, numbers: Mapping[TensorEntry, int]) -> Any:
     if isinstance(node, TensorEntry):
@@ -34,11 +32,11 @@ def encode(node: Tree, numbers: Mapping[TensorEntry, int]) -> Any:
 
 
 def decode(node: Any, entries: Sequence[TensorEntry], depth: int = 0) -> Tree:
-    if isinstance(node, _PLAIN):
-        return node
     match node:
-        case ["tensor", int(number)] if 0 <= number < len(entries):
+        case ["tensor", number] if type(number) is int and 0 <= number < len(entries):
             return entries[number]
+        case None | int() | float() | str() | bytes():
+            return node
         case ["int", bytes(value)]:
             return int.from_bytes(value, "little", signed=True)
         case ["list", list(items)]:
@@ -67,15 +65,16 @@ def _decode_dict(
     keys: list[Any], values: list[Any], entries: Sequence[TensorEntry], depth: int
 ) -> dict[str | int, Tree]:
     keys = _decode_all(keys, (), depth)
-    _check_huge_keys(keys)
-    for key in keys:
-        if type(key) is int:
-            limits.check("an integer key's size in bits", key.bit_length(), limits.KEY_BITS)
-        elif type(key) is not str:
+    not_text = [key for key in keys if type(key) is not str]
+    _check_huge_keys(not_text)
+    for key in not_text:
+        if type(key) is not int:
             raise FormatError("the index has a key that is neither text nor an integer")
-    if len(keys) != len(values) or len(keys) != len(set(keys)):
+        limits.check("an integer key's size in bits", key.bit_length(), limits.KEY_BITS)
+    mapping = dict(zip(keys, _decode_all(values, entries, depth), strict=False))
+    if not len(mapping) == len(keys) == len(values):
         raise FormatError("the index has a dict whose keys repeat or do not match its values")
-    return dict(zip(keys, _decode_all(values, entries, depth), strict=True))
+    return mapping
 
 
 def _check_huge_keys(keys: Iterable[object]) -> None:
