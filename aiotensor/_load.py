@@ -109,14 +109,13 @@ async def load_mapped(reading: Reading, make: Callable[[], "Request"], progress:
     """What is mapped is verified by reading it: a fault in a mapping would kill the process."""
     if reading.opened.manifest.is_encrypted:
         raise ValueError("mmap=True cannot map an encrypted file")
-    request = await reading.prepare(make)
 
-    def map_tensors() -> Wanted:
+    def map_tensors(request: "Request") -> tuple["Request", Wanted]:
         from aiotensor.pipeline import mapped
 
-        return mapped.map_tensors(request, reading.opened.readers)
+        return request, mapped.map_tensors(request, reading.opened.readers)
 
-    to_check = await reading.in_worker(map_tensors)
+    request, to_check = await reading.locate(make, map_tensors)
     if reading.verifying and to_check.parts:
         await reading.run(await reading.prepare(lambda: to_check), progress)
     if request.parts:

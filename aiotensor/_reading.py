@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from aiotensor._catalog import Catalog
 from aiotensor._errors import SourceChangedError, blaming
@@ -42,6 +42,11 @@ def check_one_version(of_ranks: Iterable[Identity], url: str) -> None:
             raise SourceChangedError(
                 "the ranks have opened different checkpoints, or different versions of one"
             )
+
+
+class _Unlocated(NamedTuple, Generic[W]):
+    wanted: W
+    reads: list[headers.Read]
 
 
 class Reading:
@@ -90,15 +95,24 @@ class Reading:
     ) -> W:
         """Call `make` in a worker, and plan the reads for what it wants."""
 
-        def make_plan(wanted: W) -> None:
-            for part in wanted.parts if self._resolved else ():
-                part.extent = self._resolved.get(part.extent, part.extent)
+        def make_plan(wanted: W) -> W:
             wanted.parts = wanted.parts if in_given_order else in_file_order(wanted.parts)
             wanted.batches = plan(wanted.parts, self.batch_nbytes, self.verifying)
             if keeps_all:
                 wanted.allocate_in_place()
+            return wanted
 
-        def begin() -> tuple[W, list[headers.Read]]:
+        return await self.locate(make, make_plan)
+
+    async def locate(self, make: Callable[[], W], then: Callable[[W], T]) -> T:
+        """Call `make`, and `then` once the real extents are known: mostly in one hop."""
+
+        def end(wanted: W) -> T:
+            for part in wanted.parts if self._resolved else ():
+                part.extent = self._resolved.get(part.extent, part.extent)
+            return then(wanted)
+
+        def begin() -> T | _Unlocated[W]:
             wanted = make()
             extents = (
                 part.extent
@@ -106,16 +120,14 @@ class Reading:
                 if part.extent.header and (self.verifying or not part.extent.header.is_only_a_check)
             )
             reads = headers.plan_reads(e for e in extents if e not in self._resolved)
-            if not reads:
-                make_plan(wanted)
-            return wanted, reads
+            return _Unlocated(wanted, reads) if reads else end(wanted)
 
-        wanted, reads = await self.in_worker(begin)
-        if reads:
-            resolving = headers.resolve(reads, self.opened, self.resources.workers)
-            self._resolved |= await self._to_its_end(self._track(asyncio.create_task(resolving)))
-            await self.in_worker(partial(make_plan, wanted))
-        return wanted
+        begun = await self.in_worker(begin)
+        if not isinstance(begun, _Unlocated):
+            return begun
+        resolving = headers.resolve(begun.reads, self.opened, self.resources.workers)
+        self._resolved |= await self._to_its_end(self._track(asyncio.create_task(resolving)))
+        return await self.in_worker(partial(end, begun.wanted))
 
     async def run(self, wanted: Wanted, progress: Progress) -> None:
         try:

@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import threading
+import time
 
 import pytest
 import torch
@@ -67,6 +69,29 @@ async def test_what_is_mapped_is_verified_through_the_cache(path, direct_reads):
     evict(path)
     assert_same(await aiotensor.load(path, mmap=True), blocks(1, 64 * MIB))
     assert not direct_reads
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+async def test_only_cached_reads_are_held_to_one_a_core(path, direct_reads, monkeypatch, is_cached):
+    await aiotensor.save(blocks(1, 64 * MIB), path)
+    if not is_cached:
+        evict(path)
+    monkeypatch.setattr("aiotensor.drivers.file.available_cores", lambda: 1)
+    reading, counts, preadv = set(), [], os.preadv
+
+    def count_readers(fd, views, *args):
+        if len(views[0]) < MIB:
+            return preadv(fd, views, *args)
+        reading.add(threading.get_ident())
+        time.sleep(0.02)
+        counts.append(len(reading))
+        reading.remove(threading.get_ident())
+        return preadv(fd, views, *args)
+
+    monkeypatch.setattr(os, "preadv", count_readers)
+    async with aiotensor.Client() as client:
+        assert_same(await aiotensor.load(path, client=client), blocks(1, 64 * MIB))
+    assert (max(counts) == 1) == is_cached
 
 
 @pytest.mark.parametrize("fault", ["no /proc", "refused", "short"])

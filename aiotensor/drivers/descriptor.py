@@ -18,6 +18,17 @@ def read_exactly(fd: int, buffer: memoryview, offset: int) -> None:
         done += nbytes
 
 
+def is_cached(fd: int, offset: int) -> bool | None:
+    """Whether that byte is in the page cache. None where the system does not say."""
+    try:
+        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except BlockingIOError:
+        return False
+    except (AttributeError, OSError):
+        return None
+    return True
+
+
 def write_all(fd: int, data: memoryview, offset: int) -> None:
     done = 0
     while done < len(data):

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from aiotensor._memory import address_of, mapping
-from aiotensor.drivers.descriptor import read_exactly
+from aiotensor.drivers.descriptor import is_cached, read_exactly
 
 _MARK_EVERY_NBYTES = 4 << 20
 _BLOCK_NBYTES = 4096
@@ -28,10 +28,10 @@ def can_pay(status: os.stat_result) -> bool:
 @contextmanager
 def reader(
     fd: int, start: int, stop: int, *, allowed: bool
-) -> Iterator[Callable[[memoryview, int], None]]:
-    """The faster way to read within that stretch, with the effect of `read_exactly`."""
+) -> Iterator[Callable[[memoryview, int], None] | None]:
+    """Where it pays for that stretch, a direct stand-in for `read_exactly`."""
     with ExitStack() as cleanup:
-        read = partial(read_exactly, fd)
+        read = None
         with suppress(OSError):
             if allowed and stop - start >= _MARK_EVERY_NBYTES and _claim(fd, start, stop):
                 # Not by its path, which may lead to another file by now.
@@ -44,14 +44,12 @@ def reader(
 def _claim(fd: int, start: int, stop: int) -> bool:
     """Whether the stretch is neither cached nor marked. If so, it is marked now."""
     marks = range(start + -start % _MARK_EVERY_NBYTES, stop, _MARK_EVERY_NBYTES)
-    try:
-        # The last, as read-ahead from the stretch before may have reached the first.
-        os.preadv(fd, [bytearray(1)], marks[-1], os.RWF_NOWAIT)
-    except BlockingIOError:
-        for mark in marks:
-            os.posix_fadvise(fd, mark, 1, os.POSIX_FADV_WILLNEED)
-        return True
-    return False
+    # The last, as read-ahead from the stretch before may have reached the first.
+    if is_cached(fd, marks[-1]) is not False:
+        return False
+    for mark in marks:
+        os.posix_fadvise(fd, mark, 1, os.POSIX_FADV_WILLNEED)
+    return True
 
 
 def _bounce_buffer(cleanup: ExitStack) -> memoryview:

@@ -11,7 +11,14 @@ import secrets
 import stat
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -29,10 +36,12 @@ from aiotensor._urls import scheme_of
 from aiotensor._workers import Workers, available_cores
 from aiotensor.drivers import direct_io
 from aiotensor.drivers.contract import IsFolderError, Step, SteppingSource
-from aiotensor.drivers.descriptor import start_write_back, write_all
+from aiotensor.drivers.descriptor import is_cached, read_exactly, start_write_back, write_all
 from aiotensor.drivers.replacing import mode_to_keep, publish, sync_folder, version_of
+from aiotensor.drivers.turns import Turns
 
 _WRITE_BACK_NBYTES = 16 << 20
+_TAKING_TURNS_NBYTES = 1 << 20
 _LOCK_SECONDS = 30
 
 
@@ -48,12 +57,13 @@ def path_of(url: str) -> str:
 
 
 class FileSource(SteppingSource):
-    def __init__(self, fd: int, status: os.stat_result, workers: Workers) -> None:
+    def __init__(self, fd: int, status: os.stat_result, workers: Workers, turns: Turns) -> None:
         self.size = status.st_size
         self.version = version_of(status)
         self.fd = fd
         self.may_bypass_cache = direct_io.can_pay(status)
         self._workers = workers
+        self._turns = turns
 
     async def read_into(
         self, buffer: memoryview, *, offset: int, then: Callable[[], None] | None = None
@@ -66,7 +76,8 @@ class FileSource(SteppingSource):
     def _read(self, steps: Sequence[Step]) -> None:
         start, stop = steps[0].offset, steps[-1].offset + len(steps[-1].buffer)
         way = direct_io.reader(self.fd, start, stop, allowed=self.may_bypass_cache)
-        with translating_os_errors(), way as read:
+        with translating_os_errors(), way as direct, self._turn(start, stop, bool(direct)):
+            read = direct or partial(read_exactly, self.fd)
             for buffer, offset, then in steps:
                 read(buffer, offset)
                 # A write stamps the file before it copies, so checking afterwards misses none.
@@ -75,6 +86,13 @@ class FileSource(SteppingSource):
                 if then:
                     then()
 
+    def _turn(self, start: int, stop: int, is_direct: bool) -> AbstractContextManager[None]:
+        """A disk needs many threads. From the cache, more than one a core only stall the loop."""
+        is_long = stop - start >= _TAKING_TURNS_NBYTES
+        if is_long and not is_direct and is_cached(self.fd, stop - 1):
+            return self._turns.held(self.fd)
+        return nullcontext()
+
 
 class FileDriver:
     is_local = True
@@ -82,7 +100,9 @@ class FileDriver:
 
     def __init__(self, *, timeout: float | None = None) -> None:
         """`timeout` is accepted as everywhere, but a system call cannot be given one."""
-        self.concurrency = min(max(4, available_cores()), 32)
+        cores = available_cores()
+        self.concurrency = min(max(4, cores), 32)
+        self._turns = Turns(cores)
         self._workers = Workers("file", 2 * self.concurrency)
 
     @asynccontextmanager
@@ -99,7 +119,7 @@ class FileDriver:
             status = await self._workers.run(os.fstat, fd)
             if not stat.S_ISREG(status.st_mode):
                 raise NotFoundError("not a regular file; open it and pass the file object")
-            yield FileSource(fd, status, self._workers)
+            yield FileSource(fd, status, self._workers, self._turns)
 
     async def _open(self, cleanup: AsyncExitStack, path: str, flags: int) -> int:
         async def open_and_register() -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from typing import TypeAlias, cast
 
 from aiotensor._collector import making_lasting_objects
@@ -51,8 +51,9 @@ def factory_for(scheme: str) -> Factory:
 @cache
 def _imported(name: str) -> Factory:
     is_large = name.startswith(("aiotensor.drivers.s3", "aiotensor.drivers.redis"))
+    module, _, attribute = name.partition(":")
     with making_lasting_objects() if is_large else nullcontext():
-        return cast(Factory, resolve_name(name))
+        return cast(Factory, getattr(import_module(module), attribute))
 
 
 def _from_entry_point(scheme: str) -> Factory | None:

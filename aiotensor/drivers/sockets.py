@@ -104,11 +104,8 @@ class Connection:
         return await self._pool.workers.run(job, interrupt=self._interrupt)
 
     def _in_turn(self, exchange: Callable[[*Args], T], *args: *Args) -> T:
-        self._pool.turns.take(self._owner)
-        try:
+        with self._pool.turns.held(self._owner):
             return exchange(*args)
-        finally:
-            self._pool.turns.give_back()
 
     def shake_hands(self) -> None:
         assert isinstance(self.socket, ssl.SSLSocket)

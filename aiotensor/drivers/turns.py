@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 
 class Turns:
@@ -10,6 +11,14 @@ class Turns:
         self._free = count
         self._guard = threading.Lock()
         self._waiting: dict[Hashable, deque[threading.Lock]] = {}
+
+    @contextmanager
+    def held(self, owner: Hashable) -> Iterator[None]:
+        self.take(owner)
+        try:
+            yield
+        finally:
+            self.give_back()
 
     def take(self, owner: Hashable) -> None:
         with self._guard:

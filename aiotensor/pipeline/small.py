@@ -1,6 +1,8 @@
 """Small tensors, made many to a call of torch's: for these the call costs more than the copy."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ from aiotensor.pipeline.wanted import Target
 _SMALL_NBYTES = 32 << 10  # torch would spread a longer copy over threads of its own
 _GATHERED_NBYTES = 1 << 20
 _COPIED_EXACTLY = dtypes.NUMPY - {"bool"}
+_unbind_copy: Callable[..., Any] = torch.unbind_copy  # whose stub says that it returns nothing
 
 
 def make_tensors(batch: Batch, data: memoryview) -> list[Piece]:
@@ -41,6 +44,6 @@ def _make_alike(group: list[tuple[Target, int]], data: memoryview) -> None:
     gathered = bytearray().join([data[start : start + nbytes] for _, start in group])
     rows = tensors.over(memoryview(gathered), tensors.torch_dtype(model.dtype))
     pages.expect_small(len(gathered))
-    made = torch.unbind_copy(rows.view(len(group), *model.shape))
+    made = _unbind_copy(rows.view(len(group), *model.shape))
     for (target, _), tensor in zip(group, made, strict=True):
         target.tensor = tensor

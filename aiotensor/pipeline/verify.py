@@ -37,7 +37,7 @@ def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: 
     extent, end = piece.extent, start + piece.nbytes
     step = extent.chunk_nbytes or 1
     number = piece.start // step
-    while start < end:  # quicker to set up as a range, and most pieces are one chunk
+    while start < end:  # quicker to set up than a range, and most pieces are one chunk
         stop = start + step if start + step < end else end
         expected = checksums.expected(extent.first_chunk + number)
         found = checksums.algorithm.digest(data[start:stop])

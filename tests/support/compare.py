@@ -9,7 +9,7 @@ def raw(tensor):
     """The stored form of a tensor, by another route than the package's."""
     tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
     if tensor.element_size() == 16:
-        return tensor.numpy().tobytes()
+        return tensor.clone().numpy().tobytes()
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return tensor.view(integers[tensor.element_size()]).clone().numpy().tobytes()
 
