@@ -8,10 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-import uvloop
-
+from aiotensor._loops import BackgroundLoop, FastLoop
 from aiotensor._tasks import settle
-from aiotensor._workers import give_way
 
 T = TypeVar("T")
 
@@ -53,11 +51,8 @@ async def _awaited(start: Callable[[], Awaitable[T]]) -> T:
 
 class LoopThread:
     def __init__(self, *, in_background: bool = False) -> None:
-        """A background loop must not stall another, as uvloop does by keeping the GIL to send."""
         self._pid = os.getpid()
-        self._loop = asyncio.SelectorEventLoop() if in_background else uvloop.new_event_loop()
-        if in_background:
-            self._loop.call_soon(give_way)
+        self._loop = BackgroundLoop() if in_background else FastLoop()
         self._stopping = asyncio.Event()
         self._users = 1
         self._counting = threading.Lock()

@@ -4,12 +4,12 @@ With torch loaded, one of those holds the GIL, and so the caller's loop, for ove
 """
 
 import gc
-import threading
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _FROZEN_BY_THE_PROGRAM = 10_000  # the interpreter freezes a few hundred objects of its own
-_one_at_a_time = threading.Lock()
+_thresholds_to_restore: list[int] = []
 
 
 @contextmanager
@@ -18,15 +18,25 @@ def paused() -> Iterator[bool]:
 
     Says whether it is the one that paused the collector.
     """
-    if not gc.isenabled() or not _one_at_a_time.acquire(blocking=False):
+    threshold = gc.get_threshold()[0]
+    if not (threshold and gc.isenabled()):
         yield False
         return
-    gc.disable()
+    _thresholds_to_restore.append(threshold)
+    gc.set_threshold(0)  # ending a `gc.disable` would undo one that the program made meanwhile
     try:
         yield True
     finally:
-        gc.enable()
-        _one_at_a_time.release()
+        _resume()
+
+
+def _resume() -> None:
+    with suppress(IndexError):
+        threshold = _thresholds_to_restore.pop()
+        gc.set_threshold(gc.get_threshold()[0] or threshold)
+
+
+os.register_at_fork(after_in_child=_resume)
 
 
 @contextmanager

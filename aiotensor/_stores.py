@@ -73,7 +73,8 @@ class Stores:
                 if not is_unknown:
                     raise
                 raise TypeError(f"{scheme}:// has no storage option {option}") from None
-            made.append(_Kept(scheme, options, Store(driver, retries, self._tally)))
+            store = Store(driver, retries, self._tally, is_paced="concurrency" not in settings)
+            made.append(_Kept(scheme, options, store))
 
         try:
             await self._workers.run(make)

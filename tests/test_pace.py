@@ -70,7 +70,7 @@ async def test_batches_that_slow_one_another_do_not_bring_more(clock):
 
 async def test_a_fast_link_that_turns_slow_is_filled_again(clock):
     pace = await having_seen(clock, 0.005)
-    for _ in range(15):
+    for _ in range(3):
         flights = await admitted(pace)
         clock.now += 0.1
         for flight in flights:
@@ -104,6 +104,24 @@ async def test_many_loads_from_a_fast_server_are_not_all_under_way_at_once(store
         for loaded in await asyncio.gather(*calls):
             assert_same(loaded, state)
     assert store.peak_nbytes <= (max(2, available_cores()) + 1) * 3 * MIB
+
+
+async def test_a_concurrency_that_the_caller_sets_is_kept_to(store, clock):
+    await aiotensor.save(blocks(8, 8 * MIB), "test://host/model")
+    store.concurrency = 8
+    store.before_read = lambda *_: asyncio.sleep(0.1)
+    await aiotensor.load("test://host/model", storage_options={"concurrency": 8})
+    assert store.peak_active == 8
+
+
+async def test_round_trips_overlap_when_many_loads_open(store):
+    await aiotensor.save({"w": torch.ones(3)}, "test://host/small")
+    store.before_read = lambda *_: asyncio.sleep(0.2)
+    at_first = 2 * max(2, available_cores())
+    async with aiotensor.Client() as client:
+        calls = (aiotensor.load("test://host/small", client=client) for _ in range(5 * at_first))
+        await asyncio.gather(*calls)
+    assert store.peak_active > 2 * at_first
 
 
 async def test_openings_that_hang_do_not_stop_others(store):

@@ -131,6 +131,30 @@ def test_after_fork_and_at_exit(path):
     assert sys.version_info[:2] == (3, 12) or sync.load(path) == "saved at exit"
 
 
+@pytest.mark.parametrize("folder", ["s3", "redis"], indirect=True)
+def test_a_store_after_a_child_has_exited_and_at_exit(folder):
+    script = """
+        import atexit, os, sys, torch
+        from aiotensor import sync
+
+        folder = sys.argv[1].replace("127.0.0.1", "localhost")  # a name takes a thread to look up
+        with sync.Client(storage_options={folder: {"timeout": 5, "retries": 0}}) as client:
+            sync.save("before", f"{folder}/a", client=client)
+            if not (child := os.fork()):
+                sys.exit(0)
+            os.waitpid(child, 0)
+            sync.save("after", f"{folder}/a", client=client)
+        if sys.version_info[:2] != (3, 12):
+            atexit.register(sync.save, "at exit", f"{folder}/b")
+            sync.start_save(torch.ones(1 << 22), f"{folder}/c")
+    """
+    run_script(script, folder)
+    assert sync.load(f"{folder}/a") == "after"
+    if sys.version_info[:2] != (3, 12):
+        assert sync.load(f"{folder}/b") == "at exit"
+        assert sync.load(f"{folder}/c").sum() == 1 << 22
+
+
 def test_listing_imports_no_torch_and_a_cpu_load_starts_no_cuda(path):
     sync.save(model(), path)
     script = """

@@ -17,7 +17,9 @@ _TELLING_NBYTES = 1 << 20  # a smaller read shows only latency, or comes from th
 _FAR_SLOWER = 16
 _LOOK_AGAIN_SECONDS = 0.004
 _OPENINGS_PER_CORE = 2
-_SLOW_OPENING_SECONDS = 0.25
+_OPENING_SECONDS = (
+    0.005  # about its work; any longer, and it would be round trips that are rationed
+)
 
 
 class Flight:
@@ -49,7 +51,7 @@ class Pace:
             await self._openings.acquire()
             place.callback(self._openings.release)
             async with self._turn:
-                timer = asyncio.get_running_loop().call_later(_SLOW_OPENING_SECONDS, place.close)
+                timer = asyncio.get_running_loop().call_later(_OPENING_SECONDS, place.close)
                 place.callback(timer.cancel)
             yield
 
@@ -77,7 +79,7 @@ class Pace:
         if flight in self._flights:
             # If all were like this one the cores would starve, so perhaps the link has changed.
             is_starving = flight.speed() * len(self._flights) < self._wanted_speed / 4
-            kept = 0.9 if is_starving else 0.997
+            kept = 0.5 if is_starving else 0.997
             self._best_speed = max(self._best_speed * kept, flight.speed())
 
     def end(self, flight: Flight) -> None:

@@ -76,7 +76,7 @@ class Reader:
 class Store:
     """A driver, with everything that it may leave out filled in."""
 
-    def __init__(self, driver: Driver, retries: int, tally: Tally) -> None:
+    def __init__(self, driver: Driver, retries: int, tally: Tally, is_paced: bool = True) -> None:
         self._driver = driver
         self._retries = retries
         self.tally = tally
@@ -84,6 +84,7 @@ class Store:
         self.concurrency: int = getattr(driver, "concurrency", 16)
         self.has_folders: bool = getattr(driver, "has_folders", True)
         self.is_local: bool = getattr(driver, "is_local", False)
+        self.is_paced = is_paced and not self.is_local
         self._requests_per_call = 0 if getattr(driver, "counts_requests", False) else 1
 
     async def request(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:

@@ -70,7 +70,7 @@ class Opener:
         await uninterrupted(self._objects.aclose())
 
     async def checkpoint(self, url: str) -> Opened:
-        pace = None if self._store.is_local else self._pace_for(url)
+        pace = self._pace_for(url) if self._store.is_paced else None
         async with pace.opening() if pace else nullcontext():
             with blaming(url):
                 main = await self.find(url)
