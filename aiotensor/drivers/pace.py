@@ -17,7 +17,7 @@ _TELLING_NBYTES = 1 << 20  # a smaller read shows only latency, or comes from th
 _FAR_SLOWER = 16
 _LOOK_AGAIN_SECONDS = 0.004
 _OPENINGS_PER_CORE = 2
-_OPENING_SECONDS = 0.005  # about its work: any longer would ration round trips
+_OPENING_SECONDS = 0.02  # about its work: any longer would ration round trips
 
 
 class Flight:
