@@ -1,6 +1,7 @@
 """How much is under way with one server. A clock that tests move stands in for the link."""
 
 import asyncio
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ BATCH = 8 * MIB
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now, process_time=lambda: 0.0)
     monkeypatch.setattr(pace_module, "time", clock)
     return clock
 
@@ -112,6 +113,23 @@ async def test_a_concurrency_that_the_caller_sets_is_kept_to(store, clock):
     store.before_read = lambda *_: asyncio.sleep(0.1)
     await aiotensor.load("test://host/model", storage_options={"concurrency": 8})
     assert store.peak_active == 8
+
+
+@pytest.mark.parametrize("is_computing", [False, True])
+async def test_openings_keep_their_places_for_a_while_if_the_process_computes(clock, is_computing):
+    clock.process_time = itertools.count(step=is_computing).__next__
+    pace, entered = Pace(cores=1), asyncio.Event()
+
+    async def third():
+        async with pace.opening():
+            entered.set()
+
+    async with pace.opening(), pace.opening():
+        waiting = asyncio.create_task(third())
+        for _ in range(5):  # each of these timers ends after one of the pace's
+            await asyncio.sleep(0.011)
+        assert entered.is_set() != is_computing
+        await waiting
 
 
 async def test_round_trips_overlap_when_many_loads_open(store):

@@ -17,7 +17,8 @@ _TELLING_NBYTES = 1 << 20  # a smaller read shows only latency, or comes from th
 _FAR_SLOWER = 16
 _LOOK_AGAIN_SECONDS = 0.004
 _OPENINGS_PER_CORE = 2
-_OPENING_SECONDS = 0.02  # about its work: any longer would ration round trips
+_OPENING_LOOK_SECONDS = 0.01
+_OPENING_LOOKS = 25
 
 
 class Flight:
@@ -30,6 +31,19 @@ class Flight:
     def speed(self) -> float:
         """If it arrived now."""
         return self._nbytes / max(time.perf_counter() - self._start, 1e-9)
+
+
+def _keep_while_computing(place: ExitStack, looks: int) -> None:
+    """An idle process is only waiting for round trips, which should overlap."""
+    busy_from = time.process_time() + _OPENING_LOOK_SECONDS / 2
+
+    def look() -> None:
+        if looks > 1 and time.process_time() >= busy_from:
+            _keep_while_computing(place, looks - 1)
+        else:
+            place.close()
+
+    place.callback(asyncio.get_running_loop().call_later(_OPENING_LOOK_SECONDS, look).cancel)
 
 
 class Pace:
@@ -49,8 +63,7 @@ class Pace:
             await self._openings.acquire()
             place.callback(self._openings.release)
             async with self._turn:
-                timer = asyncio.get_running_loop().call_later(_OPENING_SECONDS, place.close)
-                place.callback(timer.cancel)
+                _keep_while_computing(place, _OPENING_LOOKS)
             yield
 
     async def start(self, nbytes: int) -> Flight:
