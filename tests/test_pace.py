@@ -69,6 +69,20 @@ async def test_batches_that_slow_one_another_do_not_bring_more(clock):
             pace.end(flight)
 
 
+async def test_a_straggler_does_not_bring_more(clock):
+    pace = await having_seen(clock, 0.02)
+    for _ in range(5):
+        straggler, *others = await admitted(pace)
+        assert len(others) <= 5
+        clock.now += 0.02
+        for flight in others:
+            pace.note_arrival(flight)
+            pace.end(flight)
+        clock.now += 0.1
+        pace.note_arrival(straggler)
+        pace.end(straggler)
+
+
 async def test_a_fast_link_that_turns_slow_is_filled_again(clock):
     pace = await having_seen(clock, 0.005)
     for _ in range(3):

@@ -51,6 +51,8 @@ class Pace:
         self._cores = cores
         self._wanted_speed = cores * _BYTES_PER_CORE_SECOND
         self._best_speed = 0.0
+        self._slow_run: list[float] = []
+        """The speeds of the latest arrivals, for as long as each would have starved the cores."""
         self._flights: set[Flight] = set()
         self._turn = asyncio.Lock()
         self._ended = asyncio.Event()
@@ -87,11 +89,15 @@ class Pace:
         return count * (self._best_speed or min(speeds)) >= self._wanted_speed
 
     def note_arrival(self, flight: Flight) -> None:
-        if flight in self._flights:
-            # If all were like this one the cores would starve, so perhaps the link has changed.
-            is_starving = flight.speed() * len(self._flights) < self._wanted_speed / 4
-            kept = 0.5 if is_starving else 0.997
-            self._best_speed = max(self._best_speed * kept, flight.speed())
+        if flight not in self._flights:
+            return
+        speed = flight.speed()
+        self._best_speed = max(self._best_speed * 0.997, speed)
+        would_starve = speed * len(self._flights) < self._wanted_speed / 4
+        self._slow_run = [*self._slow_run, speed] if would_starve else []
+        if len(self._slow_run) > max(len(self._flights), self._cores):
+            # Not stragglers, then: the link has changed.
+            self._best_speed, self._slow_run = max(self._slow_run), []
 
     def end(self, flight: Flight) -> None:
         self._flights.discard(flight)
