@@ -194,6 +194,32 @@ async def test_a_save_outlasts_a_fault(proxy, name, needle, fault):
 
 
 @pytest.mark.parametrize("in_place", [True, False])
+async def test_a_try_that_arrives_after_the_swap_changes_nothing(
+    redis_server, proxy, name, in_place
+):
+    requests = []
+    proxy.on_request = lambda link, data: requests.append(data) or data
+    url = f"redis://{proxy.address}/{name}"
+    await aiotensor.save({"step": 1}, url, storage_options={"in_place": in_place})
+    sent = b"".join(requests)
+    start = sent.rindex(b"*", 0, sent.index(b"\r\nSET\r\n"))
+    end = sent.rindex(b"*", 0, sent.index(b"\r\nGET\r\n", start))
+    reader, writer = await asyncio.open_connection("127.0.0.1", redis_server.port)
+    writer.write(sent[start:end])
+    assert await reader.readline() == b"$-1\r\n"
+    writer.close()
+    await writer.wait_closed()
+    assert list(lives(redis_server, name).values()) == [-1]
+
+
+async def test_a_save_to_slots_that_have_moved(redis_cluster, name, monkeypatch):
+    node = redis_cluster.client.get_primaries()[0]
+    monkeypatch.setattr(Server, "node_for", lambda *_: (node.host, node.port))
+    await aiotensor.save(model(), url := f"{redis_cluster.url}/{name}")
+    assert_same(await aiotensor.load(url), model())
+
+
+@pytest.mark.parametrize("in_place", [True, False])
 async def test_cut_replies_are_resumed(proxy, name, in_place):
     await aiotensor.save(model(), url := f"redis://{proxy.address}/{name}")
     proxy.on_reply = lambda link, data: link.cut() if link.received_nbytes > 3 * MIB else data

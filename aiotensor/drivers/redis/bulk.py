@@ -1,9 +1,10 @@
-"""Values received in place over our own sockets.
+"""Values sent and received in place over our own sockets.
 
 Only the expected reply is understood. Any other, such as a redirection, a refusal or a missing
 key, is left for redis-py to ask for again.
 """
 
+import io
 from collections.abc import Callable, Sequence
 
 from aiotensor.drivers.redis.layout import Account, Run
@@ -16,9 +17,18 @@ def command_for(run: Run) -> tuple[str | bytes | int, ...]:
     return "GETRANGE", run.key, run.start, run.start + run.nbytes - 1
 
 
-def _packed(words: Sequence[str | bytes | int]) -> bytes:
+def setting(milliseconds: int) -> tuple[str | int, ...]:
+    """What follows a value. With NX, a try that arrives after the swap cannot make it expire."""
+    return "PX", milliseconds, "NX"
+
+
+def _strings(words: Sequence[str | bytes | int]) -> bytes:
     encoded = [word if isinstance(word, bytes) else str(word).encode() for word in words]
-    return b"*%d\r\n" % len(encoded) + b"".join(b"$%d\r\n%b\r\n" % (len(w), w) for w in encoded)
+    return b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in encoded)
+
+
+def _packed(words: Sequence[str | bytes | int]) -> bytes:
+    return b"*%d\r\n%b" % (len(words), _strings(words))
 
 
 def _greeting(account: Account) -> list[Sequence[str | int]]:
@@ -32,6 +42,35 @@ def _greeting(account: Account) -> list[Sequence[str | int]]:
     return commands
 
 
+def _greet(connection: Connection, reader: io.BufferedReader, account: Account) -> bool:
+    for words in _greeting(account) if connection.is_new else ():
+        connection.send(_packed(words))
+        if reader.readline(256) != b"+OK\r\n":
+            return False
+    return True
+
+
+def send(
+    connection: Connection, account: Account, key: str, value: memoryview, milliseconds: int
+) -> int:
+    """Give the number of values set. Blocks."""
+    reader = connection.reader()
+    before, after = ("SET", key), setting(milliseconds)
+    try:
+        if not _greet(connection, reader, account):
+            return 0
+        count = len(before) + 1 + len(after)
+        connection.send(b"*%d\r\n%b$%d\r\n" % (count, _strings(before), len(value)))
+        connection.send(value)
+        connection.send(b"\r\n" + _strings(after))
+    except OSError as error:
+        raise network_error(error) from None
+    if not (line := reader.readline(256)):
+        raise connection.cut_short()
+    connection.reusable = line == b"+OK\r\n"
+    return int(connection.reusable)
+
+
 def receive(
     connection: Connection,
     account: Account,
@@ -43,10 +82,8 @@ def receive(
     reader = connection.reader()
     done = 0
     try:
-        for words in _greeting(account) if connection.is_new else ():
-            connection.send(_packed(words))
-            if reader.readline(256) != b"+OK\r\n":
-                return 0
+        if not _greet(connection, reader, account):
+            return 0
         # One at a time: the server would hold a copy of every reply that was asked for.
         for count, run in enumerate(runs):
             connection.send(_packed(command_for(run)))

@@ -19,6 +19,7 @@ from aiotensor._errors import (
 from aiotensor.drivers.contract import BufferingDriver, IsFolderError
 from aiotensor.drivers.options import DEFAULT_TIMEOUT, checked_count, checked_seconds
 from aiotensor.drivers.redis import layout, pieces
+from aiotensor.drivers.redis.direct import Direct
 from aiotensor.drivers.redis.layout import Account, Head
 from aiotensor.drivers.redis.server import Server
 from aiotensor.drivers.redis.source import RedisSource
@@ -76,14 +77,23 @@ class RedisDriver(BufferingDriver):
             self._servers[account] = Server(account, self._loop, self._timeout, self._ca_file)
         return self._servers[account], name
 
+    async def _direct(self, server: Server) -> Direct:
+        is_secure = server.account.is_secure
+        if is_secure and not self._tls:
+            self._tls = await self._pool.workers.run(tls_context, None)
+        return Direct(
+            server, self._pool if self._in_place else None, self._tls if is_secure else None
+        )
+
+    async def _writing(self, server: Server, name: str) -> Writing:
+        return Writing(await self._direct(server), name, self._chunk_nbytes, self._lives)
+
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[RedisSource]:
         server, name = self._locate(url)
         if name.endswith("/"):
             raise IsFolderError()
         value = await server.command("GET", layout.head_key(name))
-        if server.account.is_secure and not self._tls:
-            self._tls = await self._pool.workers.run(tls_context, None)
         if value is not None:
             head, explain = Head.decode(value), partial(_explain_loss, server, name, value)
             source = partial(
@@ -93,11 +103,7 @@ class RedisDriver(BufferingDriver):
             source = partial(RedisSource, found.size, None, found.runs_for, _explain_lost_piece)
         else:
             raise NotFoundError("not found: Redis has no object of this name")
-        yield source(
-            server,
-            self._pool if self._in_place else None,
-            self._tls if server.account.is_secure else None,
-        )
+        yield source(await self._direct(server))
 
     def sibling(self, url: str, name: str) -> str:
         query = urlsplit(url).query
@@ -121,11 +127,12 @@ class RedisDriver(BufferingDriver):
         if name.endswith("/"):
             raise ValueError("a Redis URL to save to must name an object, not a folder")
         layout.check_chunk_count((size or 0) // self._chunk_nbytes)
-        writing = Writing(server, name, self._chunk_nbytes, self._lives)
+        writing = await self._writing(server, name)
         await writing.save(chunks, overwrite=overwrite, if_version=if_version)
 
     async def delete(self, url: str) -> None:
-        await Writing(*self._locate(url), self._chunk_nbytes, self._lives).delete()
+        writing = await self._writing(*self._locate(url))
+        await writing.delete()
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as cleanup:

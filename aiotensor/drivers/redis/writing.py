@@ -12,17 +12,15 @@ from collections.abc import AsyncIterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import msgspec
 
 from aiotensor._errors import AiotensorError, NotFoundError, StoreFullError
 from aiotensor._tasks import stop, uninterrupted
-from aiotensor.drivers import scope
 from aiotensor.drivers.contract import check_conditions
-from aiotensor.drivers.redis import layout
+from aiotensor.drivers.redis import bulk, layout
+from aiotensor.drivers.redis.direct import Direct
 from aiotensor.drivers.redis.layout import Head
-from aiotensor.drivers.redis.server import Server
 from aiotensor.drivers.retry import retrying
 
 SETS_AT_ONCE = 8
@@ -64,8 +62,9 @@ def _lost() -> StoreFullError:
 
 
 class Writing:
-    def __init__(self, server: Server, name: str, chunk_nbytes: int, lives: Lifetimes) -> None:
-        self._server = server
+    def __init__(self, direct: Direct, name: str, chunk_nbytes: int, lives: Lifetimes) -> None:
+        self._direct = direct
+        self._server = direct.server
         self._name = name
         self._chunk_nbytes = chunk_nbytes
         self._lives = lives
@@ -136,8 +135,7 @@ class Writing:
             await stop(sets)
 
     async def _set(self, key: str, value: memoryview) -> None:
-        scope.count_request()
-        sent = asyncio.create_task(self._server.use(partial(_set, key, value, self._lives.lease)))
+        sent = asyncio.create_task(self._send(key, value))
         try:
             await asyncio.shield(sent)
         except asyncio.CancelledError:  # let it arrive before the clean-up, if it soon does
@@ -145,6 +143,12 @@ class Writing:
             raise
         finally:
             await stop([sent])
+
+    async def _send(self, key: str, value: memoryview) -> None:
+        lease = self._lives.lease
+        if not await self._direct.run(self._server.node_for(key), bulk.send, key, value, lease):
+            # A copy, as a connection that redis-py has closed may go on sending what it holds.
+            await self._server.command("SET", key, value.tobytes(), *bulk.setting(lease))
 
     async def _renew(self) -> None:
         while True:
@@ -202,8 +206,3 @@ class Writing:
         with suppress(AiotensorError, TimeoutError):  # their lease will run out
             async with asyncio.timeout(_CLEAN_UP_SECONDS + len(self._keys) / 10_000):
                 await self._server.commands(("UNLINK", key) for key in self._keys)
-
-
-async def _set(key: str, value: memoryview, milliseconds: int, client: Any) -> None:
-    # A copy, as a closed connection may go on sending what it holds.
-    await client.set(key, value.tobytes(), px=milliseconds)
