@@ -46,7 +46,7 @@ async def having_seen(clock, seconds):
     return pace
 
 
-@pytest.mark.parametrize(("seconds", "count"), [(0.001, 3), (0.02, 5), (0.1, 24), (1, 100)])
+@pytest.mark.parametrize(("seconds", "count"), [(0.001, 3), (0.02, 4), (0.1, 17), (1, 100)])
 async def test_the_slower_the_link_the_more_at_once(clock, seconds, count):
     assert len(await admitted(await having_seen(clock, seconds))) == count
 
@@ -55,7 +55,7 @@ async def test_a_slow_link_is_filled_before_anything_arrives(clock):
     pace = Pace(cores=2)
     assert len(await admitted(pace)) == 3
     clock.now += 0.1
-    assert len(await admitted(pace)) == 21
+    assert len(await admitted(pace)) == 14
 
 
 async def test_batches_that_slow_one_another_do_not_bring_more(clock):
@@ -73,7 +73,7 @@ async def test_a_straggler_does_not_bring_more(clock):
     pace = await having_seen(clock, 0.02)
     for _ in range(5):
         straggler, *others = await admitted(pace)
-        assert len(others) <= 5
+        assert len(others) <= 4
         clock.now += 0.02
         for flight in others:
             pace.note_arrival(flight)
@@ -91,7 +91,7 @@ async def test_a_fast_link_that_turns_slow_is_filled_again(clock):
         for flight in flights:
             pace.note_arrival(flight)
             pace.end(flight)
-    assert len(flights) == 24
+    assert len(flights) == 17
 
 
 async def test_stalled_batches_make_room(clock):
@@ -109,7 +109,7 @@ async def test_small_reads_neither_wait_nor_count(clock):
     flights = await admitted(pace, 4096)
     assert len(flights) == 100
     pace.note_arrival(flights[0])
-    assert len(await admitted(pace)) == 24
+    assert len(await admitted(pace)) == 17
 
 
 async def test_many_loads_from_a_fast_server_are_not_all_under_way_at_once(store, clock):
