@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 
-_BYTES_PER_CORE_SECOND = 0.7e9  # about what a core takes in over TLS
+_BYTES_PER_CORE_SECOND = 0.7e9  # about what a fast core takes in over TLS
 _TELLING_NBYTES = 1 << 20  # a smaller read shows only latency, or comes from the object's head
 _FAR_SLOWER = 16
 _LOOK_AGAIN_SECONDS = 0.004
