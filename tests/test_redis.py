@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import redis
+import redis.asyncio.cluster
 
 import aiotensor
 from aiotensor.drivers.redis.driver import RedisDriver
@@ -242,19 +243,80 @@ async def test_a_stalled_server(proxy, name, in_place):
         )
 
 
+def lose_first_swap_reply(monkeypatch, meanwhile):
+    """Below redis-py's own retries."""
+    pending = [meanwhile]
+
+    def losing(parse_response):
+        async def parse(self, connection, command, **options):
+            reply = await parse_response(self, connection, command, **options)
+            if command == "EVAL" and pending:
+                await asyncio.to_thread(pending.pop())
+                raise redis.ConnectionError("lost")
+            return reply
+
+        return parse
+
+    for kind in (redis.asyncio.Redis, redis.asyncio.cluster.ClusterNode):
+        monkeypatch.setattr(kind, "parse_response", losing(kind.parse_response))
+
+
 async def test_a_save_whose_swap_was_overtaken_unseen(server, url, name, monkeypatch):
-    command, swaps = Server.command, []
-
-    async def lose_first_reply(self, *words):
-        reply = await command(self, *words)
-        if words[0] == "EVAL" and not swaps:
-            swaps.append(reply)
-            await aiotensor.save(model(1), url)
-            raise aiotensor.TransportError("lost", retryable=True)
-        return reply
-
-    monkeypatch.setattr(Server, "command", lose_first_reply)
+    lose_first_swap_reply(monkeypatch, lambda: aiotensor.sync.save(model(1), url))
     await aiotensor.save(model(0), url)
     assert_same(await aiotensor.load(url), model(1))
     current = json.loads(server.client.get(f"aiotensor:{name}"))["generation"].encode()
     assert all((life == -1) == (current in key) for key, life in lives(server, name).items())
+
+
+async def test_a_save_that_may_not_have_happened_is_no_success(server, url, name, monkeypatch):
+    await aiotensor.save({"old": 1}, url)
+    lose_first_swap_reply(monkeypatch, lambda: server.client.delete(f"aiotensor:{name}"))
+    with pytest.raises(aiotensor.TransportError, match="save it again"):
+        await aiotensor.save({"new": 1}, url)
+
+
+@pytest.mark.parametrize("ttl", [None, 1000])
+async def test_a_renewal_that_arrives_after_the_swap_shortens_no_life(
+    server, url, name, monkeypatch, ttl
+):
+    held, commands = [], Server.commands
+
+    async def hold_back(self, batch):
+        held.extend(batch)
+
+    async def until_renewed():
+        yield memoryview(b"x" * 10)
+        monkeypatch.setattr(Server, "commands", hold_back)
+        while not held:
+            await asyncio.sleep(0.01)
+        monkeypatch.setattr(Server, "commands", commands)
+
+    driver = RedisDriver(lease=3, chunk_nbytes=10, ttl=ttl)
+    await driver.write(url, until_renewed(), size=None, overwrite=True, if_version=None)
+    await driver.aclose()
+    for words in held:
+        server.client.execute_command(*words)
+    [life] = lives(server, name).values()
+    assert life > 900_000 if ttl else life == -1
+
+
+async def test_a_user_who_lacks_a_command_destroys_nothing(tmp_path):
+    needed = ["get", "getrange", "set", "eval", "exists", "persist", "pexpire"]
+    with stores.redis_server(tmp_path) as server:
+        url = f"redis://few:word@127.0.0.1:{server.port}/model"
+
+        def allow(commands):
+            rules = ["reset", "on", ">word", "~aiotensor:*", *(f"+{one}" for one in commands)]
+            server.client.execute_command("ACL", "SETUSER", "few", *rules)
+
+        allow(needed)
+        for seed in (0, 1):
+            await aiotensor.save(model(seed), url)
+        before = {key for key, life in lives(server, "model").items() if life == -1}
+        for lacking in sorted(set(needed) - {"getrange"}):
+            allow({*needed, "unlink"} - {lacking})
+            with pytest.raises(aiotensor.AccessError):
+                await aiotensor.save(model(2), url)
+            assert {key for key, life in lives(server, "model").items() if life == -1} == before
+            assert_same(await aiotensor.load(f"{server.url}/model"), model(1))

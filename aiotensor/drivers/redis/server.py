@@ -88,6 +88,20 @@ class Server:
         scope.count_request()
         return await self.use(lambda client: client.execute_command(*words))
 
+    async def run_once(self, script: str, keys: Sequence[str], arguments: Sequence[object]) -> Any:
+        """Never sent again unseen, as a cluster's client does unless it is given the node."""
+
+        async def run(client: Any) -> Any:
+            routing = {}
+            if self.is_cluster:
+                await client.initialize()
+                routing["target_nodes"] = client.get_node_from_key(keys[0])
+            words = ("EVAL", script, len(keys), *keys, *arguments)
+            return await client.execute_command(*words, **routing)
+
+        scope.count_request()
+        return await self.use(run)
+
     async def commands(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
         """Pipelined and retried, so each must be safe to repeat."""
         replies, waiting = [], iter(commands)
@@ -161,7 +175,8 @@ def _translated(error: Exception) -> AiotensorError:
     words = printable(str(error).partition(", with args beginning with")[0][:200])
     if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
         return AccessError("access denied: Redis did not accept the user and password")
-    if isinstance(error, exceptions.NoPermissionError | exceptions.ReadOnlyError):
+    is_refusal = isinstance(error, exceptions.NoPermissionError | exceptions.ReadOnlyError)
+    if is_refusal or "ACL failure in script" in words or "user executing the script" in words:
         return AccessError(f"access denied: {words}")
     if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in words:
         return StoreFullError("the store is full: Redis is at its maxmemory")

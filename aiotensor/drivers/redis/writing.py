@@ -1,8 +1,8 @@
 """One save to Redis.
 
 Chunks are written under a new generation with a short life, which is renewed while the save
-runs, so those of a killed writer expire. One script then swaps the head, makes the new chunks
-last and starts the old ones' grace period. In a cluster a script reaches only the head, so the
+runs, so those of a killed writer expire. One script then makes the new chunks last, swaps
+the head and starts the old ones' grace period. In a cluster a script reaches only the head, so the
 chunks are dealt with just before and after it.
 """
 
@@ -15,7 +15,7 @@ from functools import partial
 
 import msgspec
 
-from aiotensor._errors import AiotensorError, NotFoundError, StoreFullError
+from aiotensor._errors import AiotensorError, NotFoundError, StoreFullError, TransportError
 from aiotensor._tasks import stop, uninterrupted
 from aiotensor.drivers.contract import check_conditions
 from aiotensor.drivers.redis import bulk, layout
@@ -27,6 +27,7 @@ SETS_AT_ONCE = 8
 _CLEAN_UP_SECONDS = 1
 
 # KEYS: the head, the new chunks, the old chunks. An empty head stands for none.
+# Redis does not undo a script that fails, so nothing may fail once the head has changed.
 _SWAP = """
 local expected, head, count, ttl, grace = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4], ARGV[5]
 local found = redis.call('GET', KEYS[1]) or ''
@@ -35,15 +36,20 @@ if found ~= expected then return 'raced' end
 for i = 2, count + 1 do
   if redis.call('EXISTS', KEYS[i]) == 0 then return 'lost' end
 end
+for i = 2, count + 1 do
+  if ttl == '0' then redis.call('PERSIST', KEYS[i]) else redis.call('PEXPIRE', KEYS[i], ARGV[6]) end
+end
 if head == '' then redis.call('DEL', KEYS[1])
 elseif ttl == '0' then redis.call('SET', KEYS[1], head)
 else redis.call('SET', KEYS[1], head, 'PX', ttl) end
-for i = 2, #KEYS do
-  if i > count + 1 then redis.call('PEXPIRE', KEYS[i], grace)
-  elseif ttl == '0' then redis.call('PERSIST', KEYS[i])
-  else redis.call('PEXPIRE', KEYS[i], ARGV[6]) end
-end
+for i = count + 2, #KEYS do redis.pcall('PEXPIRE', KEYS[i], grace) end
 return 'done'
+"""
+
+# It may arrive after the swap, so it only ever lengthens a life. PEXPIRE's GT needs Redis 7.
+_RENEW = """
+local left = redis.call('PTTL', KEYS[1])
+if left >= 0 and left < tonumber(ARGV[1]) then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 """
 
 
@@ -151,10 +157,12 @@ class Writing:
             await self._server.command("SET", key, value.tobytes(), *bulk.setting(lease))
 
     async def _renew(self) -> None:
+        lease = self._lives.lease
         while True:
-            await asyncio.sleep(self._lives.lease / 3000)
+            await asyncio.sleep(lease / 3000)
+            keys = list(self._keys)
             with suppress(AiotensorError):  # a chunk that expires is noticed at the swap
-                await self._expire(list(self._keys), self._lives.lease)
+                await self._server.commands(("EVAL", _RENEW, 1, key, lease) for key in keys)
 
     async def _expire(self, keys: Sequence[str], milliseconds: int) -> None:
         await self._server.commands(("PEXPIRE", key, milliseconds) for key in keys)
@@ -167,6 +175,8 @@ class Writing:
         outcome = b"raced"
         while outcome == b"raced":
             expected, old_keys = await self._current(overwrite, if_version)
+            if old_keys:  # no such key: this only refuses a user who could not retire them
+                await self._expire([self._prefix], lives.grace)
             is_cluster = self._server.is_cluster
             new, old = ([], []) if is_cluster else (self._keys, old_keys)
             keys = [layout.head_key(self._name), *new, *old]
@@ -176,7 +186,9 @@ class Writing:
                 # Ours may have been published and replaced, and its chunks be expiring. So it is
                 # never published again, and counts as having come just before the other.
                 await self._expire(self._keys, lives.grace)
-                await self._current(overwrite, if_version)
+                other, _ = await self._current(overwrite, if_version)
+                if head and not other:
+                    raise TransportError("a reply was lost and the object is gone; save it again")
                 break
         if outcome == b"lost":
             raise _lost()
@@ -188,7 +200,7 @@ class Writing:
 
     async def _swap(self, keys: list[str], arguments: Sequence[object]) -> bytes:
         try:
-            outcome: bytes = await self._server.command("EVAL", _SWAP, len(keys), *keys, *arguments)
+            outcome: bytes = await self._server.run_once(_SWAP, keys, arguments)
         except AiotensorError as error:
             self._may_be_published |= getattr(error, "retryable", False)  # the reply may be lost
             raise
