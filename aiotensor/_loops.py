@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import uvloop
 
-from aiotensor._workers import Workers, give_way
+from aiotensor._workers import Workers
 
 _HELPER_THREADS = 32
 
@@ -37,4 +37,3 @@ class BackgroundLoop(_WorkingAtExit, asyncio.SelectorEventLoop):  # type: ignore
     def __init__(self) -> None:
         # A forked child would share an epoll, and take the sockets out of it as it exits.
         super().__init__(selectors.PollSelector())
-        self.call_soon(give_way)

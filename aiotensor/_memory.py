@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +12,18 @@ def address_of(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
 
 
+def use_huge_pages() -> bool:
+    """True on Linux, unless the environment sets `AIOTENSOR_HUGE_PAGES=0`."""
+    return hasattr(mmap, "MADV_HUGEPAGE") and os.environ.get("AIOTENSOR_HUGE_PAGES") != "0"
+
+
 def mapping(nbytes: int, *, huge_nbytes: int | None = None) -> mmap.mmap:
-    """Not from the heap, so that dropping it returns it to the system. On huge pages."""
+    """Map anonymous memory. Unlike heap memory, it returns to the system when it is dropped.
+
+    Huge pages are requested for the first `huge_nbytes`, by default for all of it.
+    """
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # a hint, and only Linux takes it
-        memory.madvise(mmap.MADV_HUGEPAGE, 0, huge_nbytes or nbytes)
+    if use_huge_pages():
+        with suppress(OSError):  # a kernel may be built without them
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, huge_nbytes or nbytes)
     return memory

@@ -16,22 +16,38 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+# Libraries that aiotensor calls with buffers or keys. Their frames belong to whoever called them.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("aiobotocore", "aiofiles", "aiohttp", "botocore", "cryptography"),
+    *("fsspec", "nacl", "numpy", "redis", "torch", "uvloop"),
+}
+
+
 def forget_locals(error: BaseException, *, up_to: BaseException | None = None) -> None:
-    """Clear the finished frames of `error` and its causes; file and line numbers stay."""
-    chain: list[BaseException | None] = [error]
+    """Clear aiotensor's finished frames in the tracebacks of `error` and its causes.
+
+    File names and line numbers stay. The frames of the application's own functions, such as a
+    `transform` or a driver, keep their locals for debuggers and error reporters, and so do the
+    library frames that those functions called. `up_to` is an exception that the application was
+    already handling, which is left alone.
+    """
+    pending: list[tuple[BaseException | None, bool]] = [(error, True)]
     seen = {id(up_to), id(None)}
-    while chain:
-        link = chain.pop()
+    while pending:
+        link, is_ours = pending.pop()
         if link is None or id(link) in seen:
             continue
         seen.add(id(link))
-        chain += [link.__cause__, link.__context__]
         for frame, _ in traceback.walk_tb(link.__traceback__):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _LIBRARIES:
+                is_ours = package == "aiotensor"
             # Before Python 3.13, clearing a suspended frame closes its coroutine. Only
             # finished frames are tracked by the collector.
-            if gc.is_tracked(frame):
+            if is_ours and gc.is_tracked(frame):
                 with suppress(RuntimeError):
                     frame.clear()
+        pending += [(link.__cause__, is_ours), (link.__context__, is_ours)]
 
 
 def forgetful_context(

@@ -39,12 +39,6 @@ def available_cores() -> int:
     return cores or 1
 
 
-def give_way() -> None:
-    """When this thread wakes, Linux lets it wait for a core rather than take the loop's."""
-    with suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 class Workers(Executor):
     """Up to `limit` threads, started as needed."""
 
@@ -123,7 +117,6 @@ class Workers(Executor):
                     raise
 
     def _serve(self) -> None:
-        give_way()
         with self._wake:
             self._starting = False
         while self._serve_one():

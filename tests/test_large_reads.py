@@ -53,6 +53,13 @@ async def test_an_uncached_file_is_read_directly(tmp_path, direct_reads, name, d
     assert sum(direct_reads) > 10 * MIB
 
 
+async def test_direct_reads_have_a_switch(path, direct_reads):
+    await aiotensor.save(state := blocks(1, 64 * MIB), path)
+    evict(path)
+    assert_same(await aiotensor.load(path, storage_options={"direct_io": False}), state)
+    assert not direct_reads
+
+
 async def test_a_file_that_is_read_again_gets_cached(path, direct_reads):
     await aiotensor.save(blocks(1, 64 * MIB), path)
     evict(path)

@@ -37,6 +37,7 @@ from aiotensor._workers import Workers, available_cores
 from aiotensor.drivers import direct_io
 from aiotensor.drivers.contract import IsFolderError, Step, SteppingSource
 from aiotensor.drivers.descriptor import is_cached, read_exactly, start_write_back, write_all
+from aiotensor.drivers.options import check_flags
 from aiotensor.drivers.replacing import mode_to_keep, publish, sync_folder, version_of
 from aiotensor.drivers.turns import Turns
 
@@ -98,8 +99,10 @@ class FileDriver:
     is_local = True
     request_nbytes = 16 << 20
 
-    def __init__(self, *, timeout: float | None = None) -> None:
+    def __init__(self, *, timeout: float | None = None, direct_io: bool = True) -> None:
         """`timeout` is accepted as everywhere, but a system call cannot be given one."""
+        check_flags(direct_io=direct_io)
+        self._direct_io = direct_io
         cores = available_cores()
         self.concurrency = min(max(4, cores), 32)
         self._turns = Turns(cores)
@@ -119,7 +122,9 @@ class FileDriver:
             status = await self._workers.run(os.fstat, fd)
             if not stat.S_ISREG(status.st_mode):
                 raise NotFoundError("not a regular file; open it and pass the file object")
-            yield FileSource(fd, status, self._workers, self._turns)
+            source = FileSource(fd, status, self._workers, self._turns)
+            source.may_bypass_cache &= self._direct_io
+            yield source
 
     async def _open(self, cleanup: AsyncExitStack, path: str, flags: int) -> int:
         async def open_and_register() -> int:

@@ -1,13 +1,10 @@
 """Which driver serves which scheme. A driver's module is imported on first use."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TypeAlias, cast
 
-from aiotensor._collector import making_lasting_objects
 from aiotensor._urls import scheme_of
 from aiotensor.drivers.contract import Driver
 
@@ -48,12 +45,9 @@ def factory_for(scheme: str) -> Factory:
     return _imported(factory) if isinstance(factory, str) else factory
 
 
-@cache
 def _imported(name: str) -> Factory:
-    is_large = name.startswith(("aiotensor.drivers.s3", "aiotensor.drivers.redis"))
     module, _, attribute = name.partition(":")
-    with making_lasting_objects() if is_large else nullcontext():
-        return cast(Factory, getattr(import_module(module), attribute))
+    return cast(Factory, getattr(import_module(module), attribute))
 
 
 def _from_entry_point(scheme: str) -> Factory | None:

@@ -9,7 +9,7 @@ from collections.abc import (
     Callable,
     Sequence,
 )
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -48,16 +48,22 @@ class Reader:
 
         async def read_rest(buffer: memoryview, then: Callable[[], None] | None) -> None:
             nonlocal done
+            if done >= len(buffer):
+                return
+            rest = buffer[done:]
             try:
-                if done >= len(buffer):
-                    return
                 if then and isinstance(self.source, ThreadedSource):
-                    await self.source.read_into(buffer[done:], offset=offset + done, then=then)
+                    await self.source.read_into(rest, offset=offset + done, then=then)
                 else:
-                    await self.source.read_into(buffer[done:], offset=offset + done)
+                    await self.source.read_into(rest, offset=offset + done)
             except TransportError as error:
                 done += error.nbytes_done
                 raise
+            finally:
+                # A third-party driver's frame keeps its locals in a traceback. Releasing the
+                # view stops that frame from keeping the tensor alive.
+                with suppress(BufferError):
+                    rest.release()
 
         if buffer:
             await self._fetch(partial(read_rest, buffer, then), len(buffer))

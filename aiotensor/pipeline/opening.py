@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontex
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from aiotensor import _collector, _urls
+from aiotensor import _urls
 from aiotensor._errors import AccessError, FormatError, NotFoundError, WrongKeyError, blaming
 from aiotensor._keys import Key
 from aiotensor._tasks import for_each, uninterrupted
@@ -213,10 +213,8 @@ def _checked_names(need: Shards | DataFiles) -> list[str]:
 
 
 def _resume(parser: Steps[T], answer: object) -> Need | T:
-    is_large = isinstance(answer, bytearray) and len(answer) > HEAD_NBYTES
     try:
-        with _collector.paused() if is_large else nullcontext():
-            return parser.send(bytes(answer) if isinstance(answer, bytearray) else answer)
+        return parser.send(bytes(answer) if isinstance(answer, bytearray) else answer)
     except StopIteration as end:
         result: T = end.value
         return result

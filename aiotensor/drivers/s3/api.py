@@ -9,6 +9,7 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import aiohttp
@@ -22,7 +23,6 @@ from aiotensor._errors import AccessError, AiotensorError, TransportError
 from aiotensor._version import __version__
 from aiotensor.drivers import scope
 from aiotensor.drivers.http.reply import retry_after
-from aiotensor.drivers.s3.models import shared_loader
 from aiotensor.drivers.s3.refusals import s3_refusal
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class Api:
         """Of the buckets that turned out to be elsewhere."""
         try:
             self._session = AioSession(profile=profile)
-            self._session.register_component("data_loader", shared_loader())
+            self._session.register_component("data_loader", _shared_loader())
             configured = self._session.get_scoped_config()
             self._config = _config(
                 configured, timeout, proxy, anonymous=anonymous, addressing_style=addressing_style
@@ -150,6 +150,12 @@ class Api:
                 await self._loop.call(self._open.aclose)
             finally:
                 self._loop.close()
+
+
+@cache
+def _shared_loader() -> Any:
+    """One botocore loader for all sessions, so that S3's large JSON models are parsed once."""
+    return AioSession().get_component("data_loader")
 
 
 def _config(
