@@ -6,10 +6,18 @@ The names here, and those of `sync`, `distributed` and `testing`, are the public
 import logging as _logging
 
 from aiotensor import distributed, sync
-from aiotensor._checkpoint import Checkpoint, open
-from aiotensor._client import Client
-from aiotensor._convert import convert
-from aiotensor._errors import (
+from aiotensor._version import __version__
+from aiotensor.api.client import Client
+from aiotensor.api.convert import convert
+from aiotensor.api.create import Writer, create
+from aiotensor.api.load import load
+from aiotensor.api.load_into import LoadReport, load_into
+from aiotensor.api.module_helpers import empty_weights, from_burn, to_burn
+from aiotensor.api.open import Checkpoint, open
+from aiotensor.api.rekey import rekey
+from aiotensor.api.save import PendingSave, save, start_save
+from aiotensor.api.verify import VerifyReport, verify
+from aiotensor.core.errors import (
     AccessError,
     AiotensorError,
     AlreadyExistsError,
@@ -23,20 +31,12 @@ from aiotensor._errors import (
     TransportError,
     WrongKeyError,
 )
-from aiotensor._keys import KeyProvider, Passphrase, generate_key
-from aiotensor._load import load
-from aiotensor._load_into import LoadReport, load_into
-from aiotensor._modules import empty_weights, from_burn, to_burn
-from aiotensor._publishing import Receipt
-from aiotensor._rekey import rekey
-from aiotensor._save import PendingSave, save, start_save
-from aiotensor._stats import Stats
-from aiotensor._verify import VerifyReport, verify
-from aiotensor._version import __version__
-from aiotensor._writer import Writer, create
-from aiotensor.drivers.contract import Driver, Source
+from aiotensor.core.stats import Stats
+from aiotensor.drivers.base import Driver, Source
 from aiotensor.drivers.registry import register_driver
 from aiotensor.format.manifest import Placeholder, TensorInfo
+from aiotensor.pipeline.keys import KeyProvider, Passphrase, generate_key
+from aiotensor.pipeline.save.commit import Receipt
 
 _logging.getLogger("aiotensor").addHandler(_logging.NullHandler())
 

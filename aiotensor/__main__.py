@@ -2,6 +2,6 @@
 
 import sys
 
-from aiotensor._cli import main
+from aiotensor.cli import main
 
 sys.exit(main())

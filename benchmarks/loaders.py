@@ -18,7 +18,7 @@ from benchmarks.scenario import Contender, Params
 
 Job = Callable[[], Any]
 
-_PUT_OFF = ["_saved_state", "modules.filling", "pipeline.mapped", "format.native.encryption"]
+_PUT_OFF = ["tensors.select_state", "modules.filling", "tensors.mapped", "format.native.encryption"]
 
 
 def import_ours(params: Params) -> Any:
@@ -26,7 +26,7 @@ def import_ours(params: Params) -> Any:
 
     A run that measures loop lag, and not speed, leaves those to the call.
     """
-    drivers = [f"drivers.{name}" for name in params.get("drivers", ["file"])]
+    drivers = [f"drivers.{name}" for name in params.get("drivers", ["file.driver"])]
     for module in [] if params["ticking"] else [*_PUT_OFF, *drivers]:
         importlib.import_module(f"aiotensor.{module}")
     return importlib.import_module("aiotensor")

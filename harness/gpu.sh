@@ -10,6 +10,6 @@ scenarios=(cuda cuda-save)
 $python -c 'import tensorizer' 2>/dev/null && scenarios+=(cuda-tensorizer)
 
 status=0
-timeout 100 $python -m pytest --quiet -m cuda tests/test_cuda*.py || status=1
+timeout 100 $python -m pytest --quiet -m cuda tests/tensors || status=1
 timeout 330 $python -m benchmarks --rounds 3 --lag-runs 1 "${scenarios[@]}" || status=1
 exit $status

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import xxhash
 
-from aiotensor._errors import SourceChangedError
-from aiotensor.drivers.descriptor import read_exactly, write_all
+from aiotensor.core.errors import SourceChangedError
+from aiotensor.core.fileio import read_exactly, write_all
 
 BLOCK_NBYTES = 64 << 10
 _MARK_NBYTES = 8

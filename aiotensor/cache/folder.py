@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from aiotensor._urls import fingerprint
+from aiotensor.core.urls import fingerprint
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.cache")
 _LOCK_SECONDS = 2

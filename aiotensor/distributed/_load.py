@@ -6,31 +6,24 @@ from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aiotensor._keys import Keys
-from aiotensor._load import load_mapped, load_with, request_maker
-from aiotensor._opening import Opening
-from aiotensor._options import (
-    URL,
-    AnyClient,
-    Device,
-    DType,
-    Framework,
-    Rename,
-    Select,
-    Slices,
-    StorageOptions,
-    Transform,
-    Verify,
-)
-from aiotensor._reading import Reading, check_one_version
-from aiotensor._tasks import uninterrupted
-from aiotensor._tracebacks import forgetful
-from aiotensor._workers import Workers
+from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.load import load_from
+from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
+from aiotensor.core.checks import check_flags
+from aiotensor.core.tasks import run_shielded
+from aiotensor.core.threads import ThreadPool
+from aiotensor.core.tracebacks import clears_frames
 from aiotensor.distributed._sharing import SharedTransfer
-from aiotensor.drivers.options import check_flags
-from aiotensor.pipeline import caller
-from aiotensor.pipeline.delivery import Delivery
+from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.load.session import ReadSession, check_one_version
+from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
+from aiotensor.pipeline.selection import Rename, Select, Selection, Slices
+from aiotensor.tensors.options import (
+    CudaContext,
+    TensorOptions,
+    current_cuda_context,
+)
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -40,12 +33,12 @@ if TYPE_CHECKING:
 _groups_in_use: set[object] = set()
 
 
-@forgetful
+@clears_frames
 async def load(
     url: URL,
     group: "ProcessGroup | None" = None,
     *,
-    device: Device = "cpu",
+    device: DeviceLike = "cpu",
     root: str | None = None,
     select: Select = None,
     slices: Slices = None,
@@ -71,38 +64,38 @@ async def load(
 
         state = await aiotensor.distributed.load("s3://models/model.aiot", device="cuda")
     """
-    origin = caller.current()
+    origin = current_cuda_context()
     async with AsyncExitStack() as stack:
         stack.enter_context(_alone_on(group))
-        stack.callback((thread := Workers("collectives", 1)).shutdown)
+        stack.callback((thread := ThreadPool("collectives", 1)).shutdown)
         joining = asyncio.create_task(thread.run(_ranks_of, group, origin))
         try:
-            ranks = await uninterrupted(joining)  # or a cancelled rank could not tell the others
+            ranks = await run_shielded(joining)  # or a cancelled rank could not tell the others
             check_flags(flat=flat, mmap=mmap)
-            delivery = Delivery(
+            tensor_options = TensorOptions(
                 device=device,
                 dtype=dtype,
                 framework=framework,
                 transform=transform,
                 progress=progress,
             )
-            opening = Opening(
-                root, verify, expect, key, format, u16_as_bfloat16, client, storage_options
-            )
-            async with opening.open(url) as reading:
-                fetching_ranks = await _agree(reading, mmap, ranks, thread)
+            open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
+            async with open_session(url, open_options, client, storage_options) as session:
+                fetching_ranks = await _agree(session, mmap, ranks, thread)
                 if not mmap:
-                    reading.make_transfer = partial(SharedTransfer, ranks, thread, fetching_ranks)
-                make = request_maker(reading, delivery, flat, select, slices, rename)
-                state = await (load_mapped if mmap else load_with)(reading, make, progress)
+                    session.transfer_factory = partial(
+                        SharedTransfer, ranks, thread, fetching_ranks
+                    )
+                selection = Selection(select, slices, rename, flat)
+                state = await load_from(session, selection, tensor_options, mmap)
         except BaseException as error:
             if joining.exception():
                 raise
-            others = await thread.finish(joining.result().conclude, error)
+            others = await thread.run_shielded(joining.result().conclude, error)
             if others and isinstance(error, Exception) and not _is_our_own(error):
                 raise others from None
             raise
-        if others := await thread.finish(ranks.conclude, None):
+        if others := await thread.run_shielded(ranks.conclude, None):
             raise others
         return state
 
@@ -118,7 +111,7 @@ def _alone_on(group: object) -> Iterator[None]:
         _groups_in_use.remove(group)
 
 
-def _ranks_of(group: object, origin: caller.Caller) -> "Ranks":
+def _ranks_of(group: object, origin: CudaContext) -> "Ranks":
     from aiotensor.distributed._ranks import Ranks  # imports torch, so only in a worker
 
     return Ranks(group, origin)
@@ -130,11 +123,11 @@ def _is_our_own(error: Exception) -> bool:
     return not isinstance(error, OtherRankFailedError)
 
 
-async def _agree(reading: Reading, mmap: bool, ranks: "Ranks", thread: Workers) -> int:
+async def _agree(session: ReadSession, mmap: bool, ranks: "Ranks", thread: ThreadPool) -> int:
     """Gives how many ranks may fetch: just one, if nothing shows that all have the same object."""
-    identity = reading.identity()
-    everyone = await thread.run(ranks.gather, (identity, (mmap, reading.verifying)))
+    identity = session.identity()
+    everyone = await thread.run(ranks.gather, (identity, (mmap, session.verifying)))
     if len({options for _, options in everyone}) > 1:
         raise ValueError("all ranks must give the same mmap and verify")
-    check_one_version([identity for identity, _ in everyone], reading.opened.url)
+    check_one_version([identity for identity, _ in everyone], session.opened.url)
     return ranks.count if identity.is_proof else 1

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import distributed
 
-from aiotensor import _errors
-from aiotensor._errors import AiotensorError, TransportError
-from aiotensor.pipeline import tensors
-from aiotensor.pipeline.caller import Caller
+from aiotensor.core import errors
+from aiotensor.core.errors import AiotensorError, TransportError
+from aiotensor.tensors import ops
+from aiotensor.tensors.options import CudaContext
 
 
 class OtherRankFailedError(Exception):
@@ -22,7 +22,7 @@ class OtherRankFailedError(Exception):
 
 
 class Ranks:
-    def __init__(self, group: Any, caller: Caller) -> None:
+    def __init__(self, group: Any, cuda_context: CudaContext) -> None:
         if not distributed.is_initialized():
             raise ValueError(
                 "call torch.distributed.init_process_group first, or use aiotensor.load"
@@ -34,7 +34,9 @@ class Ranks:
         self.count = distributed.get_world_size(self._group)
         backend = str(distributed.get_backend(self._group))
         needs_gpu = "nccl" in backend and "gloo" not in backend
-        self._device = torch.device("cuda", caller.device) if needs_gpu else torch.device("cpu")
+        self._device = (
+            torch.device("cuda", cuda_context.device) if needs_gpu else torch.device("cpu")
+        )
         if needs_gpu:
             torch.cuda.set_device(self._device)
         self._has_failure = self._is_broken = False
@@ -75,7 +77,7 @@ class Ranks:
         """Fill every rank's buffer from the owner's."""
         with self._collectively():
             self._begin_step()
-            on_host = tensors.over(buffer)
+            on_host = ops.over(buffer)
             sent = (
                 on_host
                 if self._device.type == "cpu"
@@ -105,7 +107,7 @@ class Ranks:
         rank = distributed.get_global_rank(self._group, rank)
         known = {"ValueError": ValueError, "TypeError": TypeError} | {
             name: one
-            for name, one in vars(_errors).items()
+            for name, one in vars(errors).items()
             if isinstance(one, type) and issubclass(one, AiotensorError)
         }
         made: Exception = known.get(kind, TransportError)(f"rank {rank} raised {kind}: {words}")

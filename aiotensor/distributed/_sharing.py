@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiotensor._workers import Workers
-from aiotensor.pipeline.plan import Batch
-from aiotensor.pipeline.transfer import Parcel, Transfer
+from aiotensor.core.threads import ThreadPool
+from aiotensor.pipeline.load.request import Batch
+from aiotensor.pipeline.load.transfer import InflightBatch, Transfer
 
 if TYPE_CHECKING:
     from aiotensor.distributed._ranks import Ranks
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class SharedTransfer(Transfer):
     def __init__(
-        self, ranks: "Ranks", thread: Workers, fetching_ranks: int, *args: Any, **kwargs: Any
+        self, ranks: "Ranks", thread: ThreadPool, fetching_ranks: int, *args: Any, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         self._ranks = ranks
@@ -29,7 +29,7 @@ class SharedTransfer(Transfer):
         self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def run(self) -> None:
-        batches = self._wanted.batches
+        batches = self._request.batches
         plans = await self._thread.run(self._ranks.gather, await self._thread.run(_digest, batches))
         if len(set(plans)) == 1:  # ranks that want different bytes each fetch their own
             self._owners = await self._thread.run(_divide, batches, self._fetching_ranks)
@@ -38,11 +38,11 @@ class SharedTransfer(Transfer):
             self._turns[0].set()
         await super().run()
 
-    async def _receive(self, parcel: Parcel) -> None:
+    async def _receive(self, inflight: InflightBatch) -> None:
         if not self._owners:
-            return await super()._receive(parcel)
-        batch = parcel.batch
-        buffer, owner = parcel.stored[: batch.nbytes], self._owners[batch.number]
+            return await super()._receive(inflight)
+        batch = inflight.batch
+        buffer, owner = inflight.stored[: batch.nbytes], self._owners[batch.number]
         if owner == self._ranks.own:
             await self._read(batch, buffer, None, is_checked=False)
         await self._turns[batch.number].wait()

@@ -10,18 +10,20 @@ import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from aiotensor._blocking import Client, blocking
-from aiotensor._errors import FormatError, SourceChangedError, blaming
-from aiotensor._keys import Keys
-from aiotensor._opening import Opening
-from aiotensor._options import AnyClient, StorageOptions, Verify
-from aiotensor._reading import Identity, Reading, check_one_version
+from aiotensor.api.blocking import blocking
+from aiotensor.api.client import AnyClient, BlockingClient, open_session
+from aiotensor.api.options import StorageOptions
+from aiotensor.core.errors import FormatError, SourceChangedError, error_context
 from aiotensor.distributed._tree import PICKLED_KEY, items_of
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
-from aiotensor.pipeline import places, tensors
-from aiotensor.pipeline.delivery import Delivery
-from aiotensor.pipeline.request import Request
+from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.load.session import ContentId, ReadSession, check_one_version
+from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.selection import Catalog
+from aiotensor.tensors import devices, ops
+from aiotensor.tensors.options import TensorOptions
+from aiotensor.tensors.request import TensorRequest
 
 
 class StorageReader(dcp.StorageReader):
@@ -40,13 +42,14 @@ class StorageReader(dcp.StorageReader):
         verify: Verify = True,
         expect: str | None = None,
         key: Keys = None,
-        client: Client | None = None,
+        client: BlockingClient | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._url = os.fspath(url)
-        self._opening = Opening(root, verify, expect, key, None, False, None, storage_options)
+        self._open_options = OpenOptions(root, verify, expect, key, None, False)
         self._client: Any = client
-        self._identity: Identity | None = None
+        self._storage_options = storage_options
+        self._identity: ContentId | None = None
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -59,24 +62,26 @@ class StorageReader(dcp.StorageReader):
         return blocking(self._describe)(client=self._client)
 
     async def _describe(self, *, client: AnyClient) -> dcp.Metadata:
-        async with dataclasses.replace(self._opening, client=client).open(self._url) as reading:
-            self._identity, pickled = reading.identity(), self._pickled(reading)
+        async with open_session(
+            self._url, self._open_options, client, self._storage_options
+        ) as session:
+            self._identity, pickled = session.identity(), self._pickled(session)
             described: dict[str, Any] = {}
             paths = {}
-            for path, node in items_of(reading.catalog.tree):
+            for path, node in items_of(session.catalog.tree):
                 paths[name := ".".join(map(str, path))] = path
                 is_tensor = isinstance(node, TensorEntry) and name not in pickled
                 described[name] = _description(node) if is_tensor else dcp.BytesStorageMetadata()
             return dcp.Metadata(described, planner_data=paths)
 
-    def _pickled(self, reading: Reading) -> set[str]:
-        listed = reading.opened.manifest.metadata.get(PICKLED_KEY, "[]")
+    def _pickled(self, session: ReadSession) -> set[str]:
+        listed = session.opened.manifest.metadata.get(PICKLED_KEY, "[]")
         try:
             names = msgspec.json.decode(listed, type=list[str])
         except msgspec.MsgspecError:
-            with blaming(self._url):
+            with error_context(self._url):
                 raise FormatError(f"the metadata entry {PICKLED_KEY!r} is damaged") from None
-        prefix = f"{self._opening.root}." if self._opening.root else ""
+        prefix = f"{self._open_options.root}." if self._open_options.root else ""
         return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
 
     def set_up_storage_reader(
@@ -102,7 +107,7 @@ class StorageReader(dcp.StorageReader):
             pickles = blocking(self._read)(filled, items, client=self._client)
         finally:
             for _, tensor in filled:
-                tensors.count_write(tensor)
+                ops.count_write(tensor)
         for item, pickle in zip(items, pickles, strict=True):
             planner.load_bytes(item, io.BytesIO(pickle))
         for item, tensor in filled:
@@ -119,43 +124,49 @@ class StorageReader(dcp.StorageReader):
         client: AnyClient,
     ) -> list[bytes]:
         """Fill the tensors, and give the pickles that the planner expects for the items."""
-        delivery, names = Delivery(), [item.storage_index.fqn for item in items]
-        async with dataclasses.replace(self._opening, client=client).open(self._url) as reading:
-            if reading.identity() != self._identity:
-                with blaming(self._url):
+        tensor_options, names = TensorOptions(), [item.storage_index.fqn for item in items]
+        async with open_session(
+            self._url, self._open_options, client, self._storage_options
+        ) as session:
+            if session.identity() != self._identity:
+                with error_context(self._url):
                     raise SourceChangedError("the checkpoint was replaced while it was being read")
-            nodes = {
-                ".".join(map(str, path)): node for path, node in items_of(reading.catalog.tree)
-            }
-
-            def want() -> Request:
-                request, where = delivery.request(), places.Places(delivery.caller)
-                for item, tensor in filled:
-                    name, starts = item.storage_index.fqn, item.storage_offsets
-                    ranges = tuple(
-                        range(a, a + n) for a, n in zip(starts, item.lengths, strict=True)
-                    )
-                    if tensor.shape != item.lengths or tensors.why_not_plain(tensor):
-                        raise ValueError(f"the tensor that is to get {name!r} cannot take it")
-                    request.fill(name, nodes[name], ranges, tensor, where.of(tensor))
-                values = [nodes[name] for name in names]
-                request.tree = tree.replace_leaves(values, TensorEntry, request.want_as_it_is)
-                return request
-
-            request = await reading.prepare(want)
-            await reading.run(request, None)
-            pickled, values = self._pickled(reading), request.hand_over()
+            request = await session.run_in_worker(
+                _build_request, session.catalog, filled, names, tensor_options
+            )
+            await session.plan(request)
+            await session.transfer(request, None)
+            pickled, values = self._pickled(session), request.take_results()
         return [
             value.numpy().tobytes() if name in pickled else _pickle_of(value)
             for name, value in zip(names, values, strict=True)
         ]
 
 
+def _build_request(
+    catalog: Catalog,
+    filled: list[tuple[dcp.ReadItem, torch.Tensor]],
+    value_names: list[str],
+    options: TensorOptions,
+) -> TensorRequest:
+    nodes = {".".join(map(str, path)): node for path, node in items_of(catalog.tree)}
+    request, device_cache = options.new_request(), devices.DeviceCache(options.cuda_context)
+    for item, tensor in filled:
+        name, starts = item.storage_index.fqn, item.storage_offsets
+        ranges = tuple(range(a, a + n) for a, n in zip(starts, item.lengths, strict=True))
+        if tensor.shape != item.lengths or ops.why_unsupported(tensor):
+            raise ValueError(f"the tensor that is to get {name!r} cannot take it")
+        request.fill(name, nodes[name], ranges, tensor, device_cache.of(tensor))
+    values = [nodes[name] for name in value_names]
+    request.tree = tree.replace_leaves(values, TensorEntry, request.add_unconverted)
+    return request
+
+
 def _description(entry: TensorEntry) -> dcp.TensorStorageMetadata:
     """As one chunk: which files hold its parts is for the pipeline to know."""
     size = torch.Size(entry.shape)
     whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-    properties = dcp.metadata.TensorProperties(tensors.torch_dtype(entry.dtype))
+    properties = dcp.metadata.TensorProperties(ops.torch_dtype(entry.dtype))
     return dcp.TensorStorageMetadata(properties, size, [whole])
 
 

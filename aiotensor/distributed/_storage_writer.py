@@ -14,24 +14,25 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from aiotensor import _urls
-from aiotensor._blocking import blocking
-from aiotensor._client import access
-from aiotensor._keys import Keys, generate_key
-from aiotensor._options import Checksum, StorageOptions
-from aiotensor._publishing import Saving, publish_index
-from aiotensor._save import save
+from aiotensor.api.blocking import blocking
+from aiotensor.api.client import locate
+from aiotensor.api.options import Checksum, StorageOptions
+from aiotensor.api.save import save
+from aiotensor.core import urls
 from aiotensor.distributed._tree import PICKLED_KEY, is_item, tree_of
-from aiotensor.drivers.file import path_of
+from aiotensor.drivers.file.driver import path_of
 from aiotensor.format import registry
-from aiotensor.format.encoding import Settings, companion_name
+from aiotensor.format.encoding import WriteSettings, generated_name
 from aiotensor.format.manifest import TensorEntry, tensor_nbytes
 from aiotensor.format.native.layout import ShardRecord, TileRecord
 from aiotensor.format.native.sharded import fills
 from aiotensor.format.native.writer import NativeEncoder
-from aiotensor.pipeline import tensors
-from aiotensor.pipeline.caller import Caller
-from aiotensor.pipeline.state import State
+from aiotensor.pipeline.keys import Keys, generate_key
+from aiotensor.pipeline.save.commit import publish_index
+from aiotensor.pipeline.save.options import SaveOptions
+from aiotensor.tensors import ops
+from aiotensor.tensors.options import CudaContext
+from aiotensor.tensors.source import StateSource
 
 
 class _Piece(NamedTuple):
@@ -70,7 +71,7 @@ class StorageWriter(dcp.StorageWriter):
         storage_options: StorageOptions = None,
     ) -> None:
         self._url = os.fspath(url)
-        self._saving = Saving(
+        self._save_options = SaveOptions(
             metadata, "aiot", key, checksum, None, prune, overwrite, durable, None
         )
         self._options = storage_options
@@ -87,7 +88,7 @@ class StorageWriter(dcp.StorageWriter):
             raise ValueError("one write commits all ranks' files, which needs use_collectives=True")
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        if registry.for_writing(_urls.path_of(self._url), None) is not registry.NATIVE:
+        if registry.for_writing(urls.path_of(self._url), None) is not registry.NATIVE:
             raise ValueError("a distributed checkpoint is .aiot; convert it to another format")
         if path := self._local_path():  # as torch's own writer does
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -124,22 +125,28 @@ class StorageWriter(dcp.StorageWriter):
         return done
 
     def _local_path(self) -> str | None:
-        return path_of(self._url) if _urls.scheme_of(self._url) in (None, "file") else None
+        return path_of(self._url) if urls.scheme_of(self._url) in (None, "file") else None
 
     def _index_url(self) -> str:
         url = self._url
         if (path := self._local_path()) and os.path.isdir(path):
             url = os.path.join(url, "")
-        return _urls.appended(url, "model.aiot") if _urls.path_of(url).endswith("/") else url
+        return urls.appended(url, "model.aiot") if urls.path_of(url).endswith("/") else url
 
     async def _write_shard(self, state: dict[str, torch.Tensor], ending: str) -> ShardRecord:
-        url, saving = self._index_url(), self._saving
+        url, save_options = self._index_url(), self._save_options
         # The token is made here, as a planner may reuse its plans.
-        named = Settings(_urls.name_of(url), {}, token=secrets.token_hex(6))
-        name, key = companion_name(named, ".aiot", ending), generate_key() if saving.keys else None
-        async with access(url, None, self._options) as way:
-            url = way.store.sibling(url, name)
-        options: dict[str, Any] = {"checksum": saving.checksum, "durable": saving.durable}
+        named = WriteSettings(urls.name_of(url), {}, token=secrets.token_hex(6))
+        name, key = (
+            generated_name(named, ".aiot", ending),
+            generate_key() if save_options.keys else None,
+        )
+        async with locate(url, None, self._options) as location:
+            url = location.store.sibling(url, name)
+        options: dict[str, Any] = {
+            "checksum": save_options.checksum,
+            "durable": save_options.durable,
+        }
         receipt = await save(state, url, key=key, storage_options=self._options, **options)
         return ShardRecord(name, str(receipt.digest), key)
 
@@ -154,14 +161,16 @@ class StorageWriter(dcp.StorageWriter):
             tuple(paths.get(name, (name,))): index.item(name, metadata.state_dict_metadata[name])
             for name in dict.fromkeys([*order, *metadata.state_dict_metadata])
         }
-        async with access(self._index_url(), None, self._options) as way:
-            settings = await self._saving.settings_for(way)
+        async with locate(self._index_url(), None, self._options) as location:
+            settings = await self._save_options.settings_for(location)
             if index.pickled:
                 marked = {**settings.metadata, PICKLED_KEY: json.dumps(index.pickled)}
                 settings = dataclasses.replace(settings, metadata=marked)
             encoder = NativeEncoder.of(tree_of(items), settings, index.shards, index.tiles)
             names = [shard.name for shard in index.shards]
-            await publish_index(way, self._saving, State({}, Caller()), encoder, names)
+            await publish_index(
+                location, self._save_options, StateSource({}, CudaContext()), encoder, names
+            )
 
 
 class _Index:
@@ -178,7 +187,7 @@ class _Index:
     def item(self, name: str, described: Any) -> Any:
         pieces = self._stored.get(name, [])
         if isinstance(described, dcp.TensorStorageMetadata):
-            dtype, shape = tensors.dtype_name(described.properties.dtype), tuple(described.size)
+            dtype, shape = ops.dtype_name(described.properties.dtype), tuple(described.size)
         elif isinstance(pieces[0], _Value):
             return pieces[0].value
         else:
@@ -198,7 +207,7 @@ def _from_pickle(pickled: io.BytesIO) -> _Value | torch.Tensor:
     with suppress(Exception):
         value = torch.load(io.BytesIO(pickled.getvalue()), weights_only=True)
         if _is_plain(value) and is_item(value):
-            return _Value(State(value, Caller()).tree)
+            return _Value(StateSource(value, CudaContext()).tree)
     return torch.frombuffer(bytearray(pickled.getvalue()), dtype=torch.uint8)
 
 

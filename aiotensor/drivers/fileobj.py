@@ -6,9 +6,9 @@ from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import IO
 
-from aiotensor._errors import FormatError, SourceChangedError, TransportError
-from aiotensor._workers import Workers
-from aiotensor.drivers.contract import Source
+from aiotensor.core.errors import FormatError, SourceChangedError, TransportError
+from aiotensor.core.threads import ThreadPool
+from aiotensor.drivers.base import Source
 from aiotensor.drivers.spool import PIECE_NBYTES, Spool
 
 
@@ -19,7 +19,7 @@ def _is_seekable(file: IO[bytes]) -> bool:
 class _SeekableSource:
     version = None
 
-    def __init__(self, file: IO[bytes], workers: Workers) -> None:
+    def __init__(self, file: IO[bytes], workers: ThreadPool) -> None:
         self._file = file
         self._workers = workers
         self._turn = threading.Lock()
@@ -51,7 +51,7 @@ class FileObjectDriver:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._workers = Workers("fileobj", 1)
+        self._workers = ThreadPool("fileobj", 1)
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[Source]:
@@ -62,7 +62,7 @@ class FileObjectDriver:
             try:
                 yield source
             finally:
-                await self._workers.finish(self._file.seek, source.position)
+                await self._workers.run_shielded(self._file.seek, source.position)
         else:
             async with aclosing(Spool(self._workers)) as spool:
                 while data := await self._workers.run(self._file.read, PIECE_NBYTES):
@@ -85,7 +85,7 @@ class FileObjectDriver:
                 await self._workers.run(self._file.flush)
         except BaseException:
             if start is not None:
-                await self._workers.finish(self._cut_back, start)
+                await self._workers.run_shielded(self._cut_back, start)
             raise
 
     def _appending_at(self) -> int | None:

@@ -10,16 +10,16 @@ from typing import Any, TypeVar, TypeVarTuple
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from aiotensor._errors import (
+from aiotensor.core.errors import (
     AccessError,
     AiotensorError,
     NotFoundError,
     SourceChangedError,
     TransportError,
-    translating_os_errors,
+    translate_os_errors,
 )
-from aiotensor._workers import Workers
-from aiotensor.drivers.contract import IsFolderError
+from aiotensor.core.threads import ThreadPool
+from aiotensor.drivers.base import IsFolderError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -43,14 +43,16 @@ def _translated(call: Callable[[*Args], T], *args: *Args) -> T:
         kind = type(error) if type(error).__module__ == "builtins" else OSError
         number = error.errno if isinstance(error, OSError) else None
         cause = f"the file system raised {type(error).__name__}"
-    with translating_os_errors():
+    with translate_os_errors():
         raise kind(number, cause) if issubclass(kind, OSError) else TransportError(cause)
 
 
 class _Object:
     """A source, and what else is done with one URL. Its plain methods block."""
 
-    def __init__(self, url: str, options: dict[str, Any], many: Workers, one: Workers) -> None:
+    def __init__(
+        self, url: str, options: dict[str, Any], many: ThreadPool, one: ThreadPool
+    ) -> None:
         self.system, self.path = fsspec.core.url_to_fs(url, **options)
         self.size = 0
         self.version: str | None = None
@@ -129,8 +131,8 @@ class FsspecDriver:
 
     def __init__(self, **options: Any) -> None:
         self._options = options
-        self._workers = Workers("fsspec", self.concurrency)
-        self._lone_worker = Workers("fsspec", 1)
+        self._workers = ThreadPool("fsspec", self.concurrency)
+        self._lone_worker = ThreadPool("fsspec", 1)
 
     async def _object(self, url: str) -> _Object:
         make = partial(_Object, url, self._options, self._workers, self._lone_worker)
@@ -172,7 +174,7 @@ class FsspecDriver:
                 await destination.run(upload.append, chunk)
             await destination.run(upload.publish)
         except BaseException:
-            await destination.workers.finish(upload.discard)
+            await destination.workers.run_shielded(upload.discard)
             raise
 
     async def delete(self, url: str) -> None:

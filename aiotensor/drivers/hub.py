@@ -11,13 +11,13 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from aiotensor._errors import AccessError, AiotensorError, NotFoundError, TransportError
-from aiotensor.drivers.contract import IsFolderError
-from aiotensor.drivers.http.reply import Reply, read_body, refusal
+from aiotensor.core.checks import checked_count
+from aiotensor.core.errors import AccessError, AiotensorError, NotFoundError, TransportError
+from aiotensor.drivers.base import IsFolderError
+from aiotensor.drivers.http.reply import Reply, error_for_status, read_body
 from aiotensor.drivers.http.route import RedirectingRoute
 from aiotensor.drivers.http.source import HttpSource
 from aiotensor.drivers.http.transport import Transport, checked_headers
-from aiotensor.drivers.options import checked_count
 
 _URL = re.compile(
     r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
@@ -90,7 +90,7 @@ def _hub_refusal(reply: Reply) -> AiotensorError:
             return NotFoundError("the repository has no such revision")
         case "GatedRepo":
             return AccessError("the repository is gated: accept its terms, and set HF_TOKEN")
-    return refusal(reply)
+    return error_for_status(reply)
 
 
 class HubDriver:

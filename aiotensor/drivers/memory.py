@@ -6,8 +6,8 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 
-from aiotensor._errors import NotFoundError
-from aiotensor.drivers.contract import IsFolderError, check_conditions
+from aiotensor.core.errors import NotFoundError
+from aiotensor.drivers.base import IsFolderError, check_conditions
 
 _publishing = threading.Lock()
 

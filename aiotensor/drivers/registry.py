@@ -5,13 +5,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TypeAlias, cast
 
-from aiotensor._urls import scheme_of
-from aiotensor.drivers.contract import Driver
+from aiotensor.core.urls import scheme_of
+from aiotensor.drivers.base import Driver
 
 Factory: TypeAlias = Callable[..., Driver]
 
 _factories: dict[str, Factory | str] = {
-    "file": "aiotensor.drivers.file:FileDriver",
+    "file": "aiotensor.drivers.file.driver:FileDriver",
     "hf": "aiotensor.drivers.hub:HubDriver",
     "http": "aiotensor.drivers.http.driver:HttpDriver",
     "https": "aiotensor.drivers.http.driver:HttpDriver",

@@ -6,7 +6,7 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aiotensor._errors import TransportError, blaming, translating_os_errors
+from aiotensor.core.errors import TransportError, error_context, translate_os_errors
 from aiotensor.drivers import scope
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ async def retrying(attempt: Callable[[], Awaitable[T]], *, at_most: int | None =
     failures = 0
     while True:
         try:
-            with blaming(within.url), translating_os_errors():
+            with error_context(within.url), translate_os_errors():
                 return await attempt()
         except TransportError as error:
             failures = 1 if error.nbytes_done else failures + 1
@@ -36,5 +36,5 @@ async def retrying(attempt: Callable[[], Awaitable[T]], *, at_most: int | None =
             delay = max(asked, 0.0 if error.nbytes_done else backoff * _jitter.uniform(0.5, 1.0))
             # As text: a handler that keeps the record must not keep the frames.
             _log.warning("%s; trying again in %.1f s", str(error), delay)
-        within.tally.add("retries")
+        within.counters.add("retries")
         await asyncio.sleep(delay)

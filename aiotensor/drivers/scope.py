@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from aiotensor._errors import blaming
-from aiotensor._stats import Tally
+from aiotensor.core.errors import error_context
+from aiotensor.core.stats import Counters
 
 DEFAULT_RETRIES = 5
 
@@ -15,13 +15,13 @@ DEFAULT_RETRIES = 5
 class Scope:
     url: str = ""
     retries: int = DEFAULT_RETRIES
-    tally: Tally = field(default_factory=Tally)
+    counters: Counters = field(default_factory=Counters)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            with blaming(self.url):
+            with error_context(self.url):
                 yield
         finally:
             _current.reset(token)
@@ -35,4 +35,4 @@ def current() -> Scope:
 
 
 def count_request() -> None:
-    current().tally.add("requests")
+    current().counters.add("requests")

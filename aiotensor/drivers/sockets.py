@@ -25,10 +25,9 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import aiohappyeyeballs
 
-from aiotensor._errors import TransportError
-from aiotensor._workers import Workers, available_cores
+from aiotensor.core.errors import TransportError
+from aiotensor.core.threads import FairSemaphore, ThreadPool, available_cores
 from aiotensor.drivers import scope
-from aiotensor.drivers.turns import Turns
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -185,9 +184,9 @@ class Connection:
 
 class ConnectionPool:
     def __init__(self, timeout: float) -> None:
-        self.workers = Workers("socket", _THREADS)
+        self.workers = ThreadPool("socket", _THREADS)
         self.timeout = timeout
-        self.turns = Turns(available_cores())
+        self.turns = FairSemaphore(available_cores())
         self._idle: list[tuple[Endpoint, Connection]] = []
         self._slots: defaultdict[Endpoint, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_CONNECTIONS_PER_ENDPOINT)

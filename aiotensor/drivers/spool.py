@@ -4,8 +4,8 @@ import tempfile
 from contextlib import ExitStack
 from typing import IO
 
-from aiotensor._workers import Workers
-from aiotensor.drivers.descriptor import read_exactly, write_all
+from aiotensor.core.fileio import read_exactly, write_all
+from aiotensor.core.threads import ThreadPool
 
 PIECE_NBYTES = 1 << 20
 
@@ -15,7 +15,7 @@ class Spool:
 
     version = None
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: ThreadPool) -> None:
         self.size = 0
         self._workers = workers
         self._file: IO[bytes] | None = None
@@ -33,4 +33,4 @@ class Spool:
         await self._workers.run(read_exactly, self._file.fileno(), buffer, offset)
 
     async def aclose(self) -> None:
-        await self._workers.finish(self._cleanup.close)
+        await self._workers.run_shielded(self._cleanup.close)

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from aiotensor import _urls
-from aiotensor._errors import FormatError, TransportError, translating_os_errors
-from aiotensor._stats import Tally
-from aiotensor._tasks import uninterrupted
-from aiotensor.drivers.contract import (
+from aiotensor.core import urls
+from aiotensor.core.errors import FormatError, TransportError, translate_os_errors
+from aiotensor.core.stats import Counters
+from aiotensor.core.tasks import run_shielded
+from aiotensor.drivers.base import (
     BufferingDriver,
     Driver,
     Source,
@@ -41,19 +41,19 @@ class Reader:
     store: "Store"
 
     async def read_into(
-        self, buffer: memoryview, offset: int, then: Callable[[], None] | None = None
+        self, buffer: memoryview, offset: int, on_filled: Callable[[], None] | None = None
     ) -> None:
-        """`then` is as in `ThreadedSource`, so may well not be called."""
+        """`on_filled` is as in `ThreadedSource`, so may well not be called."""
         done = 0
 
-        async def read_rest(buffer: memoryview, then: Callable[[], None] | None) -> None:
+        async def read_rest(buffer: memoryview, on_filled: Callable[[], None] | None) -> None:
             nonlocal done
             if done >= len(buffer):
                 return
             rest = buffer[done:]
             try:
-                if then and isinstance(self.source, ThreadedSource):
-                    await self.source.read_into(rest, offset=offset + done, then=then)
+                if on_filled and isinstance(self.source, ThreadedSource):
+                    await self.source.read_into(rest, offset=offset + done, on_filled=on_filled)
                 else:
                     await self.source.read_into(rest, offset=offset + done)
             except TransportError as error:
@@ -66,7 +66,7 @@ class Reader:
                     rest.release()
 
         if buffer:
-            await self._fetch(partial(read_rest, buffer, then), len(buffer))
+            await self._fetch(partial(read_rest, buffer, on_filled), len(buffer))
 
     async def read_in_steps(self, steps: Sequence[Step]) -> None:
         assert isinstance(self.source, SteppingSource)
@@ -74,18 +74,20 @@ class Reader:
         await self._fetch(read, sum(len(step.buffer) for step in steps))
 
     async def _fetch(self, attempt: Callable[[], Awaitable[None]], nbytes: int) -> None:
-        with self.store.tally.timing("fetch"):
+        with self.store.counters.timing("fetch"):
             await self.store.request(self.url, attempt)
-        self.store.tally.add("bytes_read", nbytes)
+        self.store.counters.add("bytes_read", nbytes)
 
 
 class Store:
     """A driver, with everything that it may leave out filled in."""
 
-    def __init__(self, driver: Driver, retries: int, tally: Tally, is_paced: bool = True) -> None:
+    def __init__(
+        self, driver: Driver, retries: int, counters: Counters, is_paced: bool = True
+    ) -> None:
         self._driver = driver
         self._retries = retries
-        self.tally = tally
+        self.counters = counters
         self.request_nbytes: int = getattr(driver, "request_nbytes", 8 << 20)
         self.concurrency: int = getattr(driver, "concurrency", 16)
         self.has_folders: bool = getattr(driver, "has_folders", True)
@@ -94,11 +96,11 @@ class Store:
         self._requests_per_call = 0 if getattr(driver, "counts_requests", False) else 1
 
     async def request(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:
-        with Scope(url, self._retries, self.tally).entered():
+        with Scope(url, self._retries, self.counters).entered():
             return await retrying(partial(self._counted, attempt))
 
     def _counted(self, attempt: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        self.tally.add("requests", self._requests_per_call)
+        self.counters.add("requests", self._requests_per_call)
         return attempt()
 
     @asynccontextmanager
@@ -110,11 +112,11 @@ class Store:
             )
             yield Reader(url, source, self)
         finally:
-            await uninterrupted(opened.aclose())
+            await run_shielded(opened.aclose())
 
     def sibling(self, url: str, name: str) -> str:
         """The URL of the object called `name` in the same folder."""
-        return str(getattr(self._driver, "sibling", _urls.sibling)(url, name))
+        return str(getattr(self._driver, "sibling", urls.sibling)(url, name))
 
     def resolve(self, reader: Reader, name: str) -> str:
         """As `sibling`, at the version of the folder that the open object is from."""
@@ -136,12 +138,12 @@ class Store:
 
     def check_writable(self, url: str) -> None:
         if not hasattr(self._driver, "write"):
-            raise ValueError(f"cannot save to {_urls.redact(url)}: its driver only reads")
+            raise ValueError(f"cannot save to {urls.redact(url)}: its driver only reads")
 
-    def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
+    def write_buffer_nbytes(self, size: int | None, allowed_nbytes: int) -> int:
         """The memory that the driver will hold during a write."""
         if isinstance(self._driver, BufferingDriver):
-            return self._driver.room_for_writing(size, allowed_nbytes)
+            return self._driver.write_buffer_nbytes(size, allowed_nbytes)
         return 0
 
     async def write(
@@ -153,13 +155,13 @@ class Store:
         overwrite: bool,
         durable: bool,
         if_version: str | None = None,
-        room_nbytes: int = 0,
+        buffer_nbytes: int = 0,
     ) -> None:
         write = partial(self._driver.write, size=size, overwrite=overwrite)  # type: ignore[attr-defined]
-        if room_nbytes:
-            write = partial(write, room_nbytes=room_nbytes)
-        self.tally.add("requests", self._requests_per_call)
-        with Scope(url, self._retries, self.tally).entered(), translating_os_errors():
+        if buffer_nbytes:
+            write = partial(write, buffer_nbytes=buffer_nbytes)
+        self.counters.add("requests", self._requests_per_call)
+        with Scope(url, self._retries, self.counters).entered(), translate_os_errors():
             async with aclosing(self._measured(chunks)) as measured:
                 await write(url, measured, if_version=if_version, durable=durable)
 
@@ -167,8 +169,8 @@ class Store:
         async for chunk in chunks:
             start = time.perf_counter()
             yield chunk
-            self.tally.add_seconds("write", time.perf_counter() - start)
-            self.tally.add("bytes_written", len(chunk))
+            self.counters.add_seconds("write", time.perf_counter() - start)
+            self.counters.add("bytes_written", len(chunk))
 
     @property
     def can_delete(self) -> bool:

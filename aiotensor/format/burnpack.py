@@ -6,11 +6,17 @@ from typing import Annotated, Any, NoReturn
 import cbor2
 import msgspec
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import decoders, limits, tree
-from aiotensor.format.encoding import Laid, Output, Settings, flat_entries, unsupported
+from aiotensor.format.encoding import (
+    OutputFiles,
+    SequentialEncoder,
+    WriteSettings,
+    flat_entries,
+    unsupported,
+)
 from aiotensor.format.manifest import Extent, Manifest, Notes, TensorEntry, Tree, tensor_nbytes
-from aiotensor.format.parsing import Parser, Span, Stored
+from aiotensor.format.parsing import ObjectInfo, Parser, Span
 
 _MAGIC = b"NRUB"
 _PROLOGUE = struct.Struct("<4sHI")  # magic, version, index size
@@ -47,7 +53,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     _, version, index_nbytes = _PROLOGUE.unpack((yield Span(0, _PROLOGUE.size)))
     if version != 1:
         raise FormatError(f"Burnpack version {version} is unknown; this release reads 1")
@@ -128,7 +134,7 @@ def _entry(name: str, record: _Record, extent: Extent) -> TensorEntry:
     return TensorEntry(dtype, shape, nbytes, extent, notes=known)
 
 
-def output(structure: Tree, settings: Settings) -> Output:
+def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     scalars: dict[str, dict[str, bool | int | float]] = {}
     others = {}
     for name, leaf in tree.leaves(structure):
@@ -153,13 +159,13 @@ def output(structure: Tree, settings: Settings) -> Output:
     limits.check("the index size", len(packed), _INDEX_NBYTES)
     limits.check("for Burn, the tensor count", len(records), 100_000)
     limits.check("for Burn, the size of the data", end, 100 << 30)
-    file = Laid()
+    file = SequentialEncoder()
     file.add_bytes(_PROLOGUE.pack(_MAGIC, 1, len(packed)) + packed)
     file.align(_ALIGNMENT)
     for entry in entries.values():
         file.align(_ALIGNMENT)
         file.add_tensor(entry)
-    return Output.single(file)
+    return OutputFiles.single(file)
 
 
 def _scalar_kind(value: object) -> str | None:

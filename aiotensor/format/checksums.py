@@ -7,7 +7,7 @@ from typing import Protocol
 import blake3
 import xxhash
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
 
 CHUNK_NBYTES = 1 << 20

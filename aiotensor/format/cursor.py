@@ -3,9 +3,9 @@
 import struct
 from typing import Any, TypeVar
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
-from aiotensor.format.parsing import Span, Steps, Stored
+from aiotensor.format.parsing import ObjectInfo, ParseSteps, Span
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ _MOST_AHEAD_NBYTES = 4 << 20
 class Cursor:
     """Reads further ahead for as long as little is skipped."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: ObjectInfo) -> None:
         self.position = 0
         self.size = stored.size
         self._block = stored.head
@@ -26,7 +26,7 @@ class Cursor:
     @classmethod
     def over(cls, data: bytes) -> "Cursor":
         """One that never asks for anything: see `at_once`."""
-        return cls(Stored("", len(data), data))
+        return cls(ObjectInfo("", len(data), data))
 
     def skip(self, nbytes: int) -> int:
         """Gives where the skipped bytes start."""
@@ -35,7 +35,7 @@ class Cursor:
         self.position += nbytes
         return self.position - nbytes
 
-    def read(self, nbytes: int) -> Steps[bytes]:
+    def read(self, nbytes: int) -> ParseSteps[bytes]:
         start = self.skip(nbytes)
         block_end = self._block_offset + len(self._block)
         if self.position > block_end:
@@ -47,17 +47,17 @@ class Cursor:
             self._block_offset = start
         return self._block[start - self._block_offset : self.position - self._block_offset]
 
-    def unpack(self, layout: str) -> Steps[tuple[Any, ...]]:
+    def unpack(self, layout: str) -> ParseSteps[tuple[Any, ...]]:
         """Little-endian, with no padding."""
         return struct.unpack(f"<{layout}", (yield from self.read(struct.calcsize(f"<{layout}"))))
 
-    def sized(self, length_layout: str) -> Steps[bytes]:
+    def sized(self, length_layout: str) -> ParseSteps[bytes]:
         """A length, and then that many bytes."""
         (nbytes,) = yield from self.unpack(length_layout)
         return (yield from self.read(nbytes))
 
 
-def at_once(steps: Steps[T]) -> T:
+def at_once(steps: ParseSteps[T]) -> T:
     """The result of steps that have all their bytes already."""
     try:
         need = next(steps)

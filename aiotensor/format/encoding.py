@@ -13,13 +13,13 @@ Placement: TypeAlias = tuple[bytes, TensorEntry]
 """A tensor with data, and the bytes that come just before it."""
 
 
-class Sealer(Protocol):
+class ChunkEncryptor(Protocol):
     def encrypt(self, chunk: int, plain: memoryview, sealed: memoryview) -> None:
         """`sealed` gets the ciphertext, and then the tag."""
 
 
 @dataclass(frozen=True)
-class Keying:
+class FileKey:
     """A file's own key, and the slots that hold it wrapped."""
 
     key: bytes = field(repr=False)
@@ -27,12 +27,12 @@ class Keying:
 
 
 @dataclass(frozen=True)
-class Settings:
+class WriteSettings:
     name: str
     """The last part of the destination's path."""
     metadata: Mapping[str, str]
     algorithm: Algorithm = XXH3
-    keying: Keying | None = None
+    keying: FileKey | None = None
     max_shard_nbytes: int | None = None
     token: str = ""
     """Unique to the save, for the names of its other files."""
@@ -45,7 +45,7 @@ class Encoder:
     size: int
     chunk_nbytes = 1 << 20
     algorithm: Algorithm | None = None
-    sealer: Sealer | None = None
+    encryptor: ChunkEncryptor | None = None
     head_has_checksums = False
     digest: str | None = None
     """Known after `tail`, if the format has one."""
@@ -69,7 +69,7 @@ class Document(Encoder):
         return self._content
 
 
-class Laid(Encoder):
+class SequentialEncoder(Encoder):
     """A file whose every byte but the tensors' is known in advance, added in order."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class Laid(Encoder):
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFiles:
     """The files of a save. `main` is asked for once the others are written, and commits them."""
 
     main: Callable[[], Encoder]
@@ -106,7 +106,7 @@ class Output:
     """Added to the destination, for the name of the main file."""
 
     @classmethod
-    def single(cls, encoder: Encoder) -> "Output":
+    def single(cls, encoder: Encoder) -> "OutputFiles":
         return cls(lambda: encoder)
 
 
@@ -134,7 +134,7 @@ def unsupported(name: str, entry: TensorEntry, format_name: str) -> ValueError:
 
 
 def split_into_shards(
-    entries: Mapping[str, TensorEntry], settings: Settings, suffix: str
+    entries: Mapping[str, TensorEntry], settings: WriteSettings, suffix: str
 ) -> Generator[tuple[str, dict[str, TensorEntry]]]:
     """File names and their tensors, in order. A tensor over the size gets a shard to itself."""
     assert settings.max_shard_nbytes
@@ -148,14 +148,14 @@ def split_into_shards(
         nbytes += entry.stored_nbytes
     limits.check("the shard count", len(shards), limits.SHARDS)
     for number, shard in enumerate(shards, 1):
-        yield companion_name(settings, suffix, f"{number:05}-of-{len(shards):05}{suffix}"), shard
+        yield generated_name(settings, suffix, f"{number:05}-of-{len(shards):05}{suffix}"), shard
 
 
-def companion_name(settings: Settings, suffix: str, ending: str) -> str:
+def generated_name(settings: WriteSettings, suffix: str, ending: str) -> str:
     stem = settings.name.removesuffix(suffix)[:100]
     plain = "".join(char if char.isalnum() or char in "-_." else "_" for char in stem)
     return f"{plain}-{settings.token}-{ending}"
 
 
-def is_companion(name: str) -> bool:
+def is_generated_name(name: str) -> bool:
     return bool(re.fullmatch(r"[\w.-]*-[0-9a-f]{12}-[\w.-]+", name))

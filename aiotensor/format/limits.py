@@ -1,6 +1,6 @@
 """What a checkpoint may claim. Reading and writing share these, so what is saved will load."""
 
-from aiotensor._errors import LimitError
+from aiotensor.core.errors import LimitError
 
 INDEX_NBYTES = 256 << 20
 JSON_NBYTES = 100_000_000  # as in the safetensors package

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
 from aiotensor.format.checksums import Checksums, WholeChecksum
 from aiotensor.format.dtypes import ITEMSIZE
@@ -162,7 +162,7 @@ class Manifest:
     is_encrypted: bool = False
     is_tamper_proof: bool = False
     """Whether the digest covers the data with a cryptographic hash."""
-    left_out: Sequence[str] = ()
+    omitted: Sequence[str] = ()
     """Weights of the file that are not in the tree."""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format.manifest import Manifest
 
 T = TypeVar("T")
@@ -13,7 +13,7 @@ HEAD_NBYTES = 64 << 10
 
 
 @dataclass(frozen=True)
-class Stored:
+class ObjectInfo:
     """An object about to be parsed."""
 
     name: str
@@ -41,7 +41,7 @@ class Argon2:
 
 
 @dataclass(frozen=True)
-class Lock:
+class KeySlot:
     """Takes a passphrase if it has `argon2`, a provider if it has `wrapped`, else a raw key."""
 
     open: Callable[[bytes], bytes | None] = field(repr=False)
@@ -54,7 +54,7 @@ class Lock:
 class Unlock:
     """Answered with the file's key."""
 
-    locks: Sequence[Lock]
+    key_slots: Sequence[KeySlot]
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ class DataFiles:
     names: Sequence[str]
 
 
-Need: TypeAlias = Span | Unlock | Shards | DataFiles
-Steps: TypeAlias = Generator[Need, Any, T]
-Parser: TypeAlias = Steps[Manifest]
+ParserRequest: TypeAlias = Span | Unlock | Shards | DataFiles
+ParseSteps: TypeAlias = Generator[ParserRequest, Any, T]
+Parser: TypeAlias = ParseSteps[Manifest]
 
 
 def check_relative(name: str) -> None:

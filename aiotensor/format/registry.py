@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import burnpack, safetensors, shards, tvm
-from aiotensor.format.encoding import Output, Settings
+from aiotensor.format.encoding import OutputFiles, WriteSettings
 from aiotensor.format.manifest import Tree
 from aiotensor.format.native import reader as native_reader
 from aiotensor.format.native import writer as native_writer
 from aiotensor.format.onnx import reader as onnx_reader
 from aiotensor.format.onnx import writer as onnx_writer
-from aiotensor.format.parsing import Parser, Stored
+from aiotensor.format.parsing import ObjectInfo, Parser
 from aiotensor.format.pytorch import archive, legacy
 from aiotensor.format.tensorizer import reader as tensorizer
 
@@ -20,7 +20,7 @@ from aiotensor.format.tensorizer import reader as tensorizer
 class Format:
     name: str
     suffixes: tuple[str, ...]
-    output: Callable[[Tree, Settings], Output] | None = None
+    output: Callable[[Tree, WriteSettings], OutputFiles] | None = None
     save_options: tuple[str, ...] = ()
     """Those of `key`, `checksum` and `max_shard_bytes` that it can honour."""
 
@@ -84,7 +84,7 @@ def for_writing(path: str, name: str | None) -> Format:
     return found
 
 
-def parse(stored: Stored, only: Format | None) -> Parser:
+def parse(stored: ObjectInfo, only: Format | None) -> Parser:
     """Parse by content. With `only`, any other format of weights is an error."""
     for name, reader in _READERS:
         if reader.looks_like(stored.head):

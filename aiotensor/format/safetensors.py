@@ -12,21 +12,21 @@ from typing import Any
 import msgspec
 import xxhash
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import checksums, limits, notes, shards, strict_json
 from aiotensor.format.checksums import ALGORITHMS, Checksums, count_chunks
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.encoding import (
     Encoder,
-    Output,
+    OutputFiles,
     Placement,
-    Settings,
+    WriteSettings,
     flat_entries,
     split_into_shards,
     unsupported,
 )
 from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree, tensor_nbytes
-from aiotensor.format.parsing import Parser, Span, Stored
+from aiotensor.format.parsing import ObjectInfo, Parser, Span
 
 _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
@@ -69,7 +69,7 @@ def looks_like(head: bytes) -> bool:
     return len(head) > 9 and head[6:8] == b"\0\0" and head[8:9] in b"{ \t\r\n"
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     (header_nbytes,) = _LENGTH.unpack_from(stored.head)
     limits.check("the header size", header_nbytes, limits.JSON_NBYTES)
     data_offset = _LENGTH.size + header_nbytes
@@ -176,26 +176,26 @@ def _take_seal(
     return Checksums(algorithm, seal.checksums, _ADVICE), seal.chunk_nbytes, None
 
 
-def output(structure: Tree, settings: Settings) -> Output:
+def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     entries = flat_entries(structure, "safetensors")
     if _SEAL_KEY in settings.metadata:
         raise ValueError(f"the metadata key {_SEAL_KEY!r} is reserved")
     if _METADATA in entries:
         raise ValueError(f"the name {_METADATA!r} is taken in safetensors")
     if not settings.max_shard_nbytes:
-        return Output.single(_Encoder(entries, settings))
+        return OutputFiles.single(_Encoder(entries, settings))
     if not entries:
         raise ValueError("a shard index needs at least one tensor")
     files = dict(split_into_shards(entries, settings, ".safetensors"))
     index = shards.index_of(files)
     encoders = {file: _Encoder(shard, settings) for file, shard in files.items()}
-    return Output(lambda: index, encoders, shards.INDEX_SUFFIX)
+    return OutputFiles(lambda: index, encoders, shards.INDEX_SUFFIX)
 
 
 class _Encoder(Encoder):
     head_has_checksums = True
 
-    def __init__(self, entries: Mapping[str, TensorEntry], settings: Settings) -> None:
+    def __init__(self, entries: Mapping[str, TensorEntry], settings: WriteSettings) -> None:
         metadata = notes.into_metadata(settings.metadata, {n: e.notes for n, e in entries.items()})
         self.algorithm = algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Collection, Mapping
 
-from aiotensor._errors import FormatError, NotFoundError
+from aiotensor.core.errors import FormatError, NotFoundError
 from aiotensor.format import limits, strict_json, tree
 from aiotensor.format.encoding import Document
 from aiotensor.format.manifest import Manifest, TensorEntry
-from aiotensor.format.parsing import Parser, Shards, Span, Stored
+from aiotensor.format.parsing import ObjectInfo, Parser, Shards, Span
 
 INDEX_SUFFIX = ".index.json"
 USUAL_NAMES = {
@@ -33,7 +33,7 @@ def looks_like(head: bytes) -> bool:
     return head.decode(json.detect_encoding(head), "replace").lstrip().startswith("{")
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     limits.check("the shard index's size", stored.size, limits.JSON_NBYTES)
     text = yield Span(0, stored.size)
     weight_map = strict_json.load_object(text, "the shard index").get("weight_map")
@@ -66,7 +66,7 @@ def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Man
         entries,
         metadata,
         unverifiable=next(reasons, None),
-        left_out=[what for shard in shards.values() for what in shard.left_out],
+        omitted=[what for shard in shards.values() for what in shard.omitted],
     )
 
 

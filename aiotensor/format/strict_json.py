@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from aiotensor._errors import FormatError, LimitError
+from aiotensor.core.errors import FormatError, LimitError
 
 
 def load_object(

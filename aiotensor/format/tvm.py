@@ -2,12 +2,18 @@
 
 import struct
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
 from aiotensor.format.cursor import Cursor, text_of
-from aiotensor.format.encoding import Laid, Output, Settings, flat_entries, unsupported
+from aiotensor.format.encoding import (
+    OutputFiles,
+    SequentialEncoder,
+    WriteSettings,
+    flat_entries,
+    unsupported,
+)
 from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree, tensor_nbytes
-from aiotensor.format.parsing import Parser, Steps, Stored
+from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps
 
 _FILE_MAGIC = 0xF7E58D4F05049CB7
 _TENSOR_MAGIC = 0xDD5E40F096B4A13F
@@ -33,7 +39,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(struct.pack("<Q", _FILE_MAGIC))
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     cursor = Cursor(stored)
     _, _, count = yield from cursor.unpack("QQQ")
     limits.check("the tensor count", count, limits.TENSORS)
@@ -51,7 +57,7 @@ def parse(stored: Stored) -> Parser:
     return Manifest("tvm", entries, unverifiable="it has no checksums")
 
 
-def _entry(name: str, cursor: Cursor, source: str) -> Steps[TensorEntry]:
+def _entry(name: str, cursor: Cursor, source: str) -> ParseSteps[TensorEntry]:
     magic, _, _, _, rank, code, bits, lanes = yield from cursor.unpack(_TENSOR_HEADER)
     if magic != _TENSOR_MAGIC or rank < 0:
         raise FormatError(f"the header of tensor {name!r} is damaged")
@@ -66,12 +72,12 @@ def _entry(name: str, cursor: Cursor, source: str) -> Steps[TensorEntry]:
     return TensorEntry(dtype, tuple(shape), nbytes, Extent(source, cursor.skip(nbytes), nbytes))
 
 
-def output(structure: Tree, settings: Settings) -> Output:
+def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     entries = flat_entries(structure, "TVM")
     # That one entry speaks of the file that it was in, not of the weights.
     if lost := [key for key, text in settings.metadata.items() if (key, text) != ("format", "pt")]:
         raise ValueError(f"TVM cannot hold the metadata {lost[:5]}; metadata={{}} leaves it out")
-    file = Laid()
+    file = SequentialEncoder()
     file.add_bytes(struct.pack("<QQQ", _FILE_MAGIC, 0, len(entries)))
     for encoded in map(str.encode, entries):
         file.add_bytes(struct.pack("<Q", len(encoded)) + encoded)
@@ -99,4 +105,4 @@ def output(structure: Tree, settings: Settings) -> Output:
         )
         file.add_bytes(struct.pack(f"<{_TENSOR_HEADER}{rank + 1}q", *fields))
         file.add_tensor(entry)
-    return Output.single(file)
+    return OutputFiles.single(file)

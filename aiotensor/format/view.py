@@ -7,6 +7,8 @@ from typing import Self, TypeAlias
 from msgspec import Struct
 
 Corner: TypeAlias = tuple[int, ...]
+Ranges: TypeAlias = tuple[range, ...]
+"""The elements that a slice takes along each dimension."""
 
 
 class View(Struct, frozen=True, gc=False):

@@ -9,16 +9,22 @@ from functools import cache
 import torch
 from torch import nn
 
-from aiotensor._catalog import Catalog, Selector, near_miss, renamed
-from aiotensor._errors import MismatchError
-from aiotensor._options import Rename, Select, Slices
+from aiotensor.core.errors import MismatchError
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry, Tree
-from aiotensor.modules import sharding
-from aiotensor.modules.survey import Slot, survey
-from aiotensor.pipeline import tensors
-from aiotensor.pipeline.casting import can_cast
-from aiotensor.pipeline.wanted import Ranges
+from aiotensor.format.view import Ranges
+from aiotensor.modules import dtensor
+from aiotensor.modules.slots import Slot, survey
+from aiotensor.pipeline.selection import (
+    Catalog,
+    Rename,
+    Selection,
+    Selector,
+    did_you_mean,
+    renamed,
+)
+from aiotensor.tensors import ops
+from aiotensor.tensors.casting import can_cast
 
 _EXTRA = re.compile(r"(.*?\.)??_extra_state(?=\.|$)")
 _HINTS = 20  # each is a search
@@ -38,7 +44,7 @@ class Pair:
     @property
     def dtype(self) -> str:
         """The module's."""
-        return tensors.dtype_name(self.slot.tensor.dtype)
+        return ops.dtype_name(self.slot.tensor.dtype)
 
     def misfit(self, shape: Sequence[int], dtype: str) -> str | None:
         if tuple(shape) != (own := tuple(self.slot.tensor.shape)):
@@ -71,7 +77,7 @@ class Match:
         problems = []
         if strict:
             for number, name in enumerate(self.missing):
-                hint = near_miss(name, self.unexpected) if number < _HINTS else ""
+                hint = did_you_mean(name, self.unexpected) if number < _HINTS else ""
                 problems.append(f"{name!r} is missing from the checkpoint{hint}")
             problems += [f"{name!r} is not in the module" for name in self.unexpected]
         for pair in self.pairs:
@@ -80,11 +86,9 @@ class Match:
                 continue
             # A transform that needs values fails here, and is checked when it has them.
             with suppress(Exception):
-                dtype = tensors.torch_dtype(pair.entry.dtype)
+                dtype = ops.torch_dtype(pair.entry.dtype)
                 trial = transformed(pair.name, torch.empty(pair.shape, dtype=dtype, device="meta"))
-                problems += filter(
-                    None, [pair.misfit(trial.shape, tensors.dtype_name(trial.dtype))]
-                )
+                problems += filter(None, [pair.misfit(trial.shape, ops.dtype_name(trial.dtype))])
         raise_any(problems)
 
 
@@ -102,9 +106,8 @@ def _extra_state_of(catalog: Catalog, selector: Selector, rename: Rename) -> dic
     )
 
 
-def match(
-    module: nn.Module, catalog: Catalog, select: Select, slices: Slices, rename: Rename
-) -> Match:
+def match(module: nn.Module, catalog: Catalog, selection: Selection) -> Match:
+    select, slices, rename = selection.select, selection.slices, selection.rename
     found = survey(module)
     selector = Selector(select, catalog.entries)
     # tensorizer puts a dot before the names of a module's own tensors.
@@ -133,7 +136,7 @@ def match(
         slot: Pair(name, slot, *picks[name]) for name, slot in found.slots.items() if name in picks
     }
     for pair in pairs.values():
-        if problem := tensors.why_not_plain(sharding.local_part(pair.slot.tensor)):
+        if problem := ops.why_unsupported(dtensor.local_part(pair.slot.tensor)):
             raise ValueError(f"the module's {pair.name!r} is {problem}, which cannot be filled")
     has_versions = getattr(catalog.tree, "_metadata", None) is not None
     left_meta = []

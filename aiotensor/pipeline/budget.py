@@ -11,8 +11,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from aiotensor._memory import mapping
-from aiotensor._workers import Workers
+from aiotensor.core.memory import anonymous_mmap
+from aiotensor.core.threads import ThreadPool
 
 Allocator: TypeAlias = Callable[[int], memoryview]
 
@@ -20,8 +20,8 @@ _SMALLEST_NBYTES = 64 << 10
 _LARGEST_POOLED_NBYTES = 32 << 20
 
 
-def pageable(nbytes: int) -> memoryview:
-    return memoryview(mapping(nbytes))
+def allocate_pageable(nbytes: int) -> memoryview:
+    return memoryview(anonymous_mmap(nbytes))
 
 
 def _discard(buffer: memoryview | None) -> None:
@@ -30,7 +30,7 @@ def _discard(buffer: memoryview | None) -> None:
         buffer.obj.madvise(mmap.MADV_DONTNEED)
 
 
-class Allowance:
+class ByteSemaphore:
     """Bytes granted first come, first served. More than the limit is granted only alone."""
 
     def __init__(self, limit: int) -> None:
@@ -61,10 +61,10 @@ class Lease:
 
 
 class Budget:
-    def __init__(self, limit: int, workers: Workers) -> None:
+    def __init__(self, limit: int, workers: ThreadPool) -> None:
         self.limit = limit
-        self._allowance = Allowance(limit)
-        self._rooms = Allowance(limit // 2)
+        self._semaphore = ByteSemaphore(limit)
+        self._rooms = ByteSemaphore(limit // 2)
         self._workers = workers
         self._idle: list[Lease] = []
         self._idle_nbytes = 0
@@ -79,7 +79,7 @@ class Budget:
     async def lease(self, nbytes: int, allocator: Allocator | None) -> Lease:
         """Wait for room. With an allocator, the lease has a buffer of at least `nbytes`."""
         nbytes = self.cost(nbytes, allocator)
-        await self._allowance.take(nbytes)
+        await self._semaphore.take(nbytes)
         lease = self._take_idle(nbytes, allocator) or Lease(nbytes, allocator)
         self._evict()
         if allocator and lease.buffer is None:
@@ -101,20 +101,20 @@ class Budget:
             await self._rooms.take(queued)
         try:
             if queued:
-                await self._allowance.take(queued)
-                self._allowance.give_back(queued)
-            self._allowance.set_aside += nbytes
+                await self._semaphore.take(queued)
+                self._semaphore.give_back(queued)
+            self._semaphore.set_aside += nbytes
             try:
                 self._evict()
                 yield
             finally:
-                self._allowance.set_aside -= nbytes
-                self._allowance.give_back(0)
+                self._semaphore.set_aside -= nbytes
+                self._semaphore.give_back(0)
         finally:
             self._rooms.give_back(queued)
 
     def _evict(self) -> None:
-        in_use = self._allowance.taken + self._allowance.set_aside
+        in_use = self._semaphore.taken + self._semaphore.set_aside
         while self._idle and in_use + self._idle_nbytes > self.limit:
             self._idle_nbytes -= self._idle[0].nbytes
             _discard(self._idle.pop(0).buffer)
@@ -134,7 +134,7 @@ class Budget:
         else:
             _discard(lease.buffer)
         lease.buffer = None
-        self._allowance.give_back(lease.nbytes)
+        self._semaphore.give_back(lease.nbytes)
 
     def close(self) -> None:
         self._idle.clear()

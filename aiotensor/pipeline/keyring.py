@@ -5,12 +5,12 @@ import importlib
 import secrets
 from collections.abc import Sequence
 
-from aiotensor._errors import AiotensorError, FormatError, WrongKeyError
-from aiotensor._keys import Key, KeyProvider, Passphrase
-from aiotensor._workers import Workers
+from aiotensor.core.errors import AiotensorError, FormatError, WrongKeyError
+from aiotensor.core.threads import ThreadPool
 from aiotensor.format import limits
-from aiotensor.format.encoding import Keying
-from aiotensor.format.parsing import Argon2, Lock
+from aiotensor.format.encoding import FileKey
+from aiotensor.format.parsing import Argon2, KeySlot
+from aiotensor.pipeline.keys import Key, KeyProvider, Passphrase
 
 _LANES = 4
 _REMEMBERED = 256
@@ -19,43 +19,45 @@ _REMEMBERED = 256
 class Keyring:
     """A client's: it derives each passphrase once, and one at a time, for the memory's sake."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: ThreadPool) -> None:
         self._workers = workers
         self._salt = secrets.token_bytes(16)
         self._derived: dict[tuple[bytes, Argon2], bytes] = {}
         self._deriving = asyncio.Lock()
 
-    async def unlock(self, locks: Sequence[Lock], keys: Sequence[Key]) -> bytes:
+    async def unlock(self, key_slots: Sequence[KeySlot], keys: Sequence[Key]) -> bytes:
         if not keys:
             raise WrongKeyError("the file is encrypted, and no key was given")
-        _check_cost([lock.argon2 for lock in locks])
+        _check_cost([key_slot.argon2 for key_slot in key_slots])
         failure: Exception | None = None
         for key in sorted(keys, key=lambda key: not isinstance(key, bytes)):  # cheapest first
-            for lock in locks:
+            for key_slot in key_slots:
                 try:
-                    candidates = await self._secrets(key, lock)
+                    candidates = await self._secrets(key, key_slot)
                 except Exception as error:
                     if not isinstance(key, KeyProvider) or isinstance(error, TypeError):
                         raise
                     failure = failure if failure and _is_outage(failure) else error
                     continue
                 for secret in candidates:
-                    if opened := await self._workers.run(lock.open, secret):
+                    if opened := await self._workers.run(key_slot.open, secret):
                         return opened
         if failure and _is_outage(failure):
             raise failure
         cause = f"; a key provider raised {type(failure).__name__}" if failure else ""
         raise WrongKeyError(f"no key that was given opens the file{cause}") from failure
 
-    async def _secrets(self, key: Key, lock: Lock) -> list[bytes]:
+    async def _secrets(self, key: Key, key_slot: KeySlot) -> list[bytes]:
         if isinstance(key, bytes):
-            return [] if lock.argon2 or lock.wrapped is not None else [key]
+            return [] if key_slot.argon2 or key_slot.wrapped is not None else [key]
         if isinstance(key, Passphrase):
-            argon2 = lock.argon2
+            argon2 = key_slot.argon2
             return [await self._derive(text, argon2) for text in key._spellings] if argon2 else []
-        return [] if lock.wrapped is None else [_from_provider(await key.unwrap(lock.wrapped))]
+        return (
+            [] if key_slot.wrapped is None else [_from_provider(await key.unwrap(key_slot.wrapped))]
+        )
 
-    async def keying(self, keys: Sequence[Key], file_key: bytes | None = None) -> Keying:
+    async def file_key_for(self, keys: Sequence[Key], file_key: bytes | None = None) -> FileKey:
         """A slot for each key, around `file_key` or a new one."""
         costs = [self._cost(key) if isinstance(key, Passphrase) else None for key in keys]
         _check_cost(costs)
@@ -71,7 +73,7 @@ class Keyring:
                 slots.append(await self._workers.run(encryption.slot, file_key, key, argon2))
             else:
                 slots.append(encryption.provider_slot(_from_provider(await key.wrap(file_key))))
-        return Keying(file_key, slots)
+        return FileKey(file_key, slots)
 
     def _cost(self, passphrase: Passphrase) -> Argon2:
         return Argon2(self._salt, passphrase._iterations, passphrase._memory_nbytes >> 10, _LANES)

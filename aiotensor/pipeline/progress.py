@@ -1,15 +1,14 @@
 """The `progress` option."""
 
-import importlib
 import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from aiotensor._workers import Workers
+from aiotensor.core.threads import ThreadPool
 
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
-Advance: TypeAlias = Callable[[int], object]
+ProgressCallback: TypeAlias = Callable[[int], object]
 
 
 def check_progress(progress: Progress) -> None:
@@ -19,7 +18,9 @@ def check_progress(progress: Progress) -> None:
 
 
 @asynccontextmanager
-async def reporting(progress: Progress, total: int, workers: Workers) -> AsyncIterator[Advance]:
+async def progress_reporter(
+    progress: Progress, total: int, workers: ThreadPool
+) -> AsyncIterator[ProgressCallback]:
     """Give a function that takes the bytes just done."""
     if callable(progress):
         done = 0
@@ -33,8 +34,16 @@ async def reporting(progress: Progress, total: int, workers: Workers) -> AsyncIt
         progress(0, total)
         yield advance
     elif progress:
-        bars = await workers.run(importlib.import_module, "aiotensor.pipeline.bar")
-        with await workers.run(bars.ByteBar, total) as bar:
+        with await workers.run(_new_bar, total) as bar:
             yield bar.update
     else:
         yield lambda nbytes: None
+
+
+def _new_bar(total: int) -> Any:
+    from tqdm import tqdm  # slow to import, so only when a bar is asked for, and in a worker
+
+    class ByteBar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or tqdm starts a thread that outlives the call
+
+    return ByteBar(total=total, unit="B", unit_scale=True, miniters=1)

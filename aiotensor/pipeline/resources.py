@@ -1,12 +1,14 @@
 """What the calls of one client share."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from aiotensor._stats import Tally
-from aiotensor._workers import Workers, available_cores
-from aiotensor.cache.reading import Cache
+from aiotensor.cache.reader import Cache
+from aiotensor.core.stats import Counters
+from aiotensor.core.threads import ThreadPool, available_cores
 from aiotensor.drivers.pace import Pace
+from aiotensor.drivers.store import Store
 from aiotensor.pipeline.budget import Budget
 from aiotensor.pipeline.keyring import Keyring
 
@@ -16,8 +18,8 @@ _MAX_WORKERS = 16
 class Resources:
     def __init__(self, max_inflight_bytes: int) -> None:
         # At least two, so that one long job does not hold up every other call.
-        self.workers = Workers("worker", min(max(2, available_cores()), _MAX_WORKERS))
-        self.tally = Tally()
+        self.workers = ThreadPool("worker", min(max(2, available_cores()), _MAX_WORKERS))
+        self.counters = Counters()
         self.cache: Cache | None = None
         self.keyring = Keyring(self.workers)
         self.budget = Budget(max_inflight_bytes, self.workers)
@@ -30,7 +32,7 @@ class Resources:
         return self._paces.setdefault(tuple(url.split("/")[:3]), Pace(self.workers.limit))
 
     def add_cache(self, path: Path, limit: int) -> None:
-        self.cache = Cache(path, limit, Workers("cache", 2 * self.workers.limit), self.tally)
+        self.cache = Cache(path, limit, ThreadPool("cache", 2 * self.workers.limit), self.counters)
 
     def batch_nbytes(self, preferred: int, concurrency: int) -> int:
         """A power of two at which the budget holds `concurrency` batches, if it is not tiny."""
@@ -41,8 +43,17 @@ class Resources:
     async def aclose(self) -> None:
         self.keyring.forget()
         try:
-            await self.workers.finish(self.budget.close)
+            await self.workers.run_shielded(self.budget.close)
         finally:
             self.workers.shutdown()
             if self.cache:
                 self.cache.workers.shutdown()
+
+
+@dataclass(frozen=True)
+class Location:
+    """What one call has for reaching one URL."""
+
+    url: str
+    store: Store
+    resources: Resources

@@ -14,22 +14,20 @@ from contextlib import closing, suppress
 from functools import partial, wraps
 from typing import ParamSpec
 
-from aiotensor import (
-    _blocking,
-    _checkpoint,
-    _convert,
-    _load,
-    _load_into,
-    _rekey,
-    _save,
-    _verify,
-    _writer,
-)
-from aiotensor._blocking import Client
-from aiotensor._bridge import LoopThread
-from aiotensor._modules import empty_weights
-from aiotensor._publishing import Receipt
+from aiotensor.api import blocking as _blocking
+from aiotensor.api import convert as _convert
+from aiotensor.api import create as _writer
+from aiotensor.api import load as _load
+from aiotensor.api import load_into as _load_into
+from aiotensor.api import open as _checkpoint
+from aiotensor.api import rekey as _rekey
+from aiotensor.api import save as _save
+from aiotensor.api import verify as _verify
+from aiotensor.api.client import BlockingClient
+from aiotensor.api.module_helpers import empty_weights
+from aiotensor.core.loop_thread import LoopThread
 from aiotensor.format.manifest import TensorInfo
+from aiotensor.pipeline.save.commit import Receipt
 from aiotensor.sync import distributed
 
 __all__ = [
@@ -50,6 +48,10 @@ __all__ = [
     "verify",
 ]
 _P = ParamSpec("_P")
+
+
+class Client(BlockingClient):
+    """`aiotensor.Client` for blocking calls, from any number of threads."""
 
 
 class Checkpoint(_blocking.Handle):

@@ -1,6 +1,6 @@
 """`aiotensor.distributed.load`, blocking."""
 
-from aiotensor._blocking import blocking as _blocking
+from aiotensor.api.blocking import blocking as _blocking
 from aiotensor.distributed import _load
 
 __all__ = ["load"]

@@ -8,13 +8,13 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 from unittest import SkipTest
 
-from aiotensor._errors import (
+from aiotensor.core.errors import (
     AlreadyExistsError,
     NotFoundError,
     SourceChangedError,
-    translating_os_errors,
+    translate_os_errors,
 )
-from aiotensor._tasks import run_all, stop
+from aiotensor.core.tasks import cancel_and_wait, run_all
 
 Suite = TypeVar("Suite", bound="DriverConformance")
 
@@ -39,7 +39,7 @@ def _require(condition: object, message: str) -> None:
 @contextmanager
 def _raising(kind: type[BaseException], message: str) -> Iterator[None]:
     try:
-        with translating_os_errors():
+        with translate_os_errors():
             yield
     except kind:
         return
@@ -78,7 +78,7 @@ async def _write(
         raise SkipTest("the driver only reads")
     usual = {"size": len(data), "overwrite": True, "if_version": None, "durable": True}
     try:
-        with translating_os_errors():
+        with translate_os_errors():
             await driver.write(url, _pieces(data, at_end), **(usual | options))
     except ValueError:
         if options.keys() & {"overwrite", "if_version"}:
@@ -194,7 +194,7 @@ class DriverConformance:
                 memory = bytearray(len(data))
                 reading = asyncio.ensure_future(source.read_into(memoryview(memory), offset=0))
                 await asyncio.sleep(delay)
-                await stop([reading])
+                await cancel_and_wait([reading])
                 memory[:] = zeros
                 await asyncio.sleep(0.1)
                 _require(memory == zeros, "the buffer was written to after the read had ended")

@@ -27,7 +27,7 @@ def _warm(shop: Workshop) -> Params:
         "url": url,
         "cache": str(cache),
         "warm": warm,
-        "drivers": ["file", "http.driver"],
+        "drivers": ["file.driver", "http.driver"],
     }
 
 

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from urllib.parse import SplitResult
 
-from aiotensor._errors import TransportError
-from aiotensor.drivers.http.reply import Landing, check_landed
+from aiotensor.core.errors import TransportError
+from aiotensor.drivers.http.reply import BodySink, check_landed
 from aiotensor.drivers.sockets import Connection, ConnectionPool, Endpoint, network_error
 
 _INTERIM_REPLIES = 16
@@ -81,15 +81,15 @@ def _exchange(
     method: str,
     url: SplitResult,
     headers: Mapping[str, str],
-    landing: Landing | None,
+    sink: BodySink | None,
 ) -> _DirectReply:
     reply = _DirectReply(connection, method, url, headers)
-    if landing and (buffer := landing.place_for(reply)):
+    if sink and (buffer := sink.place_for(reply)):
         nbytes = reply.receive(buffer)
         # Reading on takes in a chunked body's end mark, which frees the connection.
         check_landed(nbytes, buffer, reply.receive(memoryview(bytearray(1))))
-        landing.nbytes = nbytes
-        landing.then(nbytes)
+        sink.nbytes = nbytes
+        sink.on_filled(nbytes)
     return reply
 
 
@@ -99,9 +99,9 @@ async def send(
     method: str,
     url: SplitResult,
     headers: Mapping[str, str],
-    landing: Landing | None,
+    sink: BodySink | None,
     tls: ssl.SSLContext | None,
 ) -> AsyncIterator[_DirectReply]:
     endpoint = Endpoint(url.hostname or "", url.port or (443 if tls else 80), tls)
     async with pool.borrow(endpoint) as connection:
-        yield await connection.run(_exchange, connection, method, url, headers, landing)
+        yield await connection.run(_exchange, connection, method, url, headers, sink)

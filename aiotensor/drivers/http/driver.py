@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from aiotensor.core.checks import checked_count
 from aiotensor.drivers.http.route import RedirectingRoute
 from aiotensor.drivers.http.source import HttpSource
 from aiotensor.drivers.http.transport import Transport, checked_headers
-from aiotensor.drivers.options import checked_count
 
 
 class HttpDriver:

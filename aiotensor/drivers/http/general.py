@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import aiohttp
 from yarl import URL
 
-from aiotensor._errors import AccessError, AiotensorError, TransportError
-from aiotensor.drivers.http.reply import Landing, check_landed
+from aiotensor.core.errors import AccessError, AiotensorError, TransportError
+from aiotensor.drivers.http.reply import BodySink, check_landed
 from aiotensor.drivers.sockets import network_error
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -62,7 +62,7 @@ class Session:
         method: str,
         url: str,
         headers: Mapping[str, str],
-        landing: Landing | None,
+        sink: BodySink | None,
         tls: ssl.SSLContext | None,
         proxy: str | None,
     ) -> AsyncIterator[_GeneralReply]:
@@ -79,10 +79,10 @@ class Session:
             raise _translated(error) from None
         try:
             reply = _GeneralReply(response)
-            if landing and (buffer := landing.place_for(reply)):
+            if sink and (buffer := sink.place_for(reply)):
                 nbytes = await reply.read_into(buffer)
                 check_landed(nbytes, buffer, await reply.read_into(memoryview(bytearray(1))))
-                landing.nbytes = nbytes
+                sink.nbytes = nbytes
             yield reply
         finally:
             response.release()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Protocol
 
-from aiotensor._errors import (
+from aiotensor.core.errors import (
     AccessError,
     AiotensorError,
     NotFoundError,
@@ -17,7 +17,7 @@ from aiotensor._errors import (
 )
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
-_PASSING = frozenset({408, 425, 429, 500, 502, 503, 504})
+_RETRYABLE = frozenset({408, 425, 429, 500, 502, 503, 504})
 
 
 class Reply(Protocol):
@@ -30,12 +30,12 @@ class Reply(Protocol):
 
 
 @dataclass
-class Landing:
+class BodySink:
     """Where a body should go, told in advance so that one thread can take head and body."""
 
     place_for: Callable[[Reply], memoryview | None]
     """Checks a reply's head. Gives no buffer for a reply that is to be read by other means."""
-    then: Callable[[int], None] = lambda nbytes: None
+    on_filled: Callable[[int], None] = lambda nbytes: None
     """Called after the body has landed whole, if that was in a thread."""
     nbytes: int = 0
     """How much has landed."""
@@ -77,7 +77,7 @@ def cache_status(reply: Reply) -> str | None:
     return word[0].upper() if word else None
 
 
-def refusal(reply: Reply) -> AiotensorError:
+def error_for_status(reply: Reply) -> AiotensorError:
     """The error for a status that brings no data. A server's own words may hold secrets."""
     answer = f"the server answered {reply.status}"
     if reply.status in (404, 410):
@@ -90,7 +90,7 @@ def refusal(reply: Reply) -> AiotensorError:
     wait = retry_after(reply.headers.get("retry-after") or (reset[1] if reset else ""))
     if wait:
         answer += f" and asks to wait {wait:.0f} s"
-    return TransportError(answer, retryable=reply.status in _PASSING, retry_after=wait)
+    return TransportError(answer, retryable=reply.status in _RETRYABLE, retry_after=wait)
 
 
 def retry_after(value: str) -> float | None:
@@ -109,12 +109,12 @@ def content_coding(reply: Reply) -> str | None:
 
 
 @dataclass(frozen=True)
-class Part:
+class ContentRange:
     nbytes: int
     total: int | None
 
     @classmethod
-    def of(cls, reply: Reply, *, offset: int, nbytes: int) -> "Part":
+    def of(cls, reply: Reply, *, offset: int, nbytes: int) -> "ContentRange":
         """What a 206 carries. It may be less than was asked for, but nothing else."""
         match = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", "").strip())
         if not match or int(match[1]) != offset or not offset <= int(match[2]) < offset + nbytes:

@@ -8,8 +8,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Protocol
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
-from aiotensor._errors import TransportError
-from aiotensor.drivers.http.reply import Landing, Reply
+from aiotensor.core.errors import TransportError
+from aiotensor.drivers.http.reply import BodySink, Reply
 from aiotensor.drivers.http.transport import Transport
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -19,7 +19,7 @@ _EXPIRED = frozenset({400, 401, 403, 404, 410})
 
 class Route(Protocol):
     def get(
-        self, headers: Mapping[str, str], landing: Landing | None = None
+        self, headers: Mapping[str, str], sink: BodySink | None = None
     ) -> AbstractAsyncContextManager[Reply]:
         """Send a GET with these headers to the object, and give the final reply."""
 
@@ -52,12 +52,12 @@ class RedirectingRoute:
 
     @asynccontextmanager
     async def get(
-        self, headers: Mapping[str, str], landing: Landing | None = None
+        self, headers: Mapping[str, str], sink: BodySink | None = None
     ) -> AsyncIterator[Reply]:
         async with AsyncExitStack() as open_reply:
             while True:
                 target = self._target
-                reply = await self._follow(target, headers, landing, open_reply)
+                reply = await self._follow(target, headers, sink, open_reply)
                 if target is self._start or reply.status not in _EXPIRED:
                     break
                 await open_reply.aclose()
@@ -65,7 +65,7 @@ class RedirectingRoute:
                 # final, so every round ends one request, however soon the new URL expires.
                 async with self._resolving:
                     if self._target is target:
-                        reply = await self._follow(self._start, headers, landing, open_reply)
+                        reply = await self._follow(self._start, headers, sink, open_reply)
                         break
             yield reply
 
@@ -89,7 +89,7 @@ class RedirectingRoute:
         self,
         url: SplitResult,
         headers: Mapping[str, str],
-        landing: Landing | None,
+        sink: BodySink | None,
         open_reply: AsyncExitStack,
     ) -> Reply:
         first = url
@@ -97,7 +97,7 @@ class RedirectingRoute:
             # Some hosts sign a redirect for just the range that was asked for.
             bare = url in self._redirecting
             sent = self._headers_for(url) | ({} if bare else dict(headers))
-            reply = await open_reply.enter_async_context(self._transport.get(url, sent, landing))
+            reply = await open_reply.enter_async_context(self._transport.get(url, sent, sink))
             if reply.status in _REDIRECTS and "location" in reply.headers:
                 self._redirecting.add(url)
                 url = _redirect_target(url, reply.headers["location"])

@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
-from aiotensor._errors import SourceChangedError, TransportError
-from aiotensor._workers import Workers
-from aiotensor.drivers.contract import ThreadedSource
+from aiotensor.core.errors import SourceChangedError, TransportError
+from aiotensor.core.threads import ThreadPool
+from aiotensor.drivers.base import ThreadedSource
 from aiotensor.drivers.http.reply import (
-    Landing,
-    Part,
+    BodySink,
+    ContentRange,
     Reply,
     Validators,
     content_coding,
-    refusal,
+    error_for_status,
     without_resuming,
 )
 from aiotensor.drivers.http.route import Route
@@ -29,7 +29,7 @@ def _range(offset: int, nbytes: int) -> dict[str, str]:
 
 
 class HttpSource(ThreadedSource):
-    def __init__(self, url: str, route: Route, workers: Workers) -> None:
+    def __init__(self, url: str, route: Route, workers: ThreadPool) -> None:
         self.url = url
         self.size = 0
         self.version: str | None = None
@@ -42,7 +42,7 @@ class HttpSource(ThreadedSource):
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, url: str, route: Route, workers: Workers) -> AsyncIterator["HttpSource"]:
+    async def open(cls, url: str, route: Route, workers: ThreadPool) -> AsyncIterator["HttpSource"]:
         async with aclosing(cls(url, route, workers)) as source:
             with without_resuming():
                 await source._probe()
@@ -52,14 +52,14 @@ class HttpSource(ThreadedSource):
         def place_for(reply: Reply) -> memoryview | None:
             if reply.status != 206 or content_coding(reply):
                 return None
-            part = Part.of(reply, offset=0, nbytes=_HEAD_NBYTES)
+            part = ContentRange.of(reply, offset=0, nbytes=_HEAD_NBYTES)
             if part.total is None:
                 return None
             self.size, self._head = part.total, memoryview(bytearray(part.nbytes))
             return self._head
 
         # A ranged GET, as signed URLs refuse HEAD; and every format starts by reading this.
-        async with self._route.get(_range(0, _HEAD_NBYTES), Landing(place_for)) as reply:
+        async with self._route.get(_range(0, _HEAD_NBYTES), BodySink(place_for)) as reply:
             if self._head:
                 return self._pin(reply)
             if reply.status not in (206, 416):
@@ -74,13 +74,13 @@ class HttpSource(ThreadedSource):
 
     async def _open_whole(self, reply: Reply) -> None:
         if reply.status != 200:
-            raise refusal(reply)
+            raise error_for_status(reply)
         self._pin(reply)
         self._spool = await self._download(reply)
         self.size = self._spool.size
 
     async def read_into(
-        self, buffer: memoryview, *, offset: int, then: Callable[[], None] | None = None
+        self, buffer: memoryview, *, offset: int, on_filled: Callable[[], None] | None = None
     ) -> None:
         if offset + len(buffer) <= len(self._head):
             buffer[:] = self._head[offset : offset + len(buffer)]
@@ -88,7 +88,7 @@ class HttpSource(ThreadedSource):
         done = 0
         try:
             while done < len(buffer) and not self._spool:
-                done += await self._read_some(buffer[done:], offset + done, then)
+                done += await self._read_some(buffer[done:], offset + done, on_filled)
         except TransportError as error:
             error.nbytes_done += done
             raise
@@ -97,21 +97,21 @@ class HttpSource(ThreadedSource):
             await self._spool.read_into(buffer[done:], offset=offset + done)
 
     async def _read_some(
-        self, buffer: memoryview, offset: int, then: Callable[[], None] | None
+        self, buffer: memoryview, offset: int, on_filled: Callable[[], None] | None
     ) -> int:
         def landed(nbytes: int) -> None:
-            if then and nbytes == len(buffer):
-                then()
+            if on_filled and nbytes == len(buffer):
+                on_filled()
 
-        landing = Landing(partial(self._place_for, buffer, offset), landed)
+        sink = BodySink(partial(self._place_for, buffer, offset), landed)
         headers = _range(offset, len(buffer)) | self._validators.conditions()
-        async with self._route.get(headers, landing) as reply:
-            if landing.nbytes:
-                return landing.nbytes
+        async with self._route.get(headers, sink) as reply:
+            if sink.nbytes:
+                return sink.nbytes
             if reply.status in (404, 410, 416):
                 raise SourceChangedError("the object was removed or cut while being read")
             if reply.status != 200:
-                raise refusal(reply)
+                raise error_for_status(reply)
             self._validators.check(reply)
             if not self._spool and not self._downloading.locked():
                 async with self._downloading:
@@ -125,7 +125,7 @@ class HttpSource(ThreadedSource):
         self._validators.check(reply)
         if content_coding(reply):
             raise TransportError("the server compressed one range but not another")
-        part = Part.of(reply, offset=offset, nbytes=len(buffer))
+        part = ContentRange.of(reply, offset=offset, nbytes=len(buffer))
         self._check_size(part.total)
         return buffer[: part.nbytes]
 

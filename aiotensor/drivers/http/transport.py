@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 from urllib.parse import SplitResult
 
 from aiotensor._version import __version__
+from aiotensor.core.checks import DEFAULT_TIMEOUT, check_flags, checked_seconds
 from aiotensor.drivers import scope
 from aiotensor.drivers.http import direct
-from aiotensor.drivers.http.reply import Landing, Reply, cache_status
-from aiotensor.drivers.options import DEFAULT_TIMEOUT, check_flags, checked_seconds
+from aiotensor.drivers.http.reply import BodySink, Reply, cache_status
 from aiotensor.drivers.sockets import ConnectionPool, tls_context
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Transport:
         self,
         url: SplitResult,
         headers: Mapping[str, str],
-        landing: Landing | None = None,
+        sink: BodySink | None = None,
         method: str = "GET",
     ) -> AsyncIterator[Reply]:
         """Redirects are not followed. A body that is left unread costs the connection."""
@@ -84,15 +84,13 @@ class Transport:
             headers["User-Agent"] = f"aiotensor/{__version__}"
         request: AbstractAsyncContextManager[Reply]
         if self._in_place and not proxy:
-            request = direct.send(self._pool, method, url, headers, landing, tls)
+            request = direct.send(self._pool, method, url, headers, sink, tls)
         else:
-            request = (await self._general()).send(
-                method, url.geturl(), headers, landing, tls, proxy
-            )
+            request = (await self._general()).send(method, url.geturl(), headers, sink, tls, proxy)
         scope.count_request()
         async with request as reply:
             if status := cache_status(reply):
-                scope.current().tally.add_cache_status(status)
+                scope.current().counters.add_cache_status(status)
             yield reply
 
     def _proxy_for(self, url: SplitResult) -> str | None:

@@ -76,9 +76,9 @@ def receive(
     account: Account,
     runs: Sequence[Run],
     buffer: memoryview,
-    then: Callable[[], None] | None,
+    on_filled: Callable[[], None] | None,
 ) -> int:
-    """Give the number of runs received. `then` is called if they fill the buffer. Blocks."""
+    """Give the number of runs received. `on_filled` is called if they fill the buffer. Blocks."""
     reader = connection.reader()
     done = 0
     try:
@@ -98,6 +98,6 @@ def receive(
     except OSError as error:
         raise network_error(error, nbytes_done=done) from None
     connection.reusable = True
-    if then and done == len(buffer):
-        then()
+    if on_filled and done == len(buffer):
+        on_filled()
     return len(runs)

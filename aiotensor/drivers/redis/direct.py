@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVarTuple
 
-from aiotensor._errors import TransportError
+from aiotensor.core.errors import TransportError
 from aiotensor.drivers import scope
 from aiotensor.drivers.redis.layout import Account
 from aiotensor.drivers.redis.server import Server
@@ -38,5 +38,5 @@ class Direct:
             if self.server.is_cluster and not error.nbytes_done:
                 return 0  # the node may be gone, and redis-py will find its successor
             raise
-        scope.current().tally.add("requests", count)
+        scope.current().counters.add("requests", count)
         return count

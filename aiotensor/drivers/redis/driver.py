@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
-from aiotensor import _urls
-from aiotensor._bridge import LoopThread
-from aiotensor._errors import (
+from aiotensor.core import urls
+from aiotensor.core.checks import DEFAULT_TIMEOUT, checked_count, checked_seconds
+from aiotensor.core.errors import (
     AccessError,
     AiotensorError,
     IntegrityError,
     NotFoundError,
     SourceChangedError,
 )
-from aiotensor.drivers.contract import BufferingDriver, IsFolderError
-from aiotensor.drivers.options import DEFAULT_TIMEOUT, checked_count, checked_seconds
+from aiotensor.core.loop_thread import LoopThread
+from aiotensor.drivers.base import BufferingDriver, IsFolderError
 from aiotensor.drivers.redis import layout, pieces
 from aiotensor.drivers.redis.direct import Direct
 from aiotensor.drivers.redis.layout import Account, Head
@@ -107,9 +107,9 @@ class RedisDriver(BufferingDriver):
 
     def sibling(self, url: str, name: str) -> str:
         query = urlsplit(url).query
-        return _urls.sibling(url, name) + (query and f"?{query}")
+        return urls.sibling(url, name) + (query and f"?{query}")
 
-    def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
+    def write_buffer_nbytes(self, size: int | None, allowed_nbytes: int) -> int:
         room = (SETS_AT_ONCE + 2) * self._chunk_nbytes
         return room if size is None else min(room, 2 * size)
 

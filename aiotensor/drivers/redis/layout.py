@@ -7,10 +7,10 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import msgspec
 
-from aiotensor._errors import FormatError, LimitError
+from aiotensor.core.errors import FormatError, LimitError
 
 LAYOUT = 1
-MOST_CHUNKS = 4_000_000
+MAX_CHUNKS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -107,5 +107,5 @@ def chunk_prefix(name: str, generation: str) -> str:
 
 
 def check_chunk_count(count: int) -> None:
-    if count > MOST_CHUNKS:
-        raise LimitError(f"the object has over {MOST_CHUNKS:,} chunks; raise chunk_nbytes")
+    if count > MAX_CHUNKS:
+        raise LimitError(f"the object has over {MAX_CHUNKS:,} chunks; raise chunk_nbytes")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from aiotensor._errors import FormatError, IntegrityError
+from aiotensor.core.errors import FormatError, IntegrityError
 from aiotensor.drivers.redis.layout import Run
 from aiotensor.drivers.redis.server import Server
 

@@ -17,15 +17,15 @@ from redis.asyncio.connection import Connection, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from aiotensor._bridge import LoopThread
-from aiotensor._errors import (
+from aiotensor.core.errors import (
     AccessError,
     AiotensorError,
     FormatError,
     StoreFullError,
     TransportError,
 )
-from aiotensor._urls import printable
+from aiotensor.core.loop_thread import LoopThread
+from aiotensor.core.urls import printable
 from aiotensor.drivers import scope
 from aiotensor.drivers.redis.layout import Account
 from aiotensor.drivers.retry import retrying
@@ -35,7 +35,7 @@ T = TypeVar("T")
 _CONNECTIONS = 32
 _COMMANDS_PER_PIPELINE = 1000
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException)
-_PASSING = (
+_RETRYABLE = (
     exceptions.ConnectionError,
     exceptions.ClusterError,
     exceptions.TryAgainError,
@@ -106,7 +106,7 @@ class Server:
         """Pipelined and retried, so each must be safe to repeat."""
         replies, waiting = [], iter(commands)
         while batch := list(islice(waiting, _COMMANDS_PER_PIPELINE)):
-            scope.current().tally.add("requests", len(batch))
+            scope.current().counters.add("requests", len(batch))
             replies += await retrying(partial(self.use, partial(_pipelined, batch)))
         return replies
 
@@ -186,4 +186,4 @@ def _translated(error: Exception) -> AiotensorError:
         return FormatError("a key of the object holds something that aiotensor did not write")
     if "CERTIFICATE_VERIFY_FAILED" in words:
         return TransportError("the server's certificate was rejected")
-    return TransportError(f"Redis failed: {words}", retryable=isinstance(error, _PASSING))
+    return TransportError(f"Redis failed: {words}", retryable=isinstance(error, _RETRYABLE))

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-from aiotensor._errors import AiotensorError, TransportError
-from aiotensor.drivers.contract import ThreadedSource
+from aiotensor.core.errors import AiotensorError, TransportError
+from aiotensor.drivers.base import ThreadedSource
 from aiotensor.drivers.redis import bulk
 from aiotensor.drivers.redis.direct import Direct
 from aiotensor.drivers.redis.layout import Run
@@ -21,13 +21,13 @@ class RedisSource(ThreadedSource):
     direct: Direct
 
     async def read_into(
-        self, buffer: memoryview, *, offset: int, then: Callable[[], None] | None = None
+        self, buffer: memoryview, *, offset: int, on_filled: Callable[[], None] | None = None
     ) -> None:
         done = 0
         try:
             for node, group in groupby(self.runs_for(offset, len(buffer)), self._node_for):
                 runs = list(group)
-                count = await self.direct.run(node, bulk.receive, runs, buffer[done:], then)
+                count = await self.direct.run(node, bulk.receive, runs, buffer[done:], on_filled)
                 done += sum(run.nbytes for run in runs[:count])
                 for run in runs[count:]:
                     buffer[done : done + run.nbytes] = await self._fetch(run)

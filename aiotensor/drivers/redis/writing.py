@@ -15,9 +15,9 @@ from functools import partial
 
 import msgspec
 
-from aiotensor._errors import AiotensorError, NotFoundError, StoreFullError, TransportError
-from aiotensor._tasks import stop, uninterrupted
-from aiotensor.drivers.contract import check_conditions
+from aiotensor.core.errors import AiotensorError, NotFoundError, StoreFullError, TransportError
+from aiotensor.core.tasks import cancel_and_wait, run_shielded
+from aiotensor.drivers.base import check_conditions
 from aiotensor.drivers.redis import bulk, layout
 from aiotensor.drivers.redis.direct import Direct
 from aiotensor.drivers.redis.layout import Head
@@ -88,16 +88,16 @@ class Writing:
             try:
                 size = await self._write_all(chunks)
             finally:
-                await stop([renewing])
+                await cancel_and_wait([renewing])
             head = Head(layout.LAYOUT, self._generation, size, self._chunk_nbytes)
-            await uninterrupted(self._publish(msgspec.json.encode(head), overwrite, if_version))
+            await run_shielded(self._publish(msgspec.json.encode(head), overwrite, if_version))
         except BaseException:
             if not self._may_be_published:
-                await uninterrupted(self._discard())
+                await run_shielded(self._discard())
             raise
 
     async def delete(self) -> None:
-        if not await uninterrupted(self._publish(b"", overwrite=True, if_version=None)):
+        if not await run_shielded(self._publish(b"", overwrite=True, if_version=None)):
             raise NotFoundError("not found")
 
     async def _current(self, overwrite: bool, if_version: str | None) -> tuple[bytes, list[str]]:
@@ -138,7 +138,7 @@ class Writing:
         try:
             await asyncio.gather(*sets)
         finally:
-            await stop(sets)
+            await cancel_and_wait(sets)
 
     async def _set(self, key: str, value: memoryview) -> None:
         sent = asyncio.create_task(self._send(key, value))
@@ -148,7 +148,7 @@ class Writing:
             await asyncio.wait([sent], timeout=_CLEAN_UP_SECONDS)
             raise
         finally:
-            await stop([sent])
+            await cancel_and_wait([sent])
 
     async def _send(self, key: str, value: memoryview) -> None:
         lease = self._lives.lease

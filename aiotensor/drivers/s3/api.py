@@ -18,9 +18,9 @@ from aiobotocore.config import AioConfig
 from aiobotocore.session import AioSession
 from botocore import exceptions
 
-from aiotensor._bridge import LoopThread
-from aiotensor._errors import AccessError, AiotensorError, TransportError
 from aiotensor._version import __version__
+from aiotensor.core.errors import AccessError, AiotensorError, TransportError
+from aiotensor.core.loop_thread import LoopThread
 from aiotensor.drivers import scope
 from aiotensor.drivers.http.reply import retry_after
 from aiotensor.drivers.s3.refusals import s3_refusal
@@ -32,12 +32,12 @@ _CONNECTIONS = 64
 
 
 @dataclass(frozen=True)
-class Location:
+class ObjectPath:
     bucket: str
     key: str
 
     @classmethod
-    def of(cls, url: str) -> "Location":
+    def of(cls, url: str) -> "ObjectPath":
         """As in the AWS tools, the key is taken as it is: nothing in it is an escape."""
         bucket, _, key = url.partition("://")[2].partition("/")
         if not bucket or "@" in bucket or ":" in bucket:
@@ -106,7 +106,7 @@ class Api:
             params["Bucket"], lambda client: getattr(client, operation)(**params)
         )
 
-    async def sign(self, location: Location) -> str:
+    async def sign(self, location: ObjectPath) -> str:
         return await self._with_client(  # type: ignore[no-any-return]
             location.bucket,
             lambda client: client.generate_presigned_url(

@@ -6,15 +6,15 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
-from aiotensor._errors import AccessError, AiotensorError, NotFoundError, already_exists
-from aiotensor._tasks import uninterrupted
-from aiotensor.drivers.contract import BufferingDriver, IsFolderError
+from aiotensor.core.checks import DEFAULT_TIMEOUT, checked_count, checked_seconds
+from aiotensor.core.errors import AccessError, AiotensorError, NotFoundError, already_exists
+from aiotensor.core.tasks import run_shielded
+from aiotensor.drivers.base import BufferingDriver, IsFolderError
 from aiotensor.drivers.http.source import HttpSource
 from aiotensor.drivers.http.transport import Transport
-from aiotensor.drivers.options import DEFAULT_TIMEOUT, checked_count, checked_seconds
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.s3 import parts
-from aiotensor.drivers.s3.api import Api, Location
+from aiotensor.drivers.s3.api import Api, ObjectPath
 from aiotensor.drivers.s3.route import SignedRoute
 from aiotensor.drivers.s3.upload import Upload
 
@@ -53,7 +53,7 @@ class S3Driver(BufferingDriver):
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[HttpSource]:
-        location = Location.of(url)
+        location = ObjectPath.of(url)
         if not location.key:
             raise IsFolderError()
         route = SignedRoute(self._transport, self._api, location)
@@ -68,20 +68,20 @@ class S3Driver(BufferingDriver):
                 raise
             yield source
 
-    async def _is_folder(self, location: Location) -> bool:
+    async def _is_folder(self, location: ObjectPath) -> bool:
         with suppress(AccessError):
             page = await self._list(location, MaxKeys=1)
             return "Contents" in page or "CommonPrefixes" in page
         return False
 
-    async def _list(self, folder: Location, **params: Any) -> Any:
+    async def _list(self, folder: ObjectPath, **params: Any) -> Any:
         prefix = folder.key and folder.key.removesuffix("/") + "/"
         return await self._api.call(
             "list_objects_v2", Bucket=folder.bucket, Prefix=prefix, Delimiter="/", **params
         )
 
     async def list_folder(self, url: str) -> dict[str, str] | None:
-        folder = Location.of(url)
+        folder = ObjectPath.of(url)
         found = {}
         try:
             page = await self._list(folder)
@@ -95,11 +95,11 @@ class S3Driver(BufferingDriver):
             return None
 
     def sibling(self, url: str, name: str) -> str:
-        location = Location.of(url)
+        location = ObjectPath.of(url)
         folder, slash, _ = location.key.rpartition("/")
         return f"s3://{location.bucket}/{folder}{slash}{name}"
 
-    def room_for_writing(self, size: int | None, allowed_nbytes: int) -> int:
+    def write_buffer_nbytes(self, size: int | None, allowed_nbytes: int) -> int:
         sizes = parts.PartSizes.plan(size, allowed_nbytes, self._part_nbytes)
         room = max(1, min(allowed_nbytes // sizes.first_nbytes, self.concurrency))
         return room * sizes.first_nbytes if size is None else min(room * sizes.first_nbytes, size)
@@ -113,30 +113,30 @@ class S3Driver(BufferingDriver):
         overwrite: bool,
         if_version: str | None,
         durable: bool,
-        room_nbytes: int = _USUAL_ROOM_NBYTES,
+        buffer_nbytes: int = _USUAL_ROOM_NBYTES,
     ) -> None:
-        location = Location.of(url)
+        location = ObjectPath.of(url)
         if not location.key or location.key.endswith("/"):
             raise ValueError("an S3 URL to save to must name an object, not a folder")
         if not overwrite and await self._surely_exists(location):
             raise already_exists()  # early; what counts is the condition on the last request
-        sizes = parts.PartSizes.plan(size, room_nbytes, self._part_nbytes)
-        upload = Upload(self._api, location, sizes, room_nbytes, self._transport.workers)
+        sizes = parts.PartSizes.plan(size, buffer_nbytes, self._part_nbytes)
+        upload = Upload(self._api, location, sizes, buffer_nbytes, self._transport.workers)
         await upload.run(chunks, overwrite=overwrite, if_version=if_version)
 
-    async def _surely_exists(self, location: Location) -> bool:
+    async def _surely_exists(self, location: ObjectPath) -> bool:
         with suppress(AiotensorError):
             await self._api.call("head_object", **location.params)
             return True
         return False
 
     async def delete(self, url: str) -> None:
-        params = Location.of(url).params
+        params = ObjectPath.of(url).params
         await self._api.call("head_object", **params)  # S3 deletes what is missing without a word
         await retrying(partial(self._api.call, "delete_object", **params))
 
     async def aclose(self) -> None:
         try:
-            await uninterrupted(self._api.aclose())
+            await run_shielded(self._api.aclose())
         finally:
             await self._transport.aclose()

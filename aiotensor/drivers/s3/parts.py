@@ -5,13 +5,13 @@ import io
 import mmap
 from dataclasses import dataclass
 
-from aiotensor._errors import LimitError
-from aiotensor._memory import address_of, mapping
+from aiotensor.core.errors import LimitError
+from aiotensor.core.memory import address_of, anonymous_mmap
 
 MIB = 1 << 20
 SMALLEST_NBYTES = 5 * MIB
 LARGEST_NBYTES = 5 << 30
-MOST_PARTS = 10_000
+MAX_PARTS = 10_000
 _USUAL_NBYTES = 16 * MIB
 _EQUAL_PARTS = 5000  # R2 wants all parts equal, so growing is put off as long as it can be
 _PARTS_PER_DOUBLING = 450
@@ -23,18 +23,20 @@ class PartSizes:
     grows: bool
 
     @classmethod
-    def plan(cls, size: int | None, room_nbytes: int, preferred: int | None) -> "PartSizes":
-        usual = preferred or max(SMALLEST_NBYTES, min(_USUAL_NBYTES, room_nbytes // 4 // MIB * MIB))
+    def plan(cls, size: int | None, buffer_nbytes: int, preferred: int | None) -> "PartSizes":
+        usual = preferred or max(
+            SMALLEST_NBYTES, min(_USUAL_NBYTES, buffer_nbytes // 4 // MIB * MIB)
+        )
         if size is None:
             return cls(usual, grows=True)
-        if size > MOST_PARTS * LARGEST_NBYTES:
+        if size > MAX_PARTS * LARGEST_NBYTES:
             raise LimitError(f"{size:,} bytes do not fit the parts of one S3 upload")
-        return cls(max(usual, -(-size // (MOST_PARTS * MIB)) * MIB), grows=False)
+        return cls(max(usual, -(-size // (MAX_PARTS * MIB)) * MIB), grows=False)
 
     def nbytes(self, number: int) -> int:
         """Parts are numbered from 1."""
-        if number > MOST_PARTS:
-            raise LimitError(f"the upload needs more than {MOST_PARTS:,} parts")
+        if number > MAX_PARTS:
+            raise LimitError(f"the upload needs more than {MAX_PARTS:,} parts")
         doublings = max(0, -((_EQUAL_PARTS - number) // _PARTS_PER_DOUBLING)) if self.grows else 0
         return min(self.first_nbytes << doublings, LARGEST_NBYTES)
 
@@ -43,7 +45,7 @@ class PartBuffer:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.nbytes = 0
-        self._memory = mapping(capacity)
+        self._memory = anonymous_mmap(capacity)
 
     def fill(self, data: memoryview) -> int:
         """Append what fits. Blocks, but without the GIL unless `data` is read-only."""

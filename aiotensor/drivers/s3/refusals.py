@@ -2,7 +2,7 @@
 
 import re
 
-from aiotensor._errors import (
+from aiotensor.core.errors import (
     AccessError,
     AiotensorError,
     NotFoundError,
@@ -12,7 +12,7 @@ from aiotensor._errors import (
 )
 
 _CREDENTIALS = frozenset({"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"})
-_PASSING = frozenset(
+_RETRYABLE = frozenset(
     {"RequestTimeout", "InternalError", "SlowDown", "IncompleteBody", "ConditionalRequestConflict"}
 )
 
@@ -30,5 +30,5 @@ def s3_refusal(status: int, code: str, wait: float | None = None) -> AiotensorEr
         return AccessError(f"access denied: {answer}")
     if status == 507 or "QuotaExceeded" in code:
         return StoreFullError(f"the store is full: {answer}")
-    passing = status in (408, 429, 500, 502, 503, 504) or code in _PASSING
+    passing = status in (408, 429, 500, 502, 503, 504) or code in _RETRYABLE
     return TransportError(answer, retryable=passing, retry_after=wait)

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import SplitResult
 
-from aiotensor._errors import TransportError
-from aiotensor.drivers.http.reply import Landing, Reply, read_body
+from aiotensor.core.errors import TransportError
+from aiotensor.drivers.http.reply import BodySink, Reply, read_body
 from aiotensor.drivers.http.route import split
 from aiotensor.drivers.http.transport import Transport
-from aiotensor.drivers.s3.api import Api, Location
+from aiotensor.drivers.s3.api import Api, ObjectPath
 from aiotensor.drivers.s3.refusals import s3_refusal
 
 # A signature dies with its credentials, which botocore renews 10 to 15 minutes before their end.
@@ -21,7 +21,7 @@ _REGION = re.compile(r"[a-z0-9-]{1,63}")
 
 
 class SignedRoute:
-    def __init__(self, transport: Transport, api: Api, location: Location) -> None:
+    def __init__(self, transport: Transport, api: Api, location: ObjectPath) -> None:
         self._transport = transport
         self._api = api
         self._location = location
@@ -39,13 +39,13 @@ class SignedRoute:
 
     @asynccontextmanager
     async def get(
-        self, headers: Mapping[str, str], landing: Landing | None = None
+        self, headers: Mapping[str, str], sink: BodySink | None = None
     ) -> AsyncIterator[Reply]:
         async with AsyncExitStack() as open_reply:
             rejected = None
             while True:
                 url = await self._signed(rejected)
-                request = self._transport.get(url, headers, landing)
+                request = self._transport.get(url, headers, sink)
                 reply = await open_reply.enter_async_context(request)
                 if reply.status not in _MISDIRECTED:
                     break

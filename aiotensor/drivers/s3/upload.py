@@ -7,18 +7,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from aiotensor._errors import (
+from aiotensor.core.errors import (
     AiotensorError,
     NotFoundError,
     SourceChangedError,
     TransportError,
     already_exists,
 )
-from aiotensor._tasks import stop, uninterrupted
-from aiotensor._workers import Workers
+from aiotensor.core.tasks import cancel_and_wait, run_shielded
+from aiotensor.core.threads import ThreadPool
 from aiotensor.drivers.pace import Flight, Pace
 from aiotensor.drivers.retry import retrying
-from aiotensor.drivers.s3.api import Api, Location
+from aiotensor.drivers.s3.api import Api, ObjectPath
 from aiotensor.drivers.s3.parts import PartBuffer, PartSizes
 
 _MARK = "aiotensor-save"
@@ -32,12 +32,17 @@ def _member(reply: dict[str, str], name: str) -> str:
 
 class Upload:
     def __init__(
-        self, api: Api, location: Location, sizes: PartSizes, room_nbytes: int, workers: Workers
+        self,
+        api: Api,
+        location: ObjectPath,
+        sizes: PartSizes,
+        buffer_nbytes: int,
+        workers: ThreadPool,
     ) -> None:
         self._api = api
         self._params = location.params
         self._sizes = sizes
-        self._room_nbytes = room_nbytes
+        self._buffer_nbytes = buffer_nbytes
         self._workers = workers
         self._metadata = {_MARK: secrets.token_hex(16)}
         self._checksum = {"ChecksumAlgorithm": "CRC32"} if api.sends_checksums else {}
@@ -66,10 +71,10 @@ class Upload:
                 publish = partial(self._call, "complete_multipart_upload", MultipartUpload=parts)
             await self._publish(partial(publish, **conditions), overwrite, if_version)
         except BaseException:
-            await uninterrupted(self._abort())
+            await run_shielded(self._abort())
             raise
         finally:
-            await self._workers.finish(self._free)
+            await self._workers.run_shielded(self._free)
 
     async def _call(self, operation: str, **params: Any) -> Any:
         upload = {"UploadId": self._upload_id} if self._upload_id else {}
@@ -89,7 +94,7 @@ class Upload:
     async def _next_buffer(self) -> PartBuffer:
         nbytes = self._sizes.nbytes(self._count + 1)
         while self._sending and (
-            sum(buffer.capacity for buffer in self._sending.values()) + nbytes > self._room_nbytes
+            sum(buffer.capacity for buffer in self._sending.values()) + nbytes > self._buffer_nbytes
             or any(task.done() for task in self._sending)
         ):
             await self._wait_for_a_part()
@@ -111,7 +116,7 @@ class Upload:
     async def _start_part(self, buffer: PartBuffer) -> None:
         if self._upload_id is None:
             # To its end, or nobody would know which upload to abort.
-            await retrying(lambda: uninterrupted(self._create()))
+            await retrying(lambda: run_shielded(self._create()))
         self._count += 1
         flight = await self._pace.start(buffer.nbytes)
         self._sending[asyncio.create_task(self._send_part(self._count, buffer, flight))] = buffer
@@ -146,7 +151,7 @@ class Upload:
                 await asyncio.wait([request], timeout=self._api.timeout)
             return request.result()
         finally:
-            await stop([request])
+            await cancel_and_wait([request])
 
     async def _publish(
         self, attempt: Callable[[], Awaitable[Any]], overwrite: bool, if_version: str | None
@@ -171,7 +176,7 @@ class Upload:
     async def _abort(self) -> None:
         # A part that is still arriving can outlive the first abort.
         aborts = 2 if self._sending else 1
-        await stop(self._sending)
+        await cancel_and_wait(self._sending)
         with suppress(AiotensorError):  # the error that led here is the one to report
             for _ in range(aborts if self._upload_id else 0):
                 await retrying(partial(self._call, "abort_multipart_upload"), at_most=2)

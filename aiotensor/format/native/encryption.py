@@ -14,11 +14,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from aiotensor._errors import FormatError, IntegrityError
+from aiotensor.core.errors import FormatError, IntegrityError
 from aiotensor.format import limits
-from aiotensor.format.encoding import Keying
+from aiotensor.format.encoding import FileKey
 from aiotensor.format.manifest import TAG_NBYTES
-from aiotensor.format.parsing import Argon2, Lock
+from aiotensor.format.parsing import Argon2, KeySlot
 
 KEY_NBYTES = 32
 _CIPHER = "aes-256-gcm"
@@ -78,12 +78,12 @@ def provider_slot(wrapped: bytes) -> object:
     return _ProviderSlot(wrapped)
 
 
-def keying_for(secret: bytes) -> Keying:
+def keying_for(secret: bytes) -> FileKey:
     file_key = new_key()
-    return Keying(file_key, [slot(file_key, secret)])
+    return FileKey(file_key, [slot(file_key, secret)])
 
 
-def key_block(keying: Keying) -> bytes:
+def key_block(keying: FileKey) -> bytes:
     commitment = _subkey(keying.key, "commitment")
     packed = msgspec.msgpack.encode(_KeyBlock(_CIPHER, commitment, list(keying.slots)))  # type: ignore[arg-type]
     limits.check("the key block's size", len(packed) + _MAC_NBYTES, limits.KEY_BLOCK_NBYTES)
@@ -94,7 +94,7 @@ def _mac(file_key: bytes, packed: bytes) -> bytes:
     return hmac.digest(_subkey(file_key, "slots"), packed, "sha256")
 
 
-def locks(block: bytes) -> list[Lock]:
+def key_slots(block: bytes) -> list[KeySlot]:
     try:
         packed = block[:-_MAC_NBYTES]
         if (cipher := msgspec.msgpack.decode(packed, type=_Named).cipher) != _CIPHER:
@@ -105,14 +105,14 @@ def locks(block: bytes) -> list[Lock]:
     return [_lock(one, decoded.commitment) for one in decoded.slots]
 
 
-def _lock(stored: _KeySlot | _ProviderSlot, commitment: bytes) -> Lock:
+def _lock(stored: _KeySlot | _ProviderSlot, commitment: bytes) -> KeySlot:
     if isinstance(stored, _ProviderSlot):
-        return Lock(partial(_committed, commitment), wrapped=stored.wrapped)
+        return KeySlot(partial(_committed, commitment), wrapped=stored.wrapped)
     opener = partial(_unwrapped, stored, commitment)
     if not isinstance(stored, _PassphraseSlot):
-        return Lock(opener)
+        return KeySlot(opener)
     cost = (stored.iterations, stored.memory_kib, stored.lanes)
-    return Lock(opener, Argon2(stored.argon2_salt, *cost))
+    return KeySlot(opener, Argon2(stored.argon2_salt, *cost))
 
 
 def _unwrapped(stored: _KeySlot, commitment: bytes, secret: bytes) -> bytes | None:

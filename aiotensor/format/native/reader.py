@@ -11,7 +11,7 @@ from typing import TypeVar
 import blake3
 import msgspec
 
-from aiotensor._errors import FormatError, IntegrityError, LimitError
+from aiotensor.core.errors import FormatError, IntegrityError, LimitError
 from aiotensor.format import checksums, dtypes, limits, tree
 from aiotensor.format.checksums import ALGORITHMS, BLAKE3, Checksums, count_chunks
 from aiotensor.format.manifest import (
@@ -24,7 +24,7 @@ from aiotensor.format.manifest import (
 )
 from aiotensor.format.native import layout, nodes, sharded
 from aiotensor.format.native.layout import HEADER, MAGIC, TRAILER, VERSION, Index
-from aiotensor.format.parsing import HEAD_NBYTES, Parser, Span, Steps, Stored, Unlock
+from aiotensor.format.parsing import HEAD_NBYTES, ObjectInfo, Parser, ParseSteps, Span, Unlock
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(MAGIC)
 
 
-def open_envelope(stored: Stored) -> Steps[Envelope]:
+def open_envelope(stored: ObjectInfo) -> ParseSteps[Envelope]:
     if stored.size < HEADER.size + TRAILER.size:
         raise FormatError("the file is cut short: it has no room for a trailer")
     _, version = HEADER.unpack_from(stored.head)
@@ -74,13 +74,13 @@ def open_envelope(stored: Stored) -> Steps[Envelope]:
 
     from aiotensor.format.native import encryption  # a slow import, that plain files do without
 
-    key = yield Unlock(encryption.locks(key_block))
+    key = yield Unlock(encryption.key_slots(key_block))
     encryption.check_key_block(key_block, key)
     plain = encryption.decrypt_index(key, index, stored.head[: HEADER.size])
     return Envelope(index_offset, index, plain, key)
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     envelope = yield from open_envelope(stored)
     index = _decode_index(envelope.plain_index)
     entries = _entries(index, stored, envelope)
@@ -131,7 +131,7 @@ def _cipher(index: Index, key: bytes | None, chunks: int) -> Cipher | None:
     return encryption.ChunkCipher(key, index.tags)
 
 
-def _entries(index: Index, stored: Stored, envelope: Envelope) -> list[TensorEntry]:
+def _entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> list[TensorEntry]:
     """Check that the records tile the data. Backwards, as padding runs to the next tensor."""
     sums = Checksums(ALGORITHMS[index.checksum], index.checksums)
     cipher = _cipher(index, envelope.key, len(sums))

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from aiotensor._errors import FormatError, IntegrityError
+from aiotensor.core.errors import FormatError, IntegrityError
 from aiotensor.format import limits
 from aiotensor.format.manifest import Manifest, TensorEntry, Tile
 from aiotensor.format.native.layout import Index, TileRecord
-from aiotensor.format.parsing import Shards, Steps
+from aiotensor.format.parsing import ParseSteps, Shards
 from aiotensor.format.view import Corner, View
 
 
-def assemble(index: Index, entries: list[TensorEntry]) -> Steps[bool]:
+def assemble(index: Index, entries: list[TensorEntry]) -> ParseSteps[bool]:
     """Point the entries at their shards. Gives whether all of those are tamper-proof."""
     keys = {shard.name: shard.key for shard in index.shards if shard.key}
     by_name = yield Shards([shard.name for shard in index.shards], keys)

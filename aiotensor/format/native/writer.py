@@ -8,7 +8,13 @@ import msgspec
 
 from aiotensor.format import checksums, limits, tree
 from aiotensor.format.checksums import count_chunks
-from aiotensor.format.encoding import Encoder, Output, Placement, Settings, split_into_shards
+from aiotensor.format.encoding import (
+    Encoder,
+    OutputFiles,
+    Placement,
+    WriteSettings,
+    split_into_shards,
+)
 from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
 from aiotensor.format.native import layout, nodes
 from aiotensor.format.native.layout import (
@@ -27,7 +33,7 @@ _PAGE_ALIGNED_FROM = 256 << 10
 class NativeEncoder(Encoder):
     """Tensors are added one by one, and then the tree that holds them."""
 
-    def __init__(self, settings: Settings, shards: Sequence[ShardRecord] = ()) -> None:
+    def __init__(self, settings: WriteSettings, shards: Sequence[ShardRecord] = ()) -> None:
         self.algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES
         self.chunk_count = 0
@@ -36,7 +42,7 @@ class NativeEncoder(Encoder):
         if self._keying:
             from aiotensor.format.native import encryption  # a slow import
 
-            self.sealer = encryption.ChunkCipher(self._keying.key)
+            self.encryptor = encryption.ChunkCipher(self._keying.key)
             self._key_block = encryption.key_block(self._keying)
         self._end = HEADER.size
         self._numbers: dict[TensorEntry, int] = {}
@@ -55,7 +61,7 @@ class NativeEncoder(Encoder):
     def of(
         cls,
         structure: Tree,
-        settings: Settings,
+        settings: WriteSettings,
         shards: Sequence[ShardRecord] = (),
         tiles: Mapping[TensorEntry, Sequence[TileRecord]] | None = None,
     ) -> "NativeEncoder":
@@ -121,7 +127,9 @@ class NativeEncoder(Encoder):
         return index + layout.ending(self._end, index, self._key_block)
 
 
-def shard_settings(settings: Settings, is_encrypted: bool) -> tuple[Settings, bytes | None]:
+def shard_settings(
+    settings: WriteSettings, is_encrypted: bool
+) -> tuple[WriteSettings, bytes | None]:
     """A shard gets a key of its own, which the index holds: then only that has to be rekeyed."""
     plain = dataclasses.replace(settings, metadata={}, keying=None, max_shard_nbytes=None)
     if not is_encrypted:
@@ -132,9 +140,9 @@ def shard_settings(settings: Settings, is_encrypted: bool) -> tuple[Settings, by
     return dataclasses.replace(plain, keying=encryption.keying_for(key)), key
 
 
-def output(structure: Tree, settings: Settings) -> Output:
+def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     if not settings.max_shard_nbytes:
-        return Output.single(NativeEncoder.of(structure, settings))
+        return OutputFiles.single(NativeEncoder.of(structure, settings))
     encoders, keys = {}, {}
     tiles: dict[TensorEntry, list[TileRecord]] = {}
     shards = split_into_shards(_named_once(structure), settings, ".aiot")
@@ -143,7 +151,7 @@ def output(structure: Tree, settings: Settings) -> Output:
         encoders[file] = NativeEncoder.of(entries, own)
         for name, entry in entries.items():
             tiles[entry] = [TileRecord(number, name, (0,) * len(entry.shape))]
-    return Output(partial(_index_of, structure, settings, encoders, keys, tiles), encoders)
+    return OutputFiles(partial(_index_of, structure, settings, encoders, keys, tiles), encoders)
 
 
 def _named_once(structure: Tree) -> dict[str, TensorEntry]:
@@ -160,7 +168,7 @@ def _named_once(structure: Tree) -> dict[str, TensorEntry]:
 
 def _index_of(
     structure: Tree,
-    settings: Settings,
+    settings: WriteSettings,
     encoders: Mapping[str, Encoder],
     keys: Mapping[str, bytes | None],
     tiles: Mapping[TensorEntry, Sequence[TileRecord]],

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits, notes
 from aiotensor.format.cursor import Cursor, text_of
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import Decoder, Extent, Manifest, Notes, TensorEntry, tensor_nbytes
 from aiotensor.format.onnx import typed, wire
 from aiotensor.format.onnx.wire import SIZED, Field, Graph, Model, Tensor, next_field
-from aiotensor.format.parsing import DataFiles, Parser, Steps, Stored
+from aiotensor.format.parsing import DataFiles, ObjectInfo, Parser, ParseSteps
 
 _LARGEST_PLAIN_NODE_NBYTES = 16 << 10  # a larger one holds a constant or a subgraph
 _TYPED = (Tensor.FLOATS, Tensor.INT32S, Tensor.INT64S, Tensor.DOUBLES, Tensor.UINT64S)
@@ -38,15 +38,15 @@ def looks_like(head: bytes) -> bool:
     return len(head) > 2 and head[0] == 0x08 and 0 < head[1] < 0x80 and head[2] in keys
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     cursor, found = Cursor(stored), None
     initializers: list[_Initializer] = []
     metadata: dict[str, str] = {}
-    left_out, has_graph = [], False
+    omitted, has_graph = [], False
     while found := (yield from next_field(cursor, found, stored.size)):
         if found[:2] == (Model.GRAPH, SIZED):
             has_graph = True
-            left_out += yield from _graph(cursor, found.end, initializers)
+            omitted += yield from _graph(cursor, found.end, initializers)
         elif found[:2] == (Model.METADATA, SIZED):
             metadata.update([(yield from _pair(cursor, found.end))])
     if not has_graph:
@@ -56,32 +56,30 @@ def parse(stored: Stored) -> Parser:
     entries: dict[str, TensorEntry] = {}
     for one in initializers:
         if one.data_type == wire.STRING:
-            left_out.append(f"the strings {one.name!r}")
+            omitted.append(f"the strings {one.name!r}")
         elif one.name in entries:
             raise FormatError(f"two initializers are named {one.name!r}")
         else:
             entries[one.name] = _entry(one, stored.name, sizes)
     notes.from_metadata(metadata, entries)
-    return Manifest(
-        "onnx", entries, metadata, unverifiable="it has no checksums", left_out=left_out
-    )
+    return Manifest("onnx", entries, metadata, unverifiable="it has no checksums", omitted=omitted)
 
 
-def _graph(cursor: Cursor, end: int, initializers: list[_Initializer]) -> Steps[list[str]]:
+def _graph(cursor: Cursor, end: int, initializers: list[_Initializer]) -> ParseSteps[list[str]]:
     """Gives what it leaves out."""
-    found, left_out = None, set()
+    found, omitted = None, set()
     while found := (yield from next_field(cursor, found, end)):
         if found[:2] == (Graph.INITIALIZER, SIZED):
             initializers.append((yield from _initializer(cursor, found.end)))
             limits.check("the tensor count", len(initializers), limits.TENSORS)
         elif found.number == Graph.SPARSE_INITIALIZER:
-            left_out.add("sparse initializers")
+            omitted.add("sparse initializers")
         elif found[:2] == (Graph.NODE, SIZED) and found.value > _LARGEST_PLAIN_NODE_NBYTES:
-            left_out.add("the weights within the graph's nodes")
-    return sorted(left_out)
+            omitted.add("the weights within the graph's nodes")
+    return sorted(omitted)
 
 
-def _pair(cursor: Cursor, end: int) -> Steps[tuple[str, str]]:
+def _pair(cursor: Cursor, end: int) -> ParseSteps[tuple[str, str]]:
     texts, found = {}, None
     while found := (yield from next_field(cursor, found, end)):
         if found.wire == SIZED and found.number <= 2:
@@ -89,7 +87,7 @@ def _pair(cursor: Cursor, end: int) -> Steps[tuple[str, str]]:
     return texts.get(1, ""), texts.get(2, "")
 
 
-def _initializer(cursor: Cursor, end: int) -> Steps[_Initializer]:
+def _initializer(cursor: Cursor, end: int) -> ParseSteps[_Initializer]:
     one, found, start = _Initializer(), None, cursor.position
     while found := (yield from next_field(cursor, found, end)):
         if found.number in _TYPED:
@@ -102,7 +100,7 @@ def _initializer(cursor: Cursor, end: int) -> Steps[_Initializer]:
     return one
 
 
-def _describe(one: _Initializer, cursor: Cursor, found: Field) -> Steps[None]:
+def _describe(one: _Initializer, cursor: Cursor, found: Field) -> ParseSteps[None]:
     match found.number, found.wire:
         case Tensor.DIMS, wire.VARINT:
             one.dims.append(found.value)

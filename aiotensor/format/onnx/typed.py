@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format.cursor import Cursor, at_once
 from aiotensor.format.onnx import wire
 from aiotensor.format.onnx.wire import Tensor

@@ -3,9 +3,9 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format.cursor import Cursor
-from aiotensor.format.parsing import Steps
+from aiotensor.format.parsing import ParseSteps
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 
@@ -62,7 +62,7 @@ class Field(NamedTuple):
     end: int
 
 
-def read_varint(cursor: Cursor) -> Steps[int]:
+def read_varint(cursor: Cursor) -> ParseSteps[int]:
     value = 0
     for shift in range(0, 70, 7):
         [byte] = yield from cursor.read(1)
@@ -72,7 +72,7 @@ def read_varint(cursor: Cursor) -> Steps[int]:
     raise FormatError("the file is damaged: a number is over 10 bytes long")
 
 
-def next_field(cursor: Cursor, previous: Field | None, end: int) -> Steps[Field | None]:
+def next_field(cursor: Cursor, previous: Field | None, end: int) -> ParseSteps[Field | None]:
     """The field after `previous`, however much of that was read, in a message up to `end`."""
     if previous:
         cursor.skip(previous.end - cursor.position)

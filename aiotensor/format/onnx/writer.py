@@ -3,11 +3,11 @@
 from aiotensor.format import notes
 from aiotensor.format.encoding import (
     Document,
-    Laid,
-    Output,
-    Settings,
-    companion_name,
+    OutputFiles,
+    SequentialEncoder,
+    WriteSettings,
     flat_entries,
+    generated_name,
     unsupported,
 )
 from aiotensor.format.manifest import Notes, TensorEntry, Tree
@@ -21,9 +21,9 @@ _OLDEST_VERSIONS = (10, 21)
 _PAGE_ALIGNED_FROM = 256 << 10
 
 
-def output(structure: Tree, settings: Settings) -> Output:
+def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     entries = flat_entries(structure, "ONNX")
-    location, data = companion_name(settings, ".onnx", "weights.data"), Laid()
+    location, data = generated_name(settings, ".onnx", "weights.data"), SequentialEncoder()
     offsets: dict[TensorEntry, int] = {}
     graph, versions = [encoded(Graph.NAME, "weights")], _OLDEST_VERSIONS
     for name, entry in entries.items():
@@ -53,7 +53,7 @@ def output(structure: Tree, settings: Settings) -> Output:
         ),
     ]
     document = Document(b"".join(model))
-    return Output(lambda: document, {location: data} if offsets else {})
+    return OutputFiles(lambda: document, {location: data} if offsets else {})
 
 
 def _type_and_dims(name: str, entry: TensorEntry) -> tuple[int, tuple[int, ...]]:

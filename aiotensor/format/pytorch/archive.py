@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from aiotensor._errors import FormatError, IntegrityError
+from aiotensor.core.errors import FormatError, IntegrityError
 from aiotensor.format import decoders, limits
 from aiotensor.format.manifest import Decoder, Extent, Header, Manifest
-from aiotensor.format.parsing import HEAD_NBYTES, Parser, Span, Steps, Stored
+from aiotensor.format.parsing import HEAD_NBYTES, ObjectInfo, Parser, ParseSteps, Span
 from aiotensor.format.pytorch.pickles import Machine
 from aiotensor.format.pytorch.values import Converter, Storage
 from aiotensor.format.whole import Hashes
@@ -26,7 +26,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     members = yield from _directory(stored)
     folder = next((name[:-8] for name in members if name.partition("/")[2] == "data.pkl"), None)
     if folder is None:
@@ -46,7 +46,7 @@ def parse(stored: Stored) -> Parser:
         "pytorch",
         converter.tree_of(top),
         unverifiable=None if archive.has_crcs else "it was saved without CRCs",
-        left_out=converter.left_out(machine.references),
+        omitted=converter.omitted(machine.references),
     )
 
 
@@ -76,7 +76,7 @@ class _Tail(io.RawIOBase):
         return data
 
 
-def _directory(stored: Stored) -> Steps[dict[str, zipfile.ZipInfo]]:
+def _directory(stored: ObjectInfo) -> ParseSteps[dict[str, zipfile.ZipInfo]]:
     tail, missing = b"", min(stored.size, HEAD_NBYTES)
     while True:
         limits.check("the size of the zip directory", len(tail) + missing, limits.INDEX_NBYTES)
@@ -92,7 +92,7 @@ def _directory(stored: Stored) -> Steps[dict[str, zipfile.ZipInfo]]:
 
 @dataclass
 class _Archive:
-    stored: Stored
+    stored: ObjectInfo
     folder: str
     members: dict[str, zipfile.ZipInfo]
     has_crcs: bool
@@ -101,7 +101,7 @@ class _Archive:
     def __post_init__(self) -> None:
         self._extents: dict[tuple[str, str], Extent] = {}
 
-    def read(self, name: str) -> Steps[bytes]:
+    def read(self, name: str) -> ParseSteps[bytes]:
         member = self._member(name)
         limits.check(
             f"the size of {name}", max(member.file_size, member.compress_size), limits.PICKLE_NBYTES

@@ -4,10 +4,10 @@ import io
 from functools import partial
 from typing import Any
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
 from aiotensor.format.manifest import Extent, Manifest
-from aiotensor.format.parsing import Parser, Span, Stored
+from aiotensor.format.parsing import ObjectInfo, Parser, Span
 from aiotensor.format.pytorch.pickles import CutShortError, Machine
 from aiotensor.format.pytorch.values import Converter, Storage
 
@@ -21,7 +21,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(b"\x80") and _MAGIC in (head[2:14], head[11:23])
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     data = stored.head
     while True:  # no pickle says how long it is
         stream, machine = io.BytesIO(data), Machine()
@@ -36,11 +36,11 @@ def parse(stored: Stored) -> Parser:
     extents = _extents(machine, keys, stream.tell(), stored)
     converter = Converter(partial(_extent_of, extents), machine.steps)
     structure = converter.tree_of(top)
-    left_out = converter.left_out(machine.references)
-    return Manifest("pytorch", structure, unverifiable="it has no checksums", left_out=left_out)
+    omitted = converter.omitted(machine.references)
+    return Manifest("pytorch", structure, unverifiable="it has no checksums", omitted=omitted)
 
 
-def _extents(machine: Machine, keys: Any, position: int, stored: Stored) -> dict[str, Extent]:
+def _extents(machine: Machine, keys: Any, position: int, stored: ObjectInfo) -> dict[str, Extent]:
     sizes = {one.key: one.nbytes for one in filter(None, map(Storage.of, machine.references))}
     if not isinstance(keys, list) or not all(isinstance(k, str) and k in sizes for k in keys):
         raise FormatError("the file lists a storage that its pickle does not have")

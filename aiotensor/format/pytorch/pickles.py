@@ -9,7 +9,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
 
 

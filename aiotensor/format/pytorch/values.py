@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits, tree
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import Extent, Placeholder, TensorEntry, Tile, Tree, tensor_nbytes
@@ -70,7 +70,7 @@ class Converter:
         self._most_nodes = 4 * steps + 100_000
         self._nodes = 0
 
-    def left_out(self, references: list[Reference]) -> list[str]:
+    def omitted(self, references: list[Reference]) -> list[str]:
         """The storages that only placeholders hold."""
         used = {key[0] for key in self._entries if isinstance(key, tuple)}
         unused = {one.key for one in filter(None, map(Storage.of, references))} - used

@@ -5,12 +5,12 @@ import re
 from functools import partial
 from typing import Any
 
-from aiotensor._errors import FormatError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import decoders, limits, tree
 from aiotensor.format.cursor import Cursor, at_once, text_of
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import Extent, Header, Manifest, TensorEntry, Tree, tensor_nbytes
-from aiotensor.format.parsing import Parser, Steps, Stored
+from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps
 from aiotensor.format.tensorizer import records
 from aiotensor.format.tensorizer.records import Listed
 
@@ -25,7 +25,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
-def parse(stored: Stored) -> Parser:
+def parse(stored: ObjectInfo) -> Parser:
     cursor = Cursor(stored)
     _, version, raw_flags, _, _, count, index_nbytes = yield from cursor.unpack("5sI32sQQQQ")
     flags = int.from_bytes(raw_flags, "little")
@@ -55,7 +55,7 @@ def parse(stored: Stored) -> Parser:
     return Manifest("tensorizer", structure, is_encrypted=is_encrypted)
 
 
-def _listed(index: Cursor, is_tagged: bool) -> Steps[Listed]:
+def _listed(index: Cursor, is_tagged: bool) -> ParseSteps[Listed]:
     (tag,) = (yield from index.unpack("I")) if is_tagged else (1,)
     if tag not in (1, _LONG_DIMS_TAG):
         raise FormatError(f"the index has an entry of the unknown kind {tag}")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from aiotensor._errors import FormatError, IntegrityError
+from aiotensor.core.errors import FormatError, IntegrityError
 from aiotensor.format.checksums import count_chunks
 from aiotensor.format.cursor import Cursor, at_once
 from aiotensor.format.manifest import TAG_NBYTES, Extent
-from aiotensor.format.parsing import Argon2, Lock, Span, Steps, Unlock
+from aiotensor.format.parsing import Argon2, KeySlot, ParseSteps, Span, Unlock
 from aiotensor.format.whole import Hashes
 
 _CRC32, _SHA256 = 0, 1
@@ -82,7 +82,7 @@ def extent_from(one: Listed, plain: Extent, key: bytes | None, header: bytes) ->
     return replace(plain, whole_checksum=hashes, cipher=cipher, chunk_nbytes=box.chunk_nbytes)
 
 
-def unlock(listed: Sequence[Listed]) -> Steps[bytes]:
+def unlock(listed: Sequence[Listed]) -> ParseSteps[bytes]:
     """A wrong key shows only as a failed tag, so keys are tried on the smallest tensor."""
     if not find_spec("nacl"):
         raise ImportError("encrypted .tensors need an extra: pip install 'aiotensor[tensorizer]'")
@@ -94,7 +94,7 @@ def unlock(listed: Sequence[Listed]) -> Steps[bytes]:
     assert box
     sample = yield Span(smallest.data_offset, min(smallest.nbytes, box.chunk_nbytes))
     opener = partial(_if_it_opens, box, sample)
-    key: bytes = yield Unlock([Lock(opener), *([Lock(opener, argon2)] if argon2 else [])])
+    key: bytes = yield Unlock([KeySlot(opener), *([KeySlot(opener, argon2)] if argon2 else [])])
     return key
 
 
@@ -109,7 +109,7 @@ def _record(one: Listed, header: bytes, *, is_encrypted: bool) -> _Record:
         raise IntegrityError(f"the record of {one.label!r} is damaged: {error.args[0]}") from None
 
 
-def _parse(one: Listed, header: bytes, is_encrypted: bool) -> Steps[_Record]:
+def _parse(one: Listed, header: bytes, is_encrypted: bool) -> ParseSteps[_Record]:
     cursor = Cursor.over(header)
     size, _, kind = yield from cursor.unpack("QHB")
     name, dtype = (yield from cursor.sized("H")), (yield from cursor.sized("B"))
@@ -147,7 +147,7 @@ def _parse(one: Listed, header: bytes, is_encrypted: bool) -> Steps[_Record]:
     return _Record(hashes, box, argon2)
 
 
-def _crypt_block(block: Cursor, nbytes: int) -> Steps[tuple[_Secretbox | None, Argon2 | None]]:
+def _crypt_block(block: Cursor, nbytes: int) -> ParseSteps[tuple[_Secretbox | None, Argon2 | None]]:
     box = argon2 = None
     for _ in range(*(yield from block.unpack("H"))):
         item = Cursor.over((yield from block.sized("Q")))
@@ -164,7 +164,7 @@ def _crypt_block(block: Cursor, nbytes: int) -> Steps[tuple[_Secretbox | None, A
     return box, argon2
 
 
-def _box(item: Cursor, kind: int, nbytes: int) -> Steps[_Secretbox]:
+def _box(item: Cursor, kind: int, nbytes: int) -> ParseSteps[_Secretbox]:
     whole = max(64, nbytes + -nbytes % 64)
     if kind == _SINGLE:
         chunk_nbytes, count, nonce = whole, 1, (yield from item.read(_NONCE_NBYTES))

@@ -1,0 +1,104 @@
+"""`load`."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
+from aiotensor.core.checks import check_flags
+from aiotensor.core.tracebacks import clears_frames
+from aiotensor.format import tree
+from aiotensor.format.manifest import TensorEntry
+from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.load.session import ReadSession
+from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.progress import Progress
+from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Slices
+from aiotensor.tensors.options import TensorOptions
+
+if TYPE_CHECKING:
+    from aiotensor.tensors.request import TensorRequest
+
+
+@clears_frames
+async def load(
+    url: URL,
+    *,
+    device: DeviceLike = "cpu",
+    root: str | None = None,
+    select: Select = None,
+    slices: Slices = None,
+    rename: Rename = None,
+    transform: Transform = None,
+    dtype: DType = None,
+    flat: bool = False,
+    framework: Framework = "torch",
+    mmap: bool = False,
+    verify: Verify = True,
+    expect: str | None = None,
+    key: Keys = None,
+    format: str | None = None,
+    u16_as_bfloat16: bool = False,
+    progress: Progress = None,
+    client: AnyClient = None,
+    storage_options: StorageOptions = None,
+) -> Any:
+    """Return the tree that was saved, or `{name: tensor}` with `flat` or an option that implies it.
+
+    Every tensor is verified against the file's checksums, comes from one version of the file,
+    owns its memory and is ready on any stream. Cancelling stops the transfer.
+
+        state = await aiotensor.load("model.aiot", device="cuda")
+    """
+    check_flags(flat=flat, mmap=mmap)
+    tensor_options = TensorOptions(
+        device=device, dtype=dtype, framework=framework, transform=transform, progress=progress
+    )
+    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
+    async with open_session(url, open_options, client, storage_options) as session:
+        return await load_from(
+            session, Selection(select, slices, rename, flat), tensor_options, mmap
+        )
+
+
+async def load_from(
+    session: ReadSession, selection: Selection, options: TensorOptions, mmap: bool
+) -> Any:
+    """Load from a checkpoint that is already open."""
+    if mmap and session.opened.manifest.is_encrypted:
+        raise ValueError("mmap=True cannot map an encrypted file")
+    request = await session.run_in_worker(build_request, session.catalog, selection, options)
+    if mmap:
+        await _map_tensors(session, request, options.progress)
+    if request.parts or not mmap:
+        await session.plan(request, preallocate=not mmap)
+        await session.transfer(request, options.progress)
+    return await session.run_in_worker(request.take_results)
+
+
+def build_request(
+    catalog: Catalog, selection: Selection, options: TensorOptions
+) -> "TensorRequest":
+    """List the tensors to read, and the form to give each. Runs in a worker: it imports torch."""
+    request = options.new_request()
+    if selection.is_flat:
+        selected = catalog.pick(selection.select, selection.slices, selection.rename)
+        request.tree = {name: request.add_tensor(name, *one) for name, one in selected.items()}
+    else:
+        add_tensor = partial(request.add_tensor, in_tree=True)
+        request.tree = tree.replace_leaves(catalog.tree, TensorEntry, add_tensor)
+    return request
+
+
+async def _map_tensors(session: ReadSession, request: "TensorRequest", progress: Progress) -> None:
+    """Map the tensors that can be mapped, and leave the others in `request` to be read.
+
+    Mapped bytes are verified by reading the file, as a fault in a mapping would kill the process.
+    """
+    from aiotensor.tensors.mapped import map_tensors  # the request has already imported torch
+
+    await session.resolve_headers(request)
+    to_verify = await session.run_in_worker(map_tensors, request, session.opened.readers)
+    if session.verifying and to_verify.parts:
+        await session.plan(to_verify)
+        await session.transfer(to_verify, progress)

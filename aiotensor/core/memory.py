@@ -1,0 +1,29 @@
+"""Raw memory, for the layers that move bytes."""
+
+import ctypes
+import mmap
+import os
+from contextlib import suppress
+from typing import Any
+
+
+def address_of(buffer: Any) -> int:
+    """Of anything that has a writable buffer."""
+    return ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
+
+
+def use_huge_pages() -> bool:
+    """True on Linux, unless the environment sets `AIOTENSOR_HUGE_PAGES=0`."""
+    return hasattr(mmap, "MADV_HUGEPAGE") and os.environ.get("AIOTENSOR_HUGE_PAGES") != "0"
+
+
+def anonymous_mmap(nbytes: int, *, huge_nbytes: int | None = None) -> mmap.mmap:
+    """Map anonymous memory. Unlike heap memory, it returns to the system when it is dropped.
+
+    Huge pages are requested for the first `huge_nbytes`, by default for all of it.
+    """
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if use_huge_pages():
+        with suppress(OSError):  # a kernel may be built without them
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, huge_nbytes or nbytes)
+    return memory

@@ -1,0 +1,72 @@
+"""The decrypt stage.
+
+The verify stage.
+"""
+
+from aiotensor.core.errors import IntegrityError
+from aiotensor.format.checksums import Checksums, RunningChecksum, WholeChecksum
+from aiotensor.format.manifest import TAG_NBYTES, Extent
+from aiotensor.pipeline.load.request import Batch, Piece
+
+
+def decrypt(batch: Batch, sealed: memoryview, plain: memoryview) -> None:
+    """`plain` may be the same buffer, `batch.headroom` bytes earlier."""
+    for piece in batch.pieces:
+        extent = piece.extent
+        if extent.cipher is None or not piece.nbytes:
+            continue
+        first = piece.offset - batch.offset
+        for start in range(first, first + piece.nbytes, extent.chunk_nbytes):
+            stop = min(start + extent.chunk_nbytes, first + piece.nbytes)
+            number = (piece.start + start - first) // extent.chunk_nbytes
+            chunk = sealed[start : stop + TAG_NBYTES]
+            if not extent.cipher.decrypt(extent.first_chunk + number, chunk, plain[start:stop]):
+                raise IntegrityError(
+                    f"tensor {piece.name!r} has been changed: chunk {number} is not authentic"
+                )
+
+
+class Verifier:
+    """For one transfer. Batches may come from any thread, each after the one that it follows."""
+
+    def __init__(self) -> None:
+        self._running: dict[Extent, RunningChecksum] = {}
+
+    def verify(self, batch: Batch, data: memoryview) -> None:
+        for piece in batch.pieces:
+            extent = piece.extent
+            start = extent.offset + piece.start - batch.offset
+            end = start + piece.nbytes
+            if extent.checksums is not None:
+                _verify_chunks(piece, extent.checksums, data, start)
+            if extent.whole_checksum and piece.nbytes:
+                self._continue(piece, extent.whole_checksum, data[start:end])
+            if piece.padding and data[end : end + piece.padding].tobytes().strip(b"\0"):
+                raise IntegrityError(f"the padding after tensor {piece.name!r} is damaged")
+
+    def _continue(self, piece: Piece, checksum: WholeChecksum, data: memoryview) -> None:
+        running = self._running.pop(piece.extent) if piece.start else checksum.begin()
+        running.update(data)
+        if piece.start + piece.nbytes < piece.extent.nbytes:
+            self._running[piece.extent] = running
+        elif mismatch := running.mismatch():
+            raise IntegrityError(f"tensor {piece.name!r} is damaged: {mismatch}")
+
+
+def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: int) -> None:
+    extent, end = piece.extent, start + piece.nbytes
+    step = extent.chunk_nbytes or 1
+    number = piece.start // step
+    while start < end:  # quicker to set up than a range, and most pieces are one chunk
+        stop = start + step if start + step < end else end
+        expected = checksums.expected(extent.first_chunk + number)
+        found = checksums.algorithm.digest(data[start:stop])
+        if found != expected:
+            # The checksums of an encrypted file are secrets.
+            values = "" if extent.cipher else f" {found.hex()}, expected {expected.hex()}"
+            raise IntegrityError(
+                f"tensor {piece.name!r} is damaged: chunk {number} has the wrong "
+                f"{checksums.algorithm.name} checksum{values}"
+                + (f"; {checksums.advice}" if checksums.advice else "")
+            )
+        start, number = stop, number + 1

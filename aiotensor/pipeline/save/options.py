@@ -1,0 +1,84 @@
+"""The options that say how to write a checkpoint."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from aiotensor.core import urls
+from aiotensor.core.checks import check_flags, checked_count
+from aiotensor.core.errors import (
+    error_context,
+)
+from aiotensor.format import limits, registry, shards
+from aiotensor.format.checksums import ALGORITHMS
+from aiotensor.format.encoding import WriteSettings
+from aiotensor.pipeline.keys import Keys, checked_keys
+from aiotensor.pipeline.progress import (
+    Progress,
+    check_progress,
+)
+from aiotensor.pipeline.resources import Location
+
+
+@dataclass
+class SaveOptions:
+    """The options that say how to write a checkpoint."""
+
+    metadata: Mapping[str, str] | None
+    format: str | None
+    key: Keys = field(repr=False)
+    checksum: str
+    max_shard_bytes: int | None
+    prune: bool
+    overwrite: bool
+    durable: bool
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        check_flags(prune=self.prune, overwrite=self.overwrite, durable=self.durable)
+        check_progress(self.progress)
+        self.metadata = checked_metadata(self.metadata)
+        self.keys = self.keys_for_pruning = checked_keys(self.key)
+        if len(self.keys) > limits.KEY_SLOTS:
+            raise ValueError(f"a file has at most {limits.KEY_SLOTS} key slots")
+        if self.checksum not in ALGORITHMS:
+            raise ValueError(f"checksum must be one of {list(ALGORITHMS)}, not {self.checksum!r}")
+        if self.max_shard_bytes is not None:
+            checked_count("max_shard_bytes", self.max_shard_bytes)
+
+    def format_for(self, location: Location) -> registry.Format:
+        location.store.check_writable(location.url)
+        if self.prune and not location.store.can_delete:
+            raise ValueError("prune needs a store that can delete")
+        format = registry.for_writing(urls.path_of(location.url), self.format)
+        asked = {
+            "key": self.keys,
+            "checksum": self.checksum != "xxh3",
+            "max_shard_bytes": self.max_shard_bytes,
+        }
+        for option, value in asked.items():
+            if value and option not in format.save_options:
+                raise ValueError(f"the format {format.name} cannot honour {option}; .aiot can")
+        return format
+
+    async def settings_for(self, location: Location) -> WriteSettings:
+        with error_context(location.url):
+            file_key = (
+                await location.resources.keyring.file_key_for(self.keys) if self.keys else None
+            )
+        name = urls.name_of(location.url).removesuffix(shards.INDEX_SUFFIX)
+        algorithm, token = ALGORITHMS[self.checksum], secrets.token_hex(6)
+        return WriteSettings(
+            name, self.metadata or {}, algorithm, file_key, self.max_shard_bytes, token
+        )
+
+
+def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"metadata must map strings to strings, but {key!r} does not")
+    return {str.encode(key).decode(): str.encode(text).decode() for key, text in metadata.items()}

@@ -1,0 +1,92 @@
+"""The ordering rules, on any machine, against a double whose copies complete late."""
+
+import pytest
+import torch
+
+import aiotensor
+from aiotensor.tensors import cuda
+from tests.support.compare import assert_same
+from tests.support.late_cuda import LateCuda, Stream
+from tests.support.samples import MIB, blocks, flipped, model
+
+URL = "test://model"
+
+
+@pytest.fixture
+def gpu(monkeypatch, store):
+    monkeypatch.setattr(cuda, "calls", double := LateCuda())
+    yield double
+    assert not double.has_pending_copies
+
+
+async def test_tensors_are_ready_at_once_and_stay_right(gpu):
+    await aiotensor.save(blocks(24) | model(), URL)
+    async with aiotensor.Client(max_inflight_bytes=2 * MIB) as client:
+        loaded = await aiotensor.load(URL, device="cuda", client=client)
+    assert_same(loaded, blocks(24) | model())
+    gpu.defaults[0].synchronize()  # the memory's earlier users must not come after the copies
+    assert_same(loaded, blocks(24) | model())
+    assert {gpu.index_of(tensor) for tensor in loaded.values()} == {0}
+
+
+async def test_pinned_buffers_are_reused(gpu):
+    await aiotensor.save(blocks(32), URL)
+    async with aiotensor.Client(max_inflight_bytes=4 * MIB) as client:
+        await aiotensor.load(URL, device="cuda", client=client)
+    assert 0 < gpu.pinned_nbytes <= 4 * MIB
+
+
+async def test_each_streamed_tensor_is_ready(gpu):
+    await aiotensor.save(model(), URL)
+    async with aiotensor.open(URL) as checkpoint:
+        async for name, tensor in checkpoint.stream(device="cuda"):
+            assert_same(tensor, model()[name])
+
+
+async def test_casts_and_zeros_are_ordered_too(gpu):
+    weight = torch.randn(3 * MIB)
+    await aiotensor.save({"w": weight, "m": torch.empty(5, device="meta")}, URL)
+    loaded = await aiotensor.load(URL, device="cuda", dtype=torch.half)
+    gpu.defaults[0].synchronize()
+    assert_same(loaded, {"w": weight.half(), "m": torch.zeros(5).half()})
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_a_save_waits_for_work_queued_on_the_callers_stream(gpu, blocking):
+    tensor = gpu.put(torch.zeros(2000, 2000))
+    gpu.thread.stream = Stream(0)
+    gpu.thread.stream.queue.append(lambda: tensor.data.add_(1))
+    state = {"plain": tensor, "strided": tensor.T, "host": torch.ones(2)}
+    aiotensor.sync.save(state, URL) if blocking else await aiotensor.save(state, URL)
+    assert all(loaded.eq(1).all() for loaded in (await aiotensor.load(URL)).values())
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_cuda_means_the_callers_current_device(gpu, blocking):
+    await aiotensor.save(model(), URL)
+    gpu.thread.device = 1
+    if blocking:
+        aiotensor.sync.load(URL, device="cuda")
+    else:
+        await aiotensor.load(URL, device="cuda")
+    assert gpu.touched == {1}
+
+
+async def test_pageable_memory_when_pinning_fails(gpu):
+    await aiotensor.save(model(), URL)
+    gpu.can_pin = False
+    assert_same(await aiotensor.load(URL, device="cuda:1"), model())
+
+
+async def test_a_failed_load_leaves_no_copy_running(gpu, store):
+    await aiotensor.save(blocks(40), URL)
+    store.objects[URL] = flipped(store.objects[URL], 30 * MIB)
+    with pytest.raises(aiotensor.IntegrityError):
+        await aiotensor.load(URL, device="cuda")
+    assert not gpu.has_pending_copies
+
+
+async def test_the_cpu_path_touches_no_device(gpu):
+    await aiotensor.save(model(), URL)
+    await aiotensor.load(URL)
+    assert not gpu.touched
