@@ -1,4 +1,9 @@
-"""hf:// URLs: files of a repository on the Hugging Face hub, read-only."""
+"""The read-only driver for hf:// URLs, which name files in a repository on the Hugging Face hub.
+
+The driver speaks the hub's HTTP API itself and writes nothing to the hub's cache. Opening a file
+resolves its revision to a commit, and shards are then looked up in that commit, so a push during a
+load cannot mix two versions of a model.
+"""
 
 import os
 import re
@@ -14,7 +19,7 @@ import msgspec
 from aiotensor.core.checks import checked_count
 from aiotensor.core.errors import AccessError, AiotensorError, NotFoundError, TransportError
 from aiotensor.drivers.base import IsFolderError
-from aiotensor.drivers.http.reply import Reply, error_for_status, read_body
+from aiotensor.drivers.http.response import Response, error_for_status, read_body
 from aiotensor.drivers.http.route import RedirectingRoute
 from aiotensor.drivers.http.source import HttpSource
 from aiotensor.drivers.http.transport import Transport, checked_headers
@@ -25,23 +30,26 @@ _URL = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_LISTING_NBYTES = 32 << 20
+_MAX_LISTING_NBYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class _Address:
+class _HubUrl:
+    """The components of an hf:// URL. `str()` turns them back into a URL."""
+
     kind: str
+    """The type of repository: models, datasets or spaces."""
     repo: str
     revision: str
     path: str
 
     @classmethod
-    def of(cls, url: str) -> "_Address":
-        found = _URL.fullmatch(url)
-        if not found or {".", ".."} & set(url.split("/")):
+    def parse(cls, url: str) -> "_HubUrl":
+        match = _URL.fullmatch(url)
+        if not match or {".", ".."} & set(url.split("/")):
             raise ValueError("a hub URL has the form hf://org/repo[@revision][/path]")
-        revision = unquote(found["revision"] or "main")
-        return cls(found["kind"] or "models", found["repo"], revision, found["path"] or "")
+        revision = unquote(match["revision"] or "main")
+        return cls(match["kind"] or "models", match["repo"], revision, match["path"] or "")
 
     def __str__(self) -> str:
         return f"hf://{self._prefix}{self.repo}@{quote(self.revision, safe='')}/{self.path}"
@@ -52,25 +60,30 @@ class _Address:
 
     @property
     def file_path(self) -> str:
+        """The path, on the hub's endpoint, from which the file is downloaded."""
         revision = quote(self.revision, safe="")
         return f"/{self._prefix}{self.repo}/resolve/{revision}/{quote(self.path)}"
 
     @property
     def listing_path(self) -> str:
+        """The path, on the hub's endpoint, that lists all the files of the revision."""
         return f"/api/{self.kind}/{self.repo}/revision/{quote(self.revision, safe='')}"
 
 
 class _File(msgspec.Struct):
     rfilename: str
+    """The file's path, relative to the root of the repository."""
 
 
 class _Listing(msgspec.Struct):
+    """The fields of the hub's JSON that are used: the revision's commit and its files."""
+
     sha: str
     siblings: list[_File]
 
 
 def _stored_token() -> str:
-    """Where huggingface_hub looks, in its order."""
+    """Return the user's token, or "". It is looked up in the same order as by huggingface_hub."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
     path = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()
@@ -79,8 +92,9 @@ def _stored_token() -> str:
     )
 
 
-def _hub_refusal(reply: Reply) -> AiotensorError:
-    match reply.headers.get("x-error-code"):
+def _hub_error(response: Response) -> AiotensorError:
+    """Return the error for a failed request, using the hub's X-Error-Code header if present."""
+    match response.headers.get("x-error-code"):
         case "RepoNotFound":
             return NotFoundError(
                 "no such repository, or it is private and needs HF_TOKEN; "
@@ -90,10 +104,16 @@ def _hub_refusal(reply: Reply) -> AiotensorError:
             return NotFoundError("the repository has no such revision")
         case "GatedRepo":
             return AccessError("the repository is gated: accept its terms, and set HF_TOKEN")
-    return error_for_status(reply)
+    return error_for_status(response)
 
 
 class HubDriver:
+    """Opens files on the hub.
+
+    The keyword arguments are the storage options in docs/stores.md. Options that are not named here
+    are passed to `Transport`.
+    """
+
     request_nbytes = 8 << 20
     counts_requests = True
 
@@ -119,52 +139,57 @@ class HubDriver:
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[HttpSource]:
-        address = _Address.of(url)
+        address = _HubUrl.parse(url)
         if not address.path:
             raise IsFolderError()
-        reply = await self._route(address.file_path).head()
-        if reply.status >= 400:
-            error = _hub_refusal(reply)
-            may_be_folder = reply.headers.get("x-error-code", "EntryNotFound") == "EntryNotFound"
-            if reply.status == 404 and may_be_folder and await self.list_folder(url):
+        # The hub's own response names the commit. The CDN that it redirects to need not.
+        response = await self._route(address.file_path).head()
+        if response.status >= 400:
+            error = _hub_error(response)
+            may_be_folder = response.headers.get("x-error-code", "EntryNotFound") == "EntryNotFound"
+            if response.status == 404 and may_be_folder and await self.list_folder(url):
                 raise IsFolderError()
             raise error
-        if _COMMIT.fullmatch(commit := reply.headers.get("x-repo-commit", "")):
+        if _COMMIT.fullmatch(commit := response.headers.get("x-repo-commit", "")):
             address = replace(address, revision=commit)
         route = self._route(address.file_path)
-        if reply.status >= 300:
+        if response.status >= 300:
             route.expect_redirect()
         async with HttpSource.open(str(address), route, self._transport.workers) as source:
-            if _COMMIT.fullmatch(address.revision):  # the CDN's ETag may differ between hosts
+            if _COMMIT.fullmatch(address.revision):
+                # The commit is a better version than the CDN's ETag, which may differ by host.
                 source.version = address.revision
             yield source
 
     def sibling(self, url: str, name: str) -> str:
-        address = _Address.of(url)
+        address = _HubUrl.parse(url)
         folder, slash, _ = address.path.rpartition("/")
         return str(replace(address, path=f"{folder}{slash}{name}"))
 
     def resolve(self, source: HttpSource, name: str) -> str:
+        """Return the URL of the file `name` beside `source`, in the commit that was opened."""
         return self.sibling(source.url, name)
 
     async def list_folder(self, url: str) -> dict[str, str] | None:
-        address = _Address.of(url)
-        async with self._route(address.listing_path).get({}) as reply:
-            if reply.status != 200:
-                error = _hub_refusal(reply)
-                if "x-error-code" in reply.headers or getattr(error, "retryable", False):
+        """Return `{name: URL}` for a folder's files, or None if the endpoint cannot list them."""
+        address = _HubUrl.parse(url)
+        async with self._route(address.listing_path).get({}) as response:
+            if response.status != 200:
+                error = _hub_error(response)
+                if "x-error-code" in response.headers or getattr(error, "retryable", False):
                     raise error
-                if reply.status == 401:
+                if response.status == 401:
                     raise AccessError("no such repository, or HF_TOKEN does not give access to it")
                 return None  # a mirror may serve only files
-            body = await read_body(reply, _LISTING_NBYTES)
+            body = await read_body(response, _MAX_LISTING_NBYTES)
         return await self._transport.workers.run(_files_in, body, address)
 
     async def aclose(self) -> None:
         await self._transport.aclose()
 
 
-def _files_in(body: bytes, folder: _Address) -> dict[str, str] | None:
+def _files_in(body: bytes, folder: _HubUrl) -> dict[str, str] | None:
+    """Parse a listing into the files directly in `folder`, with URLs pinned to its commit."""
     try:
         listing = msgspec.json.decode(body, type=_Listing)
     except msgspec.MsgspecError:

@@ -1,10 +1,11 @@
-"""How much to have under way with one server.
+"""Limits how many batches are in flight with one server, by estimating the link's speed.
 
-A slow link needs dozens of batches at a time. From a fast one a few keep every core busy, and more
-would only hold memory and crowd out the caller's loop. So there are as many as would feed the cores
-at the speed of the fastest of late: the others may have been slowed by one another.
+A slow link needs dozens of batches in flight. On a fast link a few batches keep every core busy,
+and more would only hold memory and crowd out the caller's event loop. The limit is the number of
+batches that would keep the cores busy if each moved as fast as the fastest recent batch. The
+fastest is used because the other batches may have slowed one another down.
 
-Time alone always makes room, so what has stalled holds up nothing else for long.
+A batch stops counting once it is far overdue, so a stalled batch never holds up others for long.
 """
 
 import asyncio
@@ -22,14 +23,14 @@ _OPENING_LOOKS = 25
 
 
 class Flight:
-    """A batch on its way. It ends once it has been dealt with, which may be well after arriving."""
+    """A batch in flight. It ends once it has been processed, which may be long after it arrives."""
 
     def __init__(self, nbytes: int) -> None:
         self._nbytes = nbytes
         self._start = time.perf_counter()
 
     def speed(self) -> float:
-        """If it arrived now."""
+        """The bytes per second that the batch would have achieved if it arrived at this moment."""
         return self._nbytes / max(time.perf_counter() - self._start, 1e-9)
 
 
@@ -47,6 +48,8 @@ def _keep_while_computing(place: ExitStack, looks: int) -> None:
 
 
 class Pace:
+    """Admits batches to one server. Call `start`, `note_arrival` and `end` for each batch."""
+
     def __init__(self, cores: int) -> None:
         self._cores = cores
         self._wanted_speed = cores * _BYTES_PER_CORE_SECOND

@@ -1,3 +1,5 @@
+"""The S3 driver against MinIO, with a proxy in between to inject faults."""
+
 import asyncio
 import json
 import subprocess
@@ -10,7 +12,7 @@ import torch
 
 import aiotensor
 from aiotensor.drivers.s3 import parts
-from aiotensor.drivers.s3.api import Api, ObjectPath
+from aiotensor.drivers.s3.api import ObjectPath, S3Api
 from harness import stores
 from harness.proxy import Proxy, lose_reply
 from harness.servers import free_ports
@@ -40,7 +42,7 @@ def open_uploads(minio, name):
 
 
 @pytest.mark.parametrize("key", ["a b+c", "50%25?x#y.safetensors", "é/~(1)&="])
-async def test_a_key_is_taken_as_it_is(minio, url, name, key, http_options):
+async def test_a_key_is_taken_literally(minio, url, name, key, http_options):
     receipt = await aiotensor.save(model(), f"{url}/{key}")
     assert receipt.url == f"{url}/{key}"
     assert minio.client.head_object(Bucket=BUCKET, Key=f"{name}/{key}")["ContentLength"] > 12 * MIB
@@ -49,7 +51,7 @@ async def test_a_key_is_taken_as_it_is(minio, url, name, key, http_options):
 
 async def test_each_failure_has_its_error(url):
     await aiotensor.save({}, url)
-    nowhere = {"endpoint_url": f"http://127.0.0.1:{free_ports(1)[0]}", "retries": 1}
+    unreachable = {"endpoint_url": f"http://127.0.0.1:{free_ports(1)[0]}", "retries": 1}
     for target, options, error in [
         ("s3://no-such-bucket/key", {}, aiotensor.NotFoundError),
         (
@@ -58,7 +60,7 @@ async def test_each_failure_has_its_error(url):
             aiotensor.AccessError,
         ),
         (url, {"anonymous": True}, aiotensor.AccessError),
-        (url, nowhere, aiotensor.TransportError),
+        (url, unreachable, aiotensor.TransportError),
     ]:
         for call in (aiotensor.load, lambda *args, **more: aiotensor.save({}, *args, **more)):
             with pytest.raises(error, match=target) as raised:
@@ -120,7 +122,7 @@ async def test_a_private_ca_in_another_region(tmp_path, monkeypatch):
 
 
 async def test_virtual_addressing(web):
-    """Through a proxy, as no name under a loopback address resolves."""
+    """The requests go through a proxy, because the bucket's host name does not resolve."""
     web.files["/key"] = saved(model())
     options = {"endpoint_url": "http://s3.test", "addressing_style": "virtual", "proxy": web.url}
     assert_same(await aiotensor.load("s3://bucket/key", storage_options=options), model())
@@ -133,7 +135,7 @@ async def test_checksum_trailers_are_not_sent(proxy, url):
     assert not sent.is_set()
 
 
-async def test_a_read_outlives_its_credentials(proxy, url):
+async def test_a_read_is_signed_again_when_its_credentials_expire(proxy, url):
     await aiotensor.save(model(), url)
     async with aiotensor.open(url, storage_options={"retries": 0}) as checkpoint:
         expired = proxy.once(b"GET ", lambda link, _: link.answer(400, "ExpiredToken"))
@@ -150,7 +152,7 @@ async def test_a_read_outlives_its_credentials(proxy, url):
         (b"<CompleteMultipartUpload", lose_reply),
     ],
 )
-async def test_a_save_outlasts_a_fault(minio, proxy, url, name, needle, fault):
+async def test_a_save_survives_a_fault(minio, proxy, url, name, needle, fault):
     fired = proxy.once(needle, fault)
     await aiotensor.save(
         model(), url, overwrite=False, storage_options=SMALL_PARTS | {"timeout": 1}
@@ -171,13 +173,16 @@ async def test_a_save_that_is_cancelled_while_a_part_stalls(minio, proxy, url, n
 
 
 async def test_parts_stay_within_the_budget(url, monkeypatch):
-    made, initialize = [], parts.PartBuffer.__init__
-    monkeypatch.setattr(
-        parts.PartBuffer, "__init__", lambda self, n: (made.append(n), initialize(self, n))[1]
-    )
+    capacities, initialize = [], parts.PartBuffer.__init__
+
+    def record_capacity(self, capacity):
+        capacities.append(capacity)
+        initialize(self, capacity)
+
+    monkeypatch.setattr(parts.PartBuffer, "__init__", record_capacity)
     async with aiotensor.Client(max_inflight_bytes=24 * MIB) as client:
         await aiotensor.save(blocks(60), url, client=client)
-        assert made == [5 * MIB] * 2
+        assert capacities == [5 * MIB] * 2
         await asyncio.gather(*(aiotensor.save(blocks(8), url, client=client) for _ in range(6)))
 
 
@@ -204,9 +209,9 @@ def test_a_missing_extra_says_what_to_install():
     [("plain", "plain.s3.af-south-1.amazonaws.com/"), ("a.b", "s3.af-south-1.amazonaws.com/a.b/")],
 )
 async def test_aws_urls_are_signed_for_their_region(bucket, start):
-    """Signing sends nothing."""
+    """Signing is local, so this test sends nothing to AWS."""
     endpoint = "https://s3.af-south-1.amazonaws.com"
-    api = Api(timeout=1, ca_file=None, proxy=None, endpoint_url=endpoint, region="af-south-1")
+    api = S3Api(timeout=1, ca_file=None, proxy=None, endpoint_url=endpoint, region="af-south-1")
     async with aclosing(api):
         assert (await api.sign(ObjectPath(bucket, "key"))).startswith(f"https://{start}key?")
 

@@ -1,4 +1,4 @@
-"""http:// and https:// URLs, read-only."""
+"""The read-only driver for http:// and https:// URLs."""
 
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
@@ -11,6 +11,12 @@ from aiotensor.drivers.http.transport import Transport, checked_headers
 
 
 class HttpDriver:
+    """Opens objects on web servers.
+
+    The keyword arguments are the storage options in docs/stores.md. Options that are not named here
+    are passed to `Transport`.
+    """
+
     request_nbytes = 8 << 20
     counts_requests = True
 

@@ -1,4 +1,4 @@
-"""Getting a request to where an object is: redirects, credentials and expiring URLs."""
+"""Gets a request to where an object really is: redirects, credentials and expiring URLs."""
 
 import asyncio
 import base64
@@ -9,129 +9,161 @@ from typing import Protocol
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 from aiotensor.core.errors import TransportError
-from aiotensor.drivers.http.reply import BodySink, Reply
+from aiotensor.drivers.http.response import BodySink, Response
 from aiotensor.drivers.http.transport import Transport
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _MAX_REDIRECTS = 10
+# The statuses with which servers refuse a signed URL that has expired.
 _EXPIRED = frozenset({400, 401, 403, 404, 410})
 
 
 class Route(Protocol):
+    """A way to send requests to one object, which hides redirects and signatures."""
+
     def get(
         self, headers: Mapping[str, str], sink: BodySink | None = None
-    ) -> AbstractAsyncContextManager[Reply]:
-        """Send a GET with these headers to the object, and give the final reply."""
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send a GET with these headers to the object, and yield the final response."""
 
 
-def split(url: str, *, encoding: str = "utf-8") -> SplitResult:
-    """The URL as it is sent: no credentials, and escapes added but never rewritten."""
+def normalize_url(url: str, *, encoding: str = "utf-8") -> SplitResult:
+    """Return the URL as it is sent, without credentials or a fragment.
+
+    Unsafe characters are escaped. Existing escapes are never rewritten, because that would break a
+    signed URL.
+    """
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna").decode()
         port = "" if parts.port is None else f":{parts.port}"
-        path, query = (
-            quote(text, string.punctuation, encoding, "surrogateescape") for text in parts[2:4]
-        )
+        path = quote(parts.path, string.punctuation, encoding, "surrogateescape")
+        query = quote(parts.query, string.punctuation, encoding, "surrogateescape")
     except ValueError:
-        host = ""  # the error would quote the URL, secrets and all
+        host = ""  # raise below, because this error may quote secrets from the URL
     if not host or not host.isprintable() or " " in host or parts.scheme not in ("http", "https"):
         raise ValueError("not a valid HTTP URL: check its scheme, host and port")
-    return SplitResult(parts.scheme, (f"[{host}]" if ":" in host else host) + port, path, query, "")
+    if ":" in host:  # an IPv6 address
+        host = f"[{host}]"
+    return SplitResult(parts.scheme, host + port, path, query, "")
 
 
 class RedirectingRoute:
-    """Remembers where redirects led, and starts over when that place stops answering."""
+    """A route that follows redirects, and sends later requests straight to where they led.
+
+    The final URL is often signed and expires. When it is refused, the route resolves the original
+    URL again.
+    """
 
     def __init__(self, transport: Transport, url: str, headers: Mapping[str, str]) -> None:
         self._transport = transport
-        self._start = self._target = split(url)
-        self._own_headers = _with_basic_auth(url, headers)
+        self._original_url = normalize_url(url)
+        self._resolved_url = self._original_url
+        """Where redirects last led. Requests are sent here first."""
+        self._caller_headers = _with_basic_auth(url, headers)
         self._redirecting: set[SplitResult] = set()
+        """The URLs that are known to answer with a redirect."""
         self._resolving = asyncio.Lock()
 
     @asynccontextmanager
     async def get(
         self, headers: Mapping[str, str], sink: BodySink | None = None
-    ) -> AsyncIterator[Reply]:
-        async with AsyncExitStack() as open_reply:
+    ) -> AsyncIterator[Response]:
+        async with AsyncExitStack() as exit_stack:
             while True:
-                target = self._target
-                reply = await self._follow(target, headers, sink, open_reply)
-                if target is self._start or reply.status not in _EXPIRED:
+                resolved = self._resolved_url
+                response = await self._follow(resolved, headers, sink, exit_stack)
+                if resolved is self._original_url or response.status not in _EXPIRED:
                     break
-                await open_reply.aclose()
-                # One request resolves and the others use its result. The one that resolves is
-                # final, so every round ends one request, however soon the new URL expires.
+                await exit_stack.aclose()
+                # One request resolves the original URL again, and the others loop to use its
+                # result. The resolving request accepts whatever response it gets, so each round
+                # completes at least one request, however soon the new URL expires.
                 async with self._resolving:
-                    if self._target is target:
-                        reply = await self._follow(self._start, headers, sink, open_reply)
+                    if self._resolved_url is resolved:
+                        response = await self._follow(self._original_url, headers, sink, exit_stack)
                         break
-            yield reply
+            yield response
 
-    async def head(self) -> Reply:
-        """What the URL's own origin says of it. A redirect to another is not followed."""
-        url = self._start
+    async def head(self) -> Response:
+        """Send a HEAD request, following only the redirects that stay on the URL's own origin."""
+        url = self._original_url
         for _ in range(_MAX_REDIRECTS + 1):
-            async with self._transport.get(url, self._own_headers, method="HEAD") as reply:
-                await reply.read_into(memoryview(bytearray(1)))  # frees the connection
-            if reply.status not in _REDIRECTS or "location" not in reply.headers:
-                return reply
-            url = _redirect_target(url, reply.headers["location"])
-            if url[:2] != self._start[:2]:
-                return reply
+            async with self._transport.get(url, self._caller_headers, method="HEAD") as response:
+                await response.read_into(memoryview(bytearray(1)))  # frees the connection
+            if response.status not in _REDIRECTS or "location" not in response.headers:
+                return response
+            url = _redirect_url(url, response.headers["location"])
+            if not _same_origin(url, self._original_url):
+                return response
         raise TransportError(f"more than {_MAX_REDIRECTS} redirects")
 
     def expect_redirect(self) -> None:
-        self._redirecting.add(self._start)
+        """Note that the original URL redirects, so that no Range header is sent to it."""
+        self._redirecting.add(self._original_url)
 
     async def _follow(
         self,
         url: SplitResult,
         headers: Mapping[str, str],
         sink: BodySink | None,
-        open_reply: AsyncExitStack,
-    ) -> Reply:
+        exit_stack: AsyncExitStack,
+    ) -> Response:
+        """Follow redirects from `url`, and return the final response, open in `exit_stack`."""
         first = url
         for _ in range(_MAX_REDIRECTS + 1):
-            # Some hosts sign a redirect for just the range that was asked for.
-            bare = url in self._redirecting
-            sent = self._headers_for(url) | ({} if bare else dict(headers))
-            reply = await open_reply.enter_async_context(self._transport.get(url, sent, sink))
-            if reply.status in _REDIRECTS and "location" in reply.headers:
+            # Some hosts sign a redirect for only the range that was requested, so a URL that is
+            # known to redirect is requested without the Range and If-Match headers.
+            expects_redirect = url in self._redirecting
+            request_headers = self._headers_for(url) | ({} if expects_redirect else dict(headers))
+            response = await exit_stack.enter_async_context(
+                self._transport.get(url, request_headers, sink)
+            )
+            if response.status in _REDIRECTS and "location" in response.headers:
                 self._redirecting.add(url)
-                url = _redirect_target(url, reply.headers["location"])
-            elif bare and reply.status == 200:
+                url = _redirect_url(url, response.headers["location"])
+            elif expects_redirect and response.status == 200:
+                # The URL has stopped redirecting. Request it again with all the headers.
                 self._redirecting.discard(url)
             else:
-                # A late reply from an old target must not displace a newer one.
-                if reply.status < 300 and (url is not first or first is self._start):
-                    self._target = url
-                return reply
-            await open_reply.aclose()
+                # A late response from an old resolved URL must not displace a newer URL.
+                if response.status < 300 and (url is not first or first is self._original_url):
+                    self._resolved_url = url
+                return response
+            await exit_stack.aclose()
         raise TransportError(f"more than {_MAX_REDIRECTS} redirects")
 
     def _headers_for(self, url: SplitResult) -> dict[str, str]:
-        """Any of the caller's headers may be a secret, so they stay on the caller's host."""
-        upgraded = url.scheme == "https" and url.netloc == self._start.netloc
-        return dict(self._own_headers) if url[:2] == self._start[:2] or upgraded else {}
+        """Return the caller's headers if `url` is on the caller's host. They may hold secrets."""
+        upgraded = url.scheme == "https" and url.netloc == self._original_url.netloc
+        return (
+            dict(self._caller_headers) if _same_origin(url, self._original_url) or upgraded else {}
+        )
 
 
-def _redirect_target(url: SplitResult, location: str) -> SplitResult:
+def _same_origin(first: SplitResult, second: SplitResult) -> bool:
+    return (first.scheme, first.netloc) == (second.scheme, second.netloc)
+
+
+def _redirect_url(url: SplitResult, location: str) -> SplitResult:
+    """Resolve a Location header. An invalid URL or a downgrade from HTTPS is an error."""
     try:
-        # A full URL is kept as it is: joining would tidy a path that may be signed.
+        # An absolute URL is kept unchanged, because urljoin would normalize a signed path.
         absolute = location.lower().startswith(("http://", "https://"))
-        target = split(location if absolute else urljoin(url.geturl(), location), encoding="latin1")
+        resolved = normalize_url(
+            location if absolute else urljoin(url.geturl(), location), encoding="latin1"
+        )
     except ValueError:
         raise TransportError("the server redirected to an invalid URL") from None
-    if (url.scheme, target.scheme) == ("https", "http"):
+    if (url.scheme, resolved.scheme) == ("https", "http"):
         raise TransportError("the server redirected from HTTPS to plain HTTP")
-    return target
+    return resolved
 
 
 def _with_basic_auth(url: str, headers: Mapping[str, str]) -> dict[str, str]:
+    """Add the URL's user and password as an Authorization header, unless there is one."""
     parts = urlsplit(url)
     if parts.username is None or any(name.lower() == "authorization" for name in headers):
         return dict(headers)
-    pair = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-    return {**headers, "Authorization": f"Basic {base64.b64encode(pair).decode()}"}
+    credentials = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return {**headers, "Authorization": f"Basic {base64.b64encode(credentials).decode()}"}

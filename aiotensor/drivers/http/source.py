@@ -1,4 +1,10 @@
-"""One version of an object behind HTTP, read by ranges or, failing that, downloaded once."""
+"""Reads one version of an object over HTTP.
+
+Opening requests the object's first 64 KiB. The response tells the size and the version, and shows
+whether the server supports ranges. If it does, each read is a range request that is pinned to that
+version. Otherwise the whole object is downloaded once into a temporary file (a `Spool`), which
+serves the reads. A server that stops honouring ranges later is handled in the same way.
+"""
 
 import asyncio
 import zlib
@@ -9,10 +15,10 @@ from functools import partial
 from aiotensor.core.errors import SourceChangedError, TransportError
 from aiotensor.core.threads import ThreadPool
 from aiotensor.drivers.base import ThreadedSource
-from aiotensor.drivers.http.reply import (
+from aiotensor.drivers.http.response import (
     BodySink,
     ContentRange,
-    Reply,
+    Response,
     Validators,
     content_coding,
     error_for_status,
@@ -21,14 +27,16 @@ from aiotensor.drivers.http.reply import (
 from aiotensor.drivers.http.route import Route
 from aiotensor.drivers.spool import PIECE_NBYTES, Spool
 
-_HEAD_NBYTES = 64 << 10
+_PROBE_NBYTES = 64 << 10
 
 
-def _range(offset: int, nbytes: int) -> dict[str, str]:
+def _range_header(offset: int, nbytes: int) -> dict[str, str]:
     return {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
 
 
 class HttpSource(ThreadedSource):
+    """An open object. The HTTP, S3 and hub drivers all use it, each with its own `Route`."""
+
     def __init__(self, url: str, route: Route, workers: ThreadPool) -> None:
         self.url = url
         self.size = 0
@@ -36,7 +44,8 @@ class HttpSource(ThreadedSource):
         self._route = route
         self._workers = workers
         self._validators = Validators(None, None)
-        self._head = memoryview(b"")
+        self._first_bytes = memoryview(b"")
+        """The object's first bytes, kept from the request that opened it."""
         self._spool: Spool | None = None
         self._downloading = asyncio.Lock()
 
@@ -49,41 +58,51 @@ class HttpSource(ThreadedSource):
             yield source
 
     async def _probe(self) -> None:
-        def place_for(reply: Reply) -> memoryview | None:
-            if reply.status != 206 or content_coding(reply):
-                return None
-            part = ContentRange.of(reply, offset=0, nbytes=_HEAD_NBYTES)
-            if part.total is None:
-                return None
-            self.size, self._head = part.total, memoryview(bytearray(part.nbytes))
-            return self._head
+        """Learn the size and the version. Keep the first bytes, or download the whole object."""
 
-        # A ranged GET, as signed URLs refuse HEAD; and every format starts by reading this.
-        async with self._route.get(_range(0, _HEAD_NBYTES), BodySink(place_for)) as reply:
-            if self._head:
-                return self._pin(reply)
-            if reply.status not in (206, 416):
-                return await self._open_whole(reply)
-        # The object is empty, stored compressed or of unknown size: ranges are no use.
-        async with self._route.get({}) as reply:
-            await self._open_whole(reply)
+        def buffer_for(response: Response) -> memoryview | None:
+            if response.status != 206 or content_coding(response):
+                return None
+            content_range = ContentRange.from_response(response, offset=0, nbytes=_PROBE_NBYTES)
+            if content_range.total is None:
+                return None
+            self.size, self._first_bytes = (
+                content_range.total,
+                memoryview(bytearray(content_range.nbytes)),
+            )
+            return self._first_bytes
 
-    def _pin(self, reply: Reply) -> None:
-        self._validators = Validators.of(reply)
+        # A URL that is signed for GET refuses HEAD, and every format starts by reading these bytes.
+        async with self._route.get(
+            _range_header(0, _PROBE_NBYTES), BodySink(buffer_for)
+        ) as response:
+            if self._first_bytes:
+                self._pin(response)
+                return
+            if response.status not in (206, 416):
+                await self._open_whole(response)
+                return
+        # The object is empty, stored compressed or of unknown size, so ranges cannot be used.
+        async with self._route.get({}) as response:
+            await self._open_whole(response)
+
+    def _pin(self, response: Response) -> None:
+        """Record the version that every later response must match."""
+        self._validators = Validators.from_response(response)
         self.version = self._validators.strong_etag
 
-    async def _open_whole(self, reply: Reply) -> None:
-        if reply.status != 200:
-            raise error_for_status(reply)
-        self._pin(reply)
-        self._spool = await self._download(reply)
+    async def _open_whole(self, response: Response) -> None:
+        if response.status != 200:
+            raise error_for_status(response)
+        self._pin(response)
+        self._spool = await self._download(response)
         self.size = self._spool.size
 
     async def read_into(
         self, buffer: memoryview, *, offset: int, on_filled: Callable[[], None] | None = None
     ) -> None:
-        if offset + len(buffer) <= len(self._head):
-            buffer[:] = self._head[offset : offset + len(buffer)]
+        if offset + len(buffer) <= len(self._first_bytes):
+            buffer[:] = self._first_bytes[offset : offset + len(buffer)]
             return
         done = 0
         try:
@@ -99,49 +118,59 @@ class HttpSource(ThreadedSource):
     async def _read_some(
         self, buffer: memoryview, offset: int, on_filled: Callable[[], None] | None
     ) -> int:
-        def landed(nbytes: int) -> None:
+        """Send one range request, and return how many leading bytes of `buffer` it filled.
+
+        Returns 0 if the server ignored the range. The object is then downloaded into the spool, and
+        the caller must look there before it sends another request.
+        """
+
+        def on_body_received(nbytes: int) -> None:
             if on_filled and nbytes == len(buffer):
                 on_filled()
 
-        sink = BodySink(partial(self._place_for, buffer, offset), landed)
-        headers = _range(offset, len(buffer)) | self._validators.conditions()
-        async with self._route.get(headers, sink) as reply:
+        sink = BodySink(partial(self._buffer_for, buffer, offset), on_body_received)
+        headers = _range_header(offset, len(buffer)) | self._validators.conditions()
+        async with self._route.get(headers, sink) as response:
             if sink.nbytes:
                 return sink.nbytes
-            if reply.status in (404, 410, 416):
+            if response.status in (404, 410, 416):
                 raise SourceChangedError("the object was removed or cut while being read")
-            if reply.status != 200:
-                raise error_for_status(reply)
-            self._validators.check(reply)
+            if response.status != 200:
+                raise error_for_status(response)
+            self._validators.check(response)
             if not self._spool and not self._downloading.locked():
                 async with self._downloading:
-                    self._spool = await self._download(reply)
+                    self._spool = await self._download(response)
         async with self._downloading:  # another read may be fetching the whole body
             return 0
 
-    def _place_for(self, buffer: memoryview, offset: int, reply: Reply) -> memoryview | None:
-        if reply.status != 206:
+    def _buffer_for(self, buffer: memoryview, offset: int, response: Response) -> memoryview | None:
+        """Check the response to a range request, and return the slice that its body fills."""
+        if response.status != 206:
             return None
-        self._validators.check(reply)
-        if content_coding(reply):
+        self._validators.check(response)
+        if content_coding(response):
             raise TransportError("the server compressed one range but not another")
-        part = ContentRange.of(reply, offset=offset, nbytes=len(buffer))
-        self._check_size(part.total)
-        return buffer[: part.nbytes]
+        content_range = ContentRange.from_response(response, offset=offset, nbytes=len(buffer))
+        self._check_size(content_range.total)
+        return buffer[: content_range.nbytes]
 
     def _check_size(self, size: int | None) -> None:
         if size not in (None, self.size):
             raise SourceChangedError(f"the object's size changed from {self.size:,} to {size:,}")
 
-    async def _download(self, reply: Reply) -> Spool:
+    async def _download(self, response: Response) -> Spool:
+        """Copy a whole body into a new spool, decompressing it if necessary."""
         spool = Spool(self._workers)
         try:
-            inflater = _Inflater(spool, coding) if (coding := content_coding(reply)) else None
-            piece = memoryview(bytearray(PIECE_NBYTES))
+            coding = content_coding(response)
+            decompressor = _Decompressor(spool, coding) if coding else None
+            append = decompressor.append if decompressor else spool.append
+            scratch = memoryview(bytearray(PIECE_NBYTES))
             with without_resuming():
-                while nbytes := await reply.read_into(piece):
-                    await self._workers.run((inflater or spool).append, piece[:nbytes])
-            if inflater and not inflater.has_ended:
+                while nbytes := await response.read_into(scratch):
+                    await self._workers.run(append, scratch[:nbytes])
+            if decompressor and not decompressor.has_ended:
                 raise TransportError("the compressed body is cut short", retryable=True)
         except BaseException:
             await spool.aclose()
@@ -153,7 +182,9 @@ class HttpSource(ThreadedSource):
             await self._spool.aclose()
 
 
-class _Inflater:
+class _Decompressor:
+    """Decompresses a gzip or deflate body into a spool. `append` runs in a worker thread."""
+
     def __init__(self, spool: Spool, coding: str) -> None:
         if coding not in ("gzip", "x-gzip", "deflate"):
             raise TransportError(f"the server used the unknown content coding {coding[:40]!r}")
@@ -166,8 +197,8 @@ class _Inflater:
 
     def append(self, data: bytes | memoryview) -> None:
         try:
-            while inflated := self._stream.decompress(data, PIECE_NBYTES):
-                self._spool.append(inflated)
+            while decompressed := self._stream.decompress(data, PIECE_NBYTES):
+                self._spool.append(decompressed)
                 data = self._stream.unconsumed_tail
         except zlib.error:
             raise TransportError("the compressed body is damaged", retryable=True) from None

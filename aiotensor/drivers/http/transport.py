@@ -1,6 +1,7 @@
-"""Sends one request: over our own sockets, or through aiohttp where a proxy is in the way.
+"""Sends one HTTP request, with `socket_client` or, if a proxy is in use, with `aiohttp_client`.
 
-aiohttp is imported only when needed. That takes about as long as loading a gigabyte.
+aiohttp is imported only when it is needed, because importing it takes about as long as loading a
+gigabyte.
 """
 
 import asyncio
@@ -18,27 +19,27 @@ from urllib.parse import SplitResult
 from aiotensor._version import __version__
 from aiotensor.core.checks import DEFAULT_TIMEOUT, check_flags, checked_seconds
 from aiotensor.drivers import scope
-from aiotensor.drivers.http import direct
-from aiotensor.drivers.http.reply import BodySink, Reply, cache_status
+from aiotensor.drivers.http import socket_client
+from aiotensor.drivers.http.response import BodySink, Response, cache_status
 from aiotensor.drivers.sockets import ConnectionPool, tls_context
 
 if TYPE_CHECKING:
-    from aiotensor.drivers.http.general import Session
+    from aiotensor.drivers.http.aiohttp_client import AiohttpClient
 
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
-_OUR_HEADERS = frozenset({"range", "if-match", "accept-encoding"})
+_RESERVED_HEADERS = frozenset({"range", "if-match", "accept-encoding"})
 
 
 def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Messages name the header but never quote its value."""
+    """Validate the caller's headers and return a copy. Errors never quote a header's value."""
     if not isinstance(headers, Mapping):
         raise TypeError(f"headers must be a mapping, not {type(headers).__name__}")
     for name, value in headers.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError("headers must map strings to strings")
-        if not _HEADER_NAME.fullmatch(name) or name.lower() in _OUR_HEADERS:
+        if not _HEADER_NAME.fullmatch(name) or name.lower() in _RESERVED_HEADERS:
             raise ValueError(f"the header {name!r} cannot be set")
         if not _HEADER_VALUE.fullmatch(value):
             raise ValueError(f"the header {name!r} has a line break or a non-ASCII character")
@@ -46,6 +47,12 @@ def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 class Transport:
+    """The connections, TLS context and proxy settings that a driver's requests share.
+
+    The arguments are the storage options in docs/stores.md. `proxy=None` takes the proxy from the
+    environment, and `proxy=""` uses none.
+    """
+
     def __init__(
         self,
         *,
@@ -65,8 +72,8 @@ class Transport:
         self._proxies = urllib.request.getproxies_environment()
         self._in_place = in_place
         self._tls = tls_context(ca_file) if ca_file else None
-        self._session: Session | None = None
-        self._preparing = asyncio.Lock()
+        self._aiohttp: AiohttpClient | None = None
+        self._setup_lock = asyncio.Lock()
 
     @asynccontextmanager
     async def get(
@@ -75,23 +82,27 @@ class Transport:
         headers: Mapping[str, str],
         sink: BodySink | None = None,
         method: str = "GET",
-    ) -> AsyncIterator[Reply]:
-        """Redirects are not followed. A body that is left unread costs the connection."""
+    ) -> AsyncIterator[Response]:
+        """Send one request and yield its response, without following redirects.
+
+        If the body is left unread, the connection is closed instead of being reused.
+        """
         tls = await self._tls_context() if url.scheme == "https" else None
         proxy = self._proxy_for(url)
         headers = {"Accept-Encoding": "identity", **headers}
         if not any(name.lower() == "user-agent" for name in headers):
             headers["User-Agent"] = f"aiotensor/{__version__}"
-        request: AbstractAsyncContextManager[Reply]
+        request: AbstractAsyncContextManager[Response]
         if self._in_place and not proxy:
-            request = direct.send(self._pool, method, url, headers, sink, tls)
+            request = socket_client.send(self._pool, method, url, headers, sink, tls)
         else:
-            request = (await self._general()).send(method, url.geturl(), headers, sink, tls, proxy)
+            client = await self._aiohttp_client()
+            request = client.send(method, url.geturl(), headers, sink, tls, proxy)
         scope.count_request()
-        async with request as reply:
-            if status := cache_status(reply):
+        async with request as response:
+            if status := cache_status(response):
                 scope.current().counters.add_cache_status(status)
-            yield reply
+            yield response
 
     def _proxy_for(self, url: SplitResult) -> str | None:
         proxy = self._proxy
@@ -108,18 +119,21 @@ class Transport:
         return proxy or None
 
     async def _tls_context(self) -> ssl.SSLContext:
-        async with self._preparing:
+        """Return the TLS context. It is created in a worker, because loading the CAs blocks."""
+        async with self._setup_lock:
             self._tls = self._tls or await self.workers.run(tls_context, None)
         return self._tls
 
-    async def _general(self) -> "Session":
-        async with self._preparing:
-            if self._session is None:
-                load = partial(importlib.import_module, "aiotensor.drivers.http.general")
-                self._session = (await self.workers.run(load)).Session(self._timeout)
-        return self._session
+    async def _aiohttp_client(self) -> "AiohttpClient":
+        """Return the aiohttp client. The first call imports aiohttp in a worker thread."""
+        async with self._setup_lock:
+            if self._aiohttp is None:
+                load = partial(importlib.import_module, "aiotensor.drivers.http.aiohttp_client")
+                module = await self.workers.run(load)
+                self._aiohttp = module.AiohttpClient(self._timeout)
+        return self._aiohttp
 
     async def aclose(self) -> None:
-        if self._session:
-            await self._session.aclose()
+        if self._aiohttp:
+            await self._aiohttp.aclose()
         self._pool.close()

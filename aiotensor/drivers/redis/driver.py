@@ -1,10 +1,12 @@
-"""The Redis driver."""
+"""The driver for redis:// and rediss:// URLs, and the source that reads an open object."""
 
 import os
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from urllib.parse import urlsplit
 
 from aiotensor.core import urls
@@ -15,30 +17,79 @@ from aiotensor.core.errors import (
     IntegrityError,
     NotFoundError,
     SourceChangedError,
+    TransportError,
 )
 from aiotensor.core.loop_thread import LoopThread
-from aiotensor.drivers.base import BufferingDriver, IsFolderError
-from aiotensor.drivers.redis import layout, pieces
-from aiotensor.drivers.redis.direct import Direct
-from aiotensor.drivers.redis.layout import Account, Head
+from aiotensor.drivers.base import BufferingDriver, IsFolderError, ThreadedSource
+from aiotensor.drivers.redis import layout, socket_client, tensorizer
+from aiotensor.drivers.redis.commit import MAX_CONCURRENT_SETS, Lifetimes, ObjectWriter
+from aiotensor.drivers.redis.layout import ConnectionInfo, Head, ValueRange
 from aiotensor.drivers.redis.server import Server
-from aiotensor.drivers.redis.source import RedisSource
-from aiotensor.drivers.redis.writing import SETS_AT_ONCE, Lifetimes, Writing
+from aiotensor.drivers.redis.socket_client import SocketClient
 from aiotensor.drivers.sockets import ConnectionPool, tls_context
 
-# With Redis's own header, a value of a full MiB would take the allocator's next size, 1.25 MiB.
-_CHUNK_NBYTES = (1 << 20) - 64
-_LARGEST_VALUE_NBYTES = 512 << 20
-_LONGEST_SECONDS = 10**10
+# Redis adds a header to each value, so a full MiB would take the allocator's next size, 1.25 MiB.
+_DEFAULT_CHUNK_NBYTES = (1 << 20) - 64
+_MAX_VALUE_NBYTES = 512 << 20  # Redis's limit on a string
+_MAX_SECONDS = 10**10
 
 
 def _milliseconds(name: str, seconds: float) -> int:
-    if checked_seconds(name, seconds) > _LONGEST_SECONDS:
-        raise ValueError(f"{name} must be at most {_LONGEST_SECONDS:,} seconds")
+    """Validate the option `name`, which is in seconds, and convert it to milliseconds."""
+    if checked_seconds(name, seconds) > _MAX_SECONDS:
+        raise ValueError(f"{name} must be at most {_MAX_SECONDS:,} seconds")
     return max(1, round(seconds * 1000))
 
 
+@dataclass(frozen=True)
+class RedisSource(ThreadedSource):
+    """An open object: one generation of chunks, or a file that tensorizer stored.
+
+    Reads go through the socket client. Whatever it cannot read is fetched through redis-py.
+    """
+
+    size: int
+    version: str | None
+    ranges_for: Callable[[int, int], Iterable[ValueRange]]
+    """Maps an offset and a length in the object to the ranges of values that hold those bytes."""
+    explain_loss: Callable[[], Awaitable[AiotensorError]]
+    """Returns the error to raise when a value is missing or too short."""
+    sockets: SocketClient
+
+    async def read_into(
+        self, buffer: memoryview, *, offset: int, on_filled: Callable[[], None] | None = None
+    ) -> None:
+        done = 0
+        try:
+            for node, group in groupby(self.ranges_for(offset, len(buffer)), self._node_for):
+                value_ranges = list(group)
+                count = await self.sockets.run(
+                    node, socket_client.read_ranges, value_ranges, buffer[done:], on_filled
+                )
+                done += sum(value_range.nbytes for value_range in value_ranges[:count])
+                for value_range in value_ranges[count:]:
+                    buffer[done : done + value_range.nbytes] = await self._fetch(value_range)
+                    done += value_range.nbytes
+        except TransportError as error:
+            error.nbytes_done += done
+            raise
+
+    def _node_for(self, value_range: ValueRange) -> tuple[str, int] | None:
+        return self.sockets.server.node_for(value_range.key)
+
+    async def _fetch(self, value_range: ValueRange) -> bytes:
+        """Read one range through redis-py, and raise if its value is missing or too short."""
+        data: bytes | None = await self.sockets.server.command(
+            *socket_client.read_command(value_range)
+        )
+        if data is None or len(data) != value_range.nbytes:  # a range of a missing key is empty
+            raise await self.explain_loss()
+        return data
+
+
 class RedisDriver(BufferingDriver):
+    """Moves objects to and from Redis. docs/stores.md describes the keyword arguments."""
+
     request_nbytes = 8 << 20
     counts_requests = True
 
@@ -49,7 +100,7 @@ class RedisDriver(BufferingDriver):
         ca_file: str | os.PathLike[str] | None = None,
         concurrency: int = 8,
         in_place: bool = True,
-        chunk_nbytes: int = _CHUNK_NBYTES,
+        chunk_nbytes: int = _DEFAULT_CHUNK_NBYTES,
         ttl: float | None = None,
         grace: float = 300,
         lease: float = 300,
@@ -57,9 +108,9 @@ class RedisDriver(BufferingDriver):
         self.concurrency = checked_count("concurrency", concurrency)
         self._timeout = checked_seconds("timeout", timeout)
         self._chunk_nbytes = checked_count("chunk_nbytes", chunk_nbytes)
-        if chunk_nbytes > _LARGEST_VALUE_NBYTES:
+        if chunk_nbytes > _MAX_VALUE_NBYTES:
             raise ValueError("chunk_nbytes must be at most 512 MiB")
-        self._lives = Lifetimes(
+        self._lifetimes = Lifetimes(
             lease=_milliseconds("lease", lease),
             grace=0 if grace == 0 else _milliseconds("grace", grace),
             ttl=0 if ttl is None else _milliseconds("ttl", ttl),
@@ -68,25 +119,27 @@ class RedisDriver(BufferingDriver):
         self._tls: ssl.SSLContext | None = tls_context(ca_file) if ca_file else None
         self._in_place = in_place
         self._pool = ConnectionPool(self._timeout)
-        self._servers: dict[Account, Server] = {}
+        self._servers: dict[ConnectionInfo, Server] = {}
         self._loop = LoopThread(in_background=True)
 
     def _locate(self, url: str) -> tuple[Server, str]:
-        account, name = layout.parse_url(url)
-        if account not in self._servers:
-            self._servers[account] = Server(account, self._loop, self._timeout, self._ca_file)
-        return self._servers[account], name
+        """Return the server that a URL names, and the object's name on it."""
+        info, name = layout.parse_url(url)
+        if info not in self._servers:
+            self._servers[info] = Server(info, self._loop, self._timeout, self._ca_file)
+        return self._servers[info], name
 
-    async def _direct(self, server: Server) -> Direct:
-        is_secure = server.account.is_secure
-        if is_secure and not self._tls:
+    async def _socket_client(self, server: Server) -> SocketClient:
+        uses_tls = server.info.uses_tls
+        if uses_tls and not self._tls:
             self._tls = await self._pool.workers.run(tls_context, None)
-        return Direct(
-            server, self._pool if self._in_place else None, self._tls if is_secure else None
-        )
+        pool = self._pool if self._in_place else None
+        return SocketClient(server, pool, self._tls if uses_tls else None)
 
-    async def _writing(self, server: Server, name: str) -> Writing:
-        return Writing(await self._direct(server), name, self._chunk_nbytes, self._lives)
+    async def _writer(self, server: Server, name: str) -> ObjectWriter:
+        return ObjectWriter(
+            await self._socket_client(server), name, self._chunk_nbytes, self._lifetimes
+        )
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[RedisSource]:
@@ -95,23 +148,27 @@ class RedisDriver(BufferingDriver):
             raise IsFolderError()
         value = await server.command("GET", layout.head_key(name))
         if value is not None:
-            head, explain = Head.decode(value), partial(_explain_loss, server, name, value)
-            source = partial(
-                RedisSource, head.size, head.generation, partial(head.runs, name), explain
+            head = Head.decode(value)
+            explain = partial(_explain_chunk_loss, server, name, value)
+            create_source = partial(
+                RedisSource, head.size, head.generation, partial(head.value_ranges, name), explain
             )
-        elif found := await _find_pieces(server, name):
-            source = partial(RedisSource, found.size, None, found.runs_for, _explain_lost_piece)
+        elif found := await _find_tensorizer_file(server, name):
+            create_source = partial(
+                RedisSource, found.size, None, found.value_ranges, _explain_tensorizer_loss
+            )
         else:
             raise NotFoundError("not found: Redis has no object of this name")
-        yield source(await self._direct(server))
+        yield create_source(await self._socket_client(server))
 
     def sibling(self, url: str, name: str) -> str:
+        """Return the URL of `name` beside `url`. The query is kept: it selects the database."""
         query = urlsplit(url).query
-        return urls.sibling(url, name) + (query and f"?{query}")
+        return urls.sibling(url, name) + (f"?{query}" if query else "")
 
     def write_buffer_nbytes(self, size: int | None, allowed_nbytes: int) -> int:
-        room = (SETS_AT_ONCE + 2) * self._chunk_nbytes
-        return room if size is None else min(room, 2 * size)
+        nbytes = (MAX_CONCURRENT_SETS + 2) * self._chunk_nbytes
+        return nbytes if size is None else min(nbytes, 2 * size)
 
     async def write(
         self,
@@ -127,12 +184,12 @@ class RedisDriver(BufferingDriver):
         if name.endswith("/"):
             raise ValueError("a Redis URL to save to must name an object, not a folder")
         layout.check_chunk_count((size or 0) // self._chunk_nbytes)
-        writing = await self._writing(server, name)
-        await writing.save(chunks, overwrite=overwrite, if_version=if_version)
+        writer = await self._writer(server, name)
+        await writer.save(chunks, overwrite=overwrite, if_version=if_version)
 
     async def delete(self, url: str) -> None:
-        writing = await self._writing(*self._locate(url))
-        await writing.delete()
+        writer = await self._writer(*self._locate(url))
+        await writer.delete()
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as cleanup:
@@ -142,19 +199,20 @@ class RedisDriver(BufferingDriver):
                 cleanup.push_async_callback(server.aclose)
 
 
-async def _explain_loss(server: Server, name: str, opened: bytes) -> AiotensorError:
-    if await server.command("GET", layout.head_key(name)) != opened:
+async def _explain_chunk_loss(server: Server, name: str, opened_head: bytes) -> AiotensorError:
+    """Return the error for a missing chunk. `opened_head` is the head that the reader opened."""
+    if await server.command("GET", layout.head_key(name)) != opened_head:
         return SourceChangedError(
             "the object was replaced or removed, and its grace period is over"
         )
     return IntegrityError("a chunk of the object is missing or cut; Redis may have evicted it")
 
 
-async def _find_pieces(server: Server, name: str) -> pieces.Pieces | None:
-    with suppress(AccessError):  # a user may be confined to our own keys
-        return await pieces.Pieces.find(server, name)
+async def _find_tensorizer_file(server: Server, name: str) -> tensorizer.TensorizerFile | None:
+    with suppress(AccessError):  # the user may be restricted to the keys aiotensor:*
+        return await tensorizer.TensorizerFile.find(server, name)
     return None
 
 
-async def _explain_lost_piece() -> AiotensorError:
-    return pieces.lost()
+async def _explain_tensorizer_loss() -> AiotensorError:
+    return tensorizer.missing_key_error()

@@ -1,6 +1,7 @@
-"""One Redis server or cluster through redis-py, on a loop of its own.
+"""Talks to one Redis server or cluster through redis-py, on an event loop in a background thread.
 
-Its asyncio client packs, parses and sets up TLS on the loop that it runs on.
+redis-py's asyncio client packs commands, parses replies and sets up TLS on the loop that runs it.
+That work must not block the caller's loop.
 """
 
 import asyncio
@@ -27,12 +28,12 @@ from aiotensor.core.errors import (
 from aiotensor.core.loop_thread import LoopThread
 from aiotensor.core.urls import printable
 from aiotensor.drivers import scope
-from aiotensor.drivers.redis.layout import Account
+from aiotensor.drivers.redis.layout import ConnectionInfo
 from aiotensor.drivers.retry import retrying
 
 T = TypeVar("T")
 
-_CONNECTIONS = 32
+_MAX_CONNECTIONS = 32
 _COMMANDS_PER_PIPELINE = 1000
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException)
 _RETRYABLE = (
@@ -44,52 +45,62 @@ _RETRYABLE = (
 
 
 class Server:
+    """A single server or a whole cluster. The first command connects and finds out which.
+
+    The coroutines are awaited on the caller's loop. They pass their work to the background loop and
+    raise aiotensor's errors.
+    """
+
     def __init__(
         self,
-        account: Account,
+        info: ConnectionInfo,
         loop: LoopThread,
         timeout: float,
         ca_file: str | os.PathLike[str] | None,
     ) -> None:
-        self.account = account
+        self.info = info
         self._loop = loop
         self._settings: dict[str, Any] = {
-            "host": account.host,
-            "port": account.port,
-            "username": account.username,
-            "password": account.password,
+            "host": info.host,
+            "port": info.port,
+            "username": info.username,
+            "password": info.password,
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
             "protocol": 2,
         }
-        if account.is_secure:
+        if info.uses_tls:
             self._settings["ssl_ca_certs"] = ca_file and os.fspath(ca_file)
             self._settings["ssl_check_hostname"] = True
         self._client: Any = None
         self._connecting = asyncio.Lock()
-        self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._connection_limit = asyncio.Semaphore(_MAX_CONNECTIONS)
 
     @property
     def is_cluster(self) -> bool:
-        """Known once a command has been sent."""
+        """Whether the server is a cluster. Always False until the first command has connected."""
         return isinstance(self._client, RedisCluster)
 
     def node_for(self, key: str | bytes) -> tuple[str, int] | None:
-        """Where redis-py last found the key's slot, if anywhere."""
+        """Return the host and port that hold `key` as far as redis-py knows, or None."""
         if not self.is_cluster:
-            return self.account.host, self.account.port
+            return self.info.host, self.info.port
         with suppress(*_FAILURES, LookupError):
             node = self._client.get_node_from_key(key)
             return node.host, node.port
         return None
 
     async def command(self, *words: Any) -> Any:
-        """One try, with its errors translated."""
+        """Make one attempt at a command, and return its reply."""
         scope.count_request()
-        return await self.use(lambda client: client.execute_command(*words))
+        return await self.with_client(lambda client: client.execute_command(*words))
 
-    async def run_once(self, script: str, keys: Sequence[str], arguments: Sequence[object]) -> Any:
-        """Never sent again unseen, as a cluster's client does unless it is given the node."""
+    async def eval_once(self, script: str, keys: Sequence[str], arguments: Sequence[object]) -> Any:
+        """Run a Lua script, and never let redis-py resend it unnoticed.
+
+        The commit protocol must know when a script may already have run. redis-py's cluster client
+        retries silently unless it is told which node to use.
+        """
 
         async def run(client: Any) -> Any:
             routing = {}
@@ -100,35 +111,37 @@ class Server:
             return await client.execute_command(*words, **routing)
 
         scope.count_request()
-        return await self.use(run)
+        return await self.with_client(run)
 
     async def commands(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
-        """Pipelined and retried, so each must be safe to repeat."""
-        replies, waiting = [], iter(commands)
-        while batch := list(islice(waiting, _COMMANDS_PER_PIPELINE)):
+        """Send commands in pipelines, with retries. Each command must be safe to repeat."""
+        replies, remaining = [], iter(commands)
+        while batch := list(islice(remaining, _COMMANDS_PER_PIPELINE)):
             scope.current().counters.add("requests", len(batch))
-            replies += await retrying(partial(self.use, partial(_pipelined, batch)))
+            replies += await retrying(partial(self.with_client, partial(_pipelined, batch)))
         return replies
 
-    async def use(self, work: Callable[[Any], Awaitable[T]]) -> T:
-        return await self._loop.call(partial(self._use_there, work))
+    async def with_client(self, work: Callable[[Any], Awaitable[T]]) -> T:
+        """Run `work(client)` on the background loop, where `client` is the redis-py client."""
+        return await self._loop.call(partial(self._on_background_loop, work))
 
-    async def _use_there(self, work: Callable[[Any], Awaitable[T]]) -> T:
+    async def _on_background_loop(self, work: Callable[[Any], Awaitable[T]]) -> T:
         try:
             async with self._connecting:
                 self._client = self._client or await self._connect()
-            async with self._turns:
+            async with self._connection_limit:
                 return await work(self._client)
         except _FAILURES as error:
-            raise _translated(error) from None  # theirs may quote a command, data and all
+            # The original is not chained, because it may quote a command with its data.
+            raise _translate_error(error) from None
 
     async def _connect(self) -> Any:
-        secure = self.account.is_secure
+        uses_tls = self.info.uses_tls
         single = Redis.from_pool(
             BlockingConnectionPool(
-                max_connections=_CONNECTIONS,
-                connection_class=SSLConnection if secure else Connection,
-                db=self.account.db,
+                max_connections=_MAX_CONNECTIONS,
+                connection_class=SSLConnection if uses_tls else Connection,
+                db=self.info.db,
                 **self._settings,
             )
         )
@@ -139,8 +152,8 @@ class Server:
             await single.aclose()
             raise
         await single.aclose()
-        # Its tries are for following a slot that has moved; waiting is up to `retrying`.
-        return RedisCluster(ssl=secure, retry=Retry(NoBackoff(), 2), **self._settings)
+        # These immediate retries follow a slot that has moved. Backing off is left to `retrying`.
+        return RedisCluster(ssl=uses_tls, retry=Retry(NoBackoff(), 2), **self._settings)
 
     async def aclose(self) -> None:
         if self._client:
@@ -149,18 +162,18 @@ class Server:
 
 async def _is_cluster_node(client: Any) -> bool:
     try:
-        # HELLO, as no access list can deny it.
-        greeting = await client.execute_command("HELLO")
+        # HELLO is used because no access control list can deny it.
+        hello = await client.execute_command("HELLO")
     except exceptions.ResponseError as error:
-        if "unknown command" in str(error) or "wrong number" in str(
-            error
-        ):  # a proxy, or before 6.2
+        # A proxy may not know HELLO, and Redis before 6.2 does not accept it without arguments.
+        if "unknown command" in str(error) or "wrong number" in str(error):
             return False
         raise
-    return bool(greeting[greeting.index(b"mode") + 1] == b"cluster")
+    return bool(hello[hello.index(b"mode") + 1] == b"cluster")
 
 
 async def _pipelined(commands: list[Sequence[Any]], client: Any) -> list[Any]:
+    """Send commands as one pipeline, and return the replies or raise the first error."""
     pipeline = client.pipeline(transaction=False)
     for words in commands:
         pipeline.execute_command(*words)
@@ -171,19 +184,20 @@ async def _pipelined(commands: list[Sequence[Any]], client: Any) -> list[Any]:
     return replies
 
 
-def _translated(error: Exception) -> AiotensorError:
-    words = printable(str(error).partition(", with args beginning with")[0][:200])
+def _translate_error(error: Exception) -> AiotensorError:
+    """Translate a redis-py error. The message leaves out the command's arguments."""
+    message = printable(str(error).partition(", with args beginning with")[0][:200])
     if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
         return AccessError("access denied: Redis did not accept the user and password")
-    is_refusal = isinstance(error, exceptions.NoPermissionError | exceptions.ReadOnlyError)
-    if is_refusal or "ACL failure in script" in words or "user executing the script" in words:
-        return AccessError(f"access denied: {words}")
-    if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in words:
+    is_denied = isinstance(error, exceptions.NoPermissionError | exceptions.ReadOnlyError)
+    if is_denied or "ACL failure in script" in message or "user executing the script" in message:
+        return AccessError(f"access denied: {message}")
+    if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in message:
         return StoreFullError("the store is full: Redis is at its maxmemory")
     if isinstance(error, exceptions.TimeoutError):
         return TransportError("no reply within the timeout", retryable=True)
-    if "WRONGTYPE" in words:
+    if "WRONGTYPE" in message:
         return FormatError("a key of the object holds something that aiotensor did not write")
-    if "CERTIFICATE_VERIFY_FAILED" in words:
+    if "CERTIFICATE_VERIFY_FAILED" in message:
         return TransportError("the server's certificate was rejected")
-    return TransportError(f"Redis failed: {words}", retryable=isinstance(error, _RETRYABLE))
+    return TransportError(f"Redis failed: {message}", retryable=isinstance(error, _RETRYABLE))

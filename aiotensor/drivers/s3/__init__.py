@@ -1,4 +1,17 @@
-"""s3:// URLs. aiobotocore signs and uploads; reads are signed ranges over the HTTP transport."""
+"""The driver for s3:// URLs.
+
+aiobotocore finds credentials, signs URLs and uploads. Reads bypass it: they are range requests to a
+presigned URL, sent through the HTTP driver's faster transport.
+
+- `driver`: the driver and its storage options.
+- `api`: aiobotocore, running on an event loop of its own.
+- `route`: presigns the URL for reads, and signs it again when necessary.
+- `upload`: one save, as a single PUT or a multipart upload.
+- `parts`: the sizes and buffers of an upload's parts.
+- `errors`: translates the errors of S3 and botocore.
+
+This package may import `core`, `drivers.http` and the shared modules of `drivers`.
+"""
 
 from importlib.util import find_spec
 

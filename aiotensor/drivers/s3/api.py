@@ -1,7 +1,7 @@
-"""aiobotocore, on a loop of its own.
+"""Calls S3 through aiobotocore, on an event loop in a background thread.
 
-Making a client, signing, parsing XML and sending bodies all compute on the loop that they run
-on, for up to 0.2 s at a time. That must not be the caller's.
+Creating a client, signing, parsing XML and sending bodies all compute on the loop that runs them,
+for up to 0.2 s at a time. The caller's loop must not be blocked for that long.
 """
 
 import asyncio
@@ -19,26 +19,26 @@ from aiobotocore.session import AioSession
 from botocore import exceptions
 
 from aiotensor._version import __version__
-from aiotensor.core.errors import AccessError, AiotensorError, TransportError
 from aiotensor.core.loop_thread import LoopThread
 from aiotensor.drivers import scope
-from aiotensor.drivers.http.reply import retry_after
-from aiotensor.drivers.s3.refusals import s3_refusal
+from aiotensor.drivers.s3.errors import translate_error
 
 T = TypeVar("T")
 
 SIGNATURE_SECONDS = 3600
-_CONNECTIONS = 64
+_MAX_CONNECTIONS = 64
 
 
 @dataclass(frozen=True)
 class ObjectPath:
+    """The bucket and key of an object or a folder."""
+
     bucket: str
     key: str
 
     @classmethod
-    def of(cls, url: str) -> "ObjectPath":
-        """As in the AWS tools, the key is taken as it is: nothing in it is an escape."""
+    def parse(cls, url: str) -> "ObjectPath":
+        """Parse an s3:// URL. Like the AWS tools, this takes the key literally, with no escapes."""
         bucket, _, key = url.partition("://")[2].partition("/")
         if not bucket or "@" in bucket or ":" in bucket:
             raise ValueError(
@@ -49,10 +49,17 @@ class ObjectPath:
 
     @property
     def params(self) -> dict[str, str]:
+        """The arguments that name the object in a botocore call."""
         return {"Bucket": self.bucket, "Key": self.key}
 
 
-class Api:
+class S3Api:
+    """An aiobotocore session, with one client for each region that it has used.
+
+    The coroutines are awaited on the caller's loop. They pass their work to the background loop,
+    which starts on first use.
+    """
+
     def __init__(
         self,
         *,
@@ -68,16 +75,20 @@ class Api:
         anonymous: bool = False,
         addressing_style: str | None = None,
     ) -> None:
-        """Blocks, so belongs in a worker thread."""
+        """Read the AWS configuration. This blocks, so call it in a worker thread."""
         self.timeout = timeout
         self.regions: dict[str, str] = {}
-        """Of the buckets that turned out to be elsewhere."""
+        """The region of each bucket for which S3 has named one in an error response."""
         try:
             self._session = AioSession(profile=profile)
             self._session.register_component("data_loader", _shared_loader())
-            configured = self._session.get_scoped_config()
+            profile_config = self._session.get_scoped_config()
             self._config = _config(
-                configured, timeout, proxy, anonymous=anonymous, addressing_style=addressing_style
+                profile_config,
+                timeout,
+                proxy,
+                anonymous=anonymous,
+                addressing_style=addressing_style,
             )
         except exceptions.BotoCoreError as error:
             raise ValueError(str(error)) from None
@@ -86,8 +97,9 @@ class Api:
             or self._session.get_config_variable("ca_bundle")
             or os.environ.get("REQUESTS_CA_BUNDLE")
         )
-        self._region = region or os.environ.get("AWS_REGION")  # botocore knows only the older name
-        self._arguments = {
+        # botocore reads only the older variable, AWS_DEFAULT_REGION.
+        self._region = region or os.environ.get("AWS_REGION")
+        self._client_arguments = {
             "endpoint_url": endpoint_url,
             "aws_access_key_id": access_key_id,
             "aws_secret_access_key": secret_access_key,
@@ -95,18 +107,19 @@ class Api:
             "verify": self.ca_file and os.fspath(self.ca_file),
         }
         self._clients: dict[str | None, Any] = {}
-        self._open = AsyncExitStack()
-        self._making = asyncio.Lock()
+        self._exit_stack = AsyncExitStack()
+        self._client_lock = asyncio.Lock()
         self._loop: LoopThread | None = None
 
     async def call(self, operation: str, **params: Any) -> Any:
-        """One try of an operation, with its errors translated."""
+        """Make one attempt at a botocore operation, such as "head_object", without retrying."""
         scope.count_request()
         return await self._with_client(
             params["Bucket"], lambda client: getattr(client, operation)(**params)
         )
 
     async def sign(self, location: ObjectPath) -> str:
+        """Return a presigned URL for reading the object."""
         return await self._with_client(  # type: ignore[no-any-return]
             location.bucket,
             lambda client: client.generate_presigned_url(
@@ -115,67 +128,77 @@ class Api:
         )
 
     async def _with_client(self, bucket: str, use: Callable[[Any], Awaitable[T]]) -> T:
-        async def there() -> T:
+        """Run `use(client)` on the background loop, and translate its errors."""
+
+        async def on_background_loop() -> T:
             try:
                 return await use(await self._client(self.regions.get(bucket, self._region)))
             except (exceptions.BotoCoreError, exceptions.ClientError, aiohttp.ClientError) as error:
-                raise _translated(error) from None  # theirs quote URLs and signatures
+                # The original is not chained, because it may quote URLs and signatures.
+                raise translate_error(error) from None
 
         self._loop = self._loop or LoopThread(in_background=True)
-        return await self._loop.call(there)
+        return await self._loop.call(on_background_loop)
 
     async def _client(self, region: str | None) -> Any:
-        async with self._making:
+        """Return the client for a region, creating it if necessary. Runs on the background loop."""
+        async with self._client_lock:
             if region not in self._clients:
-                client = await self._make_client(region, self._config)
+                client = await self._create_client(region, self._config)
                 style = client.meta.config.s3.get("addressing_style", "auto")
                 if style == "auto" and client.meta.endpoint_url.endswith(".amazonaws.com"):
-                    # Or botocore presigns for the global host, which newer regions refuse.
+                    # Otherwise botocore presigns for the global host, which newer regions refuse.
                     virtual = AioConfig(s3={**client.meta.config.s3, "addressing_style": "virtual"})
-                    client = await self._make_client(region, self._config.merge(virtual))
+                    client = await self._create_client(region, self._config.merge(virtual))
                 self._clients[region] = client
         return self._clients[region]
 
-    async def _make_client(self, region: str | None, config: AioConfig) -> Any:
-        made = self._session.create_client("s3", region, config=config, **self._arguments)
-        return await self._open.enter_async_context(made)
+    async def _create_client(self, region: str | None, config: AioConfig) -> Any:
+        client_context = self._session.create_client(
+            "s3", region, config=config, **self._client_arguments
+        )
+        return await self._exit_stack.enter_async_context(client_context)
 
     @property
     def sends_checksums(self) -> bool:
+        """Whether the user's AWS configuration asks for checksums on uploads."""
         return bool(self._config.request_checksum_calculation == "when_supported")
 
     async def aclose(self) -> None:
         if self._loop:
             try:
-                await self._loop.call(self._open.aclose)
+                await self._loop.call(self._exit_stack.aclose)
             finally:
                 self._loop.close()
 
 
 @cache
 def _shared_loader() -> Any:
-    """One botocore loader for all sessions, so that S3's large JSON models are parsed once."""
+    """Return one loader for all sessions, so that S3's large JSON models are parsed once."""
     return AioSession().get_component("data_loader")
 
 
 def _config(
-    configured: dict[str, Any],
+    profile_config: dict[str, Any],
     timeout: float,
     proxy: str | None,
     *,
     anonymous: bool,
     addressing_style: str | None,
 ) -> AioConfig:
+    """Build the client configuration. `profile_config` holds the settings of the AWS profile."""
     # Several compatible stores reject checksum trailers, so they are sent only if asked for.
     checksums = (
         os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION")
-        or configured.get("request_checksum_calculation")
+        or profile_config.get("request_checksum_calculation")
         or "when_required"
     )
     s3: dict[str, Any] = {"payload_signing_enabled": False}
     if addressing_style:
         s3["addressing_style"] = addressing_style
-    proxies = None if proxy is None else dict.fromkeys(("http", "https") if proxy else (), proxy)
+    proxies: dict[str, str] | None = None  # None leaves the choice to the environment
+    if proxy is not None:
+        proxies = {"http": proxy, "https": proxy} if proxy else {}
     return AioConfig(
         signature_version=botocore.UNSIGNED if anonymous else "s3v4",
         s3=s3,
@@ -183,31 +206,7 @@ def _config(
         request_checksum_calculation=checksums,
         connect_timeout=timeout,
         read_timeout=timeout,
-        retries={"mode": "standard", "total_max_attempts": 1},
-        max_pool_connections=_CONNECTIONS,
+        retries={"mode": "standard", "total_max_attempts": 1},  # `retrying` does the retries
+        max_pool_connections=_MAX_CONNECTIONS,
         user_agent_extra=f"aiotensor/{__version__}",
     )
-
-
-def _translated(error: Exception) -> AiotensorError | ValueError:
-    if isinstance(error, exceptions.ClientError):
-        reply = error.response.get("ResponseMetadata", {})
-        code = error.response.get("Error", {}).get("Code") or ""
-        wait = retry_after(reply.get("HTTPHeaders", {}).get("retry-after", ""))
-        return s3_refusal(reply.get("HTTPStatusCode", 500), code, wait)
-    if isinstance(error, exceptions.ParamValidationError):
-        return ValueError("not a valid S3 bucket and key")
-    if isinstance(error, exceptions.NoCredentialsError):
-        return AccessError("no AWS credentials were found; for a public bucket, set anonymous")
-    if isinstance(error, exceptions.SSLError):
-        return TransportError("TLS failed: the server's certificate may need ca_file")
-    if isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):
-        return TransportError("no progress within the timeout", retryable=True)
-    name = type(error).__name__
-    if isinstance(
-        error, exceptions.ConnectionError | exceptions.HTTPClientError | aiohttp.ClientError
-    ):
-        return TransportError(f"the connection failed: {name}", retryable=True)
-    if any(word in name for word in ("Credential", "Token", "SSO", "Login")):
-        return AccessError(f"AWS credentials could not be obtained: {name}")
-    return TransportError(f"botocore raised {name}")

@@ -1,4 +1,4 @@
-"""The S3 driver."""
+"""The driver for s3:// URLs, which reads, writes, lists and deletes objects."""
 
 import os
 from collections.abc import AsyncIterable, AsyncIterator
@@ -14,14 +14,20 @@ from aiotensor.drivers.http.source import HttpSource
 from aiotensor.drivers.http.transport import Transport
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.s3 import parts
-from aiotensor.drivers.s3.api import Api, ObjectPath
+from aiotensor.drivers.s3.api import ObjectPath, S3Api
 from aiotensor.drivers.s3.route import SignedRoute
 from aiotensor.drivers.s3.upload import Upload
 
-_USUAL_ROOM_NBYTES = 128 << 20
+_DEFAULT_BUFFER_NBYTES = 128 << 20
 
 
 class S3Driver(BufferingDriver):
+    """Moves objects to and from S3 or a compatible store.
+
+    The keyword arguments are the storage options in docs/stores.md. Options that are not named here
+    are passed to `S3Api`.
+    """
+
     request_nbytes = 8 << 20
     counts_requests = True
 
@@ -34,18 +40,18 @@ class S3Driver(BufferingDriver):
         in_place: bool = True,
         concurrency: int = 32,
         part_nbytes: int | None = None,
-        **account: Any,
+        **api_options: Any,
     ) -> None:
         self.concurrency = checked_count("concurrency", concurrency)
         if part_nbytes is not None and not (
-            parts.SMALLEST_NBYTES
+            parts.MIN_PART_NBYTES
             <= checked_count("part_nbytes", part_nbytes)
-            <= parts.LARGEST_NBYTES
+            <= parts.MAX_PART_NBYTES
         ):
             raise ValueError("part_nbytes must be from 5 MiB to 5 GiB")
         self._part_nbytes = part_nbytes
-        self._api = Api(
-            timeout=checked_seconds("timeout", timeout), ca_file=ca_file, proxy=proxy, **account
+        self._api = S3Api(
+            timeout=checked_seconds("timeout", timeout), ca_file=ca_file, proxy=proxy, **api_options
         )
         self._transport = Transport(
             timeout=timeout, ca_file=self._api.ca_file, proxy=proxy, in_place=in_place
@@ -53,13 +59,13 @@ class S3Driver(BufferingDriver):
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[HttpSource]:
-        location = ObjectPath.of(url)
+        location = ObjectPath.parse(url)
         if not location.key:
             raise IsFolderError()
         route = SignedRoute(self._transport, self._api, location)
-        async with AsyncExitStack() as opened:
+        async with AsyncExitStack() as exit_stack:
             try:
-                source = await opened.enter_async_context(
+                source = await exit_stack.enter_async_context(
                     HttpSource.open(url, route, self._transport.workers)
                 )
             except NotFoundError:
@@ -69,24 +75,28 @@ class S3Driver(BufferingDriver):
             yield source
 
     async def _is_folder(self, location: ObjectPath) -> bool:
+        """Whether any key lies under this prefix. False if the user may not list the bucket."""
         with suppress(AccessError):
             page = await self._list(location, MaxKeys=1)
             return "Contents" in page or "CommonPrefixes" in page
         return False
 
     async def _list(self, folder: ObjectPath, **params: Any) -> Any:
-        prefix = folder.key and folder.key.removesuffix("/") + "/"
+        """Request one page of a folder's listing."""
+        prefix = folder.key.removesuffix("/") + "/" if folder.key else ""
         return await self._api.call(
             "list_objects_v2", Bucket=folder.bucket, Prefix=prefix, Delimiter="/", **params
         )
 
     async def list_folder(self, url: str) -> dict[str, str] | None:
-        folder = ObjectPath.of(url)
+        """Return `{name: URL}` for a folder's objects, or None if the user may not list it."""
+        folder = ObjectPath.parse(url)
         found = {}
         try:
             page = await self._list(folder)
             while True:
-                for key in (listed["Key"] for listed in page.get("Contents", [])):
+                for listed in page.get("Contents", []):
+                    key = listed["Key"]
                     found[key.rpartition("/")[2]] = f"s3://{folder.bucket}/{key}"
                 if not page.get("IsTruncated"):
                     return found
@@ -95,14 +105,16 @@ class S3Driver(BufferingDriver):
             return None
 
     def sibling(self, url: str, name: str) -> str:
-        location = ObjectPath.of(url)
+        location = ObjectPath.parse(url)
         folder, slash, _ = location.key.rpartition("/")
         return f"s3://{location.bucket}/{folder}{slash}{name}"
 
     def write_buffer_nbytes(self, size: int | None, allowed_nbytes: int) -> int:
+        """Return the memory for as many part buffers as are allowed, and at least for one."""
         sizes = parts.PartSizes.plan(size, allowed_nbytes, self._part_nbytes)
-        room = max(1, min(allowed_nbytes // sizes.first_nbytes, self.concurrency))
-        return room * sizes.first_nbytes if size is None else min(room * sizes.first_nbytes, size)
+        buffer_count = max(1, min(allowed_nbytes // sizes.first_nbytes, self.concurrency))
+        nbytes = buffer_count * sizes.first_nbytes
+        return nbytes if size is None else min(nbytes, size)
 
     async def write(
         self,
@@ -113,26 +125,29 @@ class S3Driver(BufferingDriver):
         overwrite: bool,
         if_version: str | None,
         durable: bool,
-        buffer_nbytes: int = _USUAL_ROOM_NBYTES,
+        buffer_nbytes: int = _DEFAULT_BUFFER_NBYTES,
     ) -> None:
-        location = ObjectPath.of(url)
+        location = ObjectPath.parse(url)
         if not location.key or location.key.endswith("/"):
             raise ValueError("an S3 URL to save to must name an object, not a folder")
-        if not overwrite and await self._surely_exists(location):
-            raise already_exists()  # early; what counts is the condition on the last request
+        if not overwrite and await self._is_known_to_exist(location):
+            # This only fails early. The guarantee comes from If-None-Match on the last request.
+            raise already_exists()
         sizes = parts.PartSizes.plan(size, buffer_nbytes, self._part_nbytes)
         upload = Upload(self._api, location, sizes, buffer_nbytes, self._transport.workers)
         await upload.run(chunks, overwrite=overwrite, if_version=if_version)
 
-    async def _surely_exists(self, location: ObjectPath) -> bool:
+    async def _is_known_to_exist(self, location: ObjectPath) -> bool:
+        """Whether a HEAD request finds the object. Any failure counts as not found."""
         with suppress(AiotensorError):
             await self._api.call("head_object", **location.params)
             return True
         return False
 
     async def delete(self, url: str) -> None:
-        params = ObjectPath.of(url).params
-        await self._api.call("head_object", **params)  # S3 deletes what is missing without a word
+        params = ObjectPath.parse(url).params
+        # S3 reports success for deleting a missing object, so HEAD raises the NotFoundError.
+        await self._api.call("head_object", **params)
         await retrying(partial(self._api.call, "delete_object", **params))
 
     async def aclose(self) -> None:

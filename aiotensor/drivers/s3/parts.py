@@ -1,7 +1,11 @@
-"""How an upload is cut into parts, and the memory that holds one."""
+"""The sizes of a multipart upload's parts, and the memory that holds a part.
+
+In this package "part" has S3's meaning: the bytes that one request of a multipart upload sends.
+"""
 
 import ctypes
 import io
+import math
 import mmap
 from dataclasses import dataclass
 
@@ -9,61 +13,80 @@ from aiotensor.core.errors import LimitError
 from aiotensor.core.memory import address_of, anonymous_mmap
 
 MIB = 1 << 20
-SMALLEST_NBYTES = 5 * MIB
-LARGEST_NBYTES = 5 << 30
+# These three limits are S3's. Only the last part may be smaller than the minimum.
+MIN_PART_NBYTES = 5 * MIB
+MAX_PART_NBYTES = 5 << 30
 MAX_PARTS = 10_000
-_USUAL_NBYTES = 16 * MIB
-_EQUAL_PARTS = 5000  # R2 wants all parts equal, so growing is put off as long as it can be
+_DEFAULT_PART_NBYTES = 16 * MIB
+# When the object's size is unknown, parts must grow for 5 TiB to fit. Cloudflare R2 requires equal
+# parts, so they start to double as late as possible.
+_EQUAL_PARTS = 5000
 _PARTS_PER_DOUBLING = 450
 
 
 @dataclass(frozen=True)
 class PartSizes:
+    """The size of each part of an upload, chosen so that `MAX_PARTS` parts are enough."""
+
     first_nbytes: int
     grows: bool
 
     @classmethod
     def plan(cls, size: int | None, buffer_nbytes: int, preferred: int | None) -> "PartSizes":
-        usual = preferred or max(
-            SMALLEST_NBYTES, min(_USUAL_NBYTES, buffer_nbytes // 4 // MIB * MIB)
+        """Choose the sizes for an object of `size` bytes, or of unknown size if it is None.
+
+        `preferred` is the `part_nbytes` option. Without it, a part is a quarter of `buffer_nbytes`,
+        kept between 5 and 16 MiB.
+        """
+        nbytes = preferred or max(
+            MIN_PART_NBYTES, min(_DEFAULT_PART_NBYTES, buffer_nbytes // 4 // MIB * MIB)
         )
         if size is None:
-            return cls(usual, grows=True)
-        if size > MAX_PARTS * LARGEST_NBYTES:
+            return cls(nbytes, grows=True)
+        if size > MAX_PARTS * MAX_PART_NBYTES:
             raise LimitError(f"{size:,} bytes do not fit the parts of one S3 upload")
-        return cls(max(usual, -(-size // (MAX_PARTS * MIB)) * MIB), grows=False)
+        needed_mib = -(-size // (MAX_PARTS * MIB))  # rounded up
+        return cls(max(nbytes, needed_mib * MIB), grows=False)
 
     def nbytes(self, number: int) -> int:
-        """Parts are numbered from 1."""
+        """Return the size of a part. Parts are numbered from 1."""
         if number > MAX_PARTS:
             raise LimitError(f"the upload needs more than {MAX_PARTS:,} parts")
-        doublings = max(0, -((_EQUAL_PARTS - number) // _PARTS_PER_DOUBLING)) if self.grows else 0
-        return min(self.first_nbytes << doublings, LARGEST_NBYTES)
+        doublings = 0
+        if self.grows and number > _EQUAL_PARTS:
+            doublings = math.ceil((number - _EQUAL_PARTS) / _PARTS_PER_DOUBLING)
+        return min(self.first_nbytes << doublings, MAX_PART_NBYTES)
 
 
 class PartBuffer:
+    """The memory for one part. It keeps the bytes until they are uploaded, to allow retries."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.nbytes = 0
         self._memory = anonymous_mmap(capacity)
 
     def fill(self, data: memoryview) -> int:
-        """Append what fits. Blocks, but without the GIL unless `data` is read-only."""
+        """Append as much of `data` as fits, and return the count. Runs in a worker thread.
+
+        The copy releases the GIL. Read-only `data` needs an extra copy first, which does not.
+        """
         nbytes = min(len(data), self.capacity - self.nbytes)
         source = data[:nbytes].tobytes() if data.readonly else address_of(data)
         ctypes.memmove(address_of(self._memory) + self.nbytes, source, nbytes)
         self.nbytes += nbytes
         return nbytes
 
-    def body(self) -> "Body":
-        return Body(memoryview(self._memory)[: self.nbytes])
+    def body(self) -> "PartBody":
+        return PartBody(memoryview(self._memory)[: self.nbytes])
 
     def free(self) -> None:
+        """Return the pages to the operating system, even if views of the buffer still exist."""
         self._memory.madvise(mmap.MADV_DONTNEED)
 
 
-class Body(io.RawIOBase):
-    """A part as a file: botocore takes no memoryview, and would copy bytes."""
+class PartBody(io.RawIOBase):
+    """A part as a file object. botocore accepts no memoryview, and would copy `bytes`."""
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
@@ -82,10 +105,13 @@ class Body(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = (0, self._position, len(self._data))[whence] + offset
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._data)}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        data = self._data[self._position :][: None if size < 0 else size]
+        data = self._data[self._position :]
+        if size >= 0:
+            data = data[:size]
         self._position += len(data)
         return data.tobytes()

@@ -1,4 +1,12 @@
-"""One save to S3: a single PUT, or concurrent parts that one request publishes."""
+"""One save to S3: a single PUT if the data fits one part, and otherwise a multipart upload.
+
+The data is copied into part buffers, and full buffers are uploaded concurrently. Nothing is visible
+until the last request (PutObject or CompleteMultipartUpload), which also carries the conditions for
+`overwrite` and `if_version`. A save that fails or is cancelled aborts its upload.
+
+Each save puts a random token in the object's metadata. If the response to the last request is lost,
+the token shows whether the object was published.
+"""
 
 import asyncio
 import secrets
@@ -18,22 +26,25 @@ from aiotensor.core.tasks import cancel_and_wait, run_shielded
 from aiotensor.core.threads import ThreadPool
 from aiotensor.drivers.pace import Flight, Pace
 from aiotensor.drivers.retry import retrying
-from aiotensor.drivers.s3.api import Api, ObjectPath
+from aiotensor.drivers.s3.api import ObjectPath, S3Api
 from aiotensor.drivers.s3.parts import PartBuffer, PartSizes
 
-_MARK = "aiotensor-save"
+_TOKEN_KEY = "aiotensor-save"  # the metadata key of a save's random token
 
 
-def _member(reply: dict[str, str], name: str) -> str:
-    if name not in reply:
+def _required_field(response: dict[str, str], name: str) -> str:
+    """Return a field that every S3 response of this kind has, or raise `TransportError`."""
+    if name not in response:
         raise TransportError(f"the reply has no {name}: the endpoint does not seem to be S3")
-    return reply[name]
+    return response[name]
 
 
 class Upload:
+    """The state of one save. Create it, and await `run` once."""
+
     def __init__(
         self,
-        api: Api,
+        api: S3Api,
         location: ObjectPath,
         sizes: PartSizes,
         buffer_nbytes: int,
@@ -44,18 +55,19 @@ class Upload:
         self._sizes = sizes
         self._buffer_nbytes = buffer_nbytes
         self._workers = workers
-        self._metadata = {_MARK: secrets.token_hex(16)}
-        self._checksum = {"ChecksumAlgorithm": "CRC32"} if api.sends_checksums else {}
+        self._metadata = {_TOKEN_KEY: secrets.token_hex(16)}
+        self._checksum_params = {"ChecksumAlgorithm": "CRC32"} if api.sends_checksums else {}
         self._upload_id: str | None = None
-        self._count = 0
+        self._part_count = 0
         self._pace = Pace(cores=1)  # all parts are sent by one thread
-        self._sending: dict[asyncio.Task[None], PartBuffer] = {}
+        self._in_flight: dict[asyncio.Task[None], PartBuffer] = {}
         self._buffers: list[PartBuffer] = []
-        self._parts: list[dict[str, Any]] = []
+        self._uploaded_parts: list[dict[str, Any]] = []
 
     async def run(
         self, chunks: AsyncIterable[memoryview], *, overwrite: bool, if_version: str | None
     ) -> None:
+        """Upload the data and publish the object, or abort the upload and raise."""
         conditions = {} if overwrite else {"IfNoneMatch": "*"}
         if if_version is not None:
             conditions["IfMatch"] = if_version
@@ -65,22 +77,28 @@ class Upload:
                 publish = partial(self._send, "put_object", last, Metadata=self._metadata)
             else:
                 await self._start_part(last)
-                while self._sending:
+                while self._in_flight:
                     await self._wait_for_a_part()
-                parts = {"Parts": sorted(self._parts, key=lambda part: part["PartNumber"])}
+                parts = {"Parts": sorted(self._uploaded_parts, key=lambda part: part["PartNumber"])}
                 publish = partial(self._call, "complete_multipart_upload", MultipartUpload=parts)
             await self._publish(partial(publish, **conditions), overwrite, if_version)
         except BaseException:
             await run_shielded(self._abort())
             raise
         finally:
-            await self._workers.run_shielded(self._free)
+            await self._workers.run_shielded(self._free_buffers)
 
     async def _call(self, operation: str, **params: Any) -> Any:
+        """Make one attempt at an operation on this object and, once it exists, this upload."""
         upload = {"UploadId": self._upload_id} if self._upload_id else {}
         return await self._api.call(operation, **self._params, **upload, **params)
 
     async def _send_all_but_last(self, chunks: AsyncIterable[memoryview]) -> PartBuffer:
+        """Start uploading every part except the last, and return the last part's buffer.
+
+        A full buffer is sent only when more data follows, so data that fits one part starts no
+        multipart upload.
+        """
         buffer = await self._next_buffer()
         async for chunk in chunks:
             data = memoryview(chunk).cast("B")
@@ -88,17 +106,25 @@ class Upload:
                 if buffer.nbytes == buffer.capacity:
                     await self._start_part(buffer)
                     buffer = await self._next_buffer()
-                data = data[await self._workers.run(buffer.fill, data) :]
+                copied_nbytes = await self._workers.run(buffer.fill, data)
+                data = data[copied_nbytes:]
         return buffer
 
     async def _next_buffer(self) -> PartBuffer:
-        nbytes = self._sizes.nbytes(self._count + 1)
-        while self._sending and (
-            sum(buffer.capacity for buffer in self._sending.values()) + nbytes > self._buffer_nbytes
-            or any(task.done() for task in self._sending)
+        """Return an empty buffer for the next part, waiting until the memory limit allows it.
+
+        Finished parts are collected first, so that a failure surfaces early and their buffers are
+        reused. With no part in flight, a buffer is granted whatever its size.
+        """
+        nbytes = self._sizes.nbytes(self._part_count + 1)
+        while self._in_flight and (
+            sum(buffer.capacity for buffer in self._in_flight.values()) + nbytes
+            > self._buffer_nbytes
+            or any(task.done() for task in self._in_flight)
         ):
             await self._wait_for_a_part()
-        for buffer in [idle for idle in self._buffers if idle not in self._sending.values()]:
+        idle = [buffer for buffer in self._buffers if buffer not in self._in_flight.values()]
+        for buffer in idle:
             if buffer.capacity == nbytes:
                 buffer.nbytes = 0
                 return buffer
@@ -108,38 +134,45 @@ class Upload:
         return self._buffers[-1]
 
     async def _wait_for_a_part(self) -> None:
-        done, _ = await asyncio.wait(self._sending, return_when=asyncio.FIRST_COMPLETED)
+        """Wait until at least one part has finished, and raise its error if it failed."""
+        done, _ = await asyncio.wait(self._in_flight, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
-            del self._sending[task]
+            del self._in_flight[task]
 
     async def _start_part(self, buffer: PartBuffer) -> None:
         if self._upload_id is None:
-            # To its end, or nobody would know which upload to abort.
-            await retrying(lambda: run_shielded(self._create()))
-        self._count += 1
+            # Shielded from cancellation, because aborting the upload needs the ID in the response.
+            await retrying(lambda: run_shielded(self._create_upload()))
+        self._part_count += 1
         flight = await self._pace.start(buffer.nbytes)
-        self._sending[asyncio.create_task(self._send_part(self._count, buffer, flight))] = buffer
-
-    async def _create(self) -> None:
-        created = await self._call(
-            "create_multipart_upload", Metadata=self._metadata, **self._checksum
+        self._in_flight[asyncio.create_task(self._send_part(self._part_count, buffer, flight))] = (
+            buffer
         )
-        self._upload_id = _member(created, "UploadId")
+
+    async def _create_upload(self) -> None:
+        created = await self._call(
+            "create_multipart_upload", Metadata=self._metadata, **self._checksum_params
+        )
+        self._upload_id = _required_field(created, "UploadId")
 
     async def _send_part(self, number: int, buffer: PartBuffer, flight: Flight) -> None:
-        reply = await retrying(
-            partial(self._send, "upload_part", buffer, PartNumber=number, **self._checksum)
+        response = await retrying(
+            partial(self._send, "upload_part", buffer, PartNumber=number, **self._checksum_params)
         )
         self._pace.note_arrival(flight)
         self._pace.end(flight)
-        checksum = {
-            name: reply[name] for name in ("ChecksumCRC32",) if self._checksum and name in reply
-        }
-        self._parts.append({"PartNumber": number, "ETag": _member(reply, "ETag"), **checksum})
+        part = {"PartNumber": number, "ETag": _required_field(response, "ETag")}
+        if self._checksum_params and "ChecksumCRC32" in response:
+            part["ChecksumCRC32"] = response["ChecksumCRC32"]
+        self._uploaded_parts.append(part)
 
     async def _send(self, operation: str, buffer: PartBuffer, **params: Any) -> Any:
-        """aiohttp has no timeout for sending, so the body is watched for progress."""
+        """Make one attempt at an operation that sends `buffer` as its body.
+
+        aiohttp has no timeout for sending, so this raises if the body's read position stands still
+        for a whole timeout.
+        """
         body = buffer.body()
         request = asyncio.create_task(self._call(operation, Body=body, **params))
         try:
@@ -156,10 +189,12 @@ class Upload:
     async def _publish(
         self, attempt: Callable[[], Awaitable[Any]], overwrite: bool, if_version: str | None
     ) -> None:
+        """Send the request that makes the object visible, and translate a failed condition."""
         try:
-            _member(await retrying(attempt), "ETag")
+            _required_field(await retrying(attempt), "ETag")
         except AiotensorError as error:
-            # A try whose reply was lost makes the next one fail, though the object is there.
+            # If an attempt succeeded but its response was lost, the retry fails although the
+            # object has been published.
             if not await self._is_published():
                 if isinstance(error, SourceChangedError) and not overwrite:
                     raise already_exists() from None
@@ -168,19 +203,22 @@ class Upload:
                 raise
 
     async def _is_published(self) -> bool:
+        """Whether the stored object carries this save's token."""
         with suppress(AiotensorError):
             found = await self._api.call("head_object", **self._params)
-            return self._metadata[_MARK] in found["Metadata"].values()
+            return self._metadata[_TOKEN_KEY] in found["Metadata"].values()
         return False
 
     async def _abort(self) -> None:
         # A part that is still arriving can outlive the first abort.
-        aborts = 2 if self._sending else 1
-        await cancel_and_wait(self._sending)
-        with suppress(AiotensorError):  # the error that led here is the one to report
-            for _ in range(aborts if self._upload_id else 0):
+        aborts = 2 if self._in_flight else 1
+        await cancel_and_wait(self._in_flight)
+        if not self._upload_id:
+            return
+        with suppress(AiotensorError):  # the caller reports the error that caused the abort
+            for _ in range(aborts):
                 await retrying(partial(self._call, "abort_multipart_upload"), at_most=2)
 
-    def _free(self) -> None:
+    def _free_buffers(self) -> None:
         while self._buffers:
             self._buffers.pop().free()

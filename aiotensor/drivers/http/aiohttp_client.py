@@ -1,4 +1,7 @@
-"""Requests through aiohttp, which knows proxies. Bodies are copied, on the loop."""
+"""The HTTP client for proxies and for `in_place=False`, built on aiohttp.
+
+It is slower than `socket_client`, because it copies each body on the event loop.
+"""
 
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -8,14 +11,14 @@ import aiohttp
 from yarl import URL
 
 from aiotensor.core.errors import AccessError, AiotensorError, TransportError
-from aiotensor.drivers.http.reply import BodySink, check_landed
+from aiotensor.drivers.http.response import BodySink, check_body_length
 from aiotensor.drivers.sockets import network_error
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
 def _translated(error: Exception, nbytes_done: int = 0) -> AiotensorError | ValueError:
-    """Never chained, since aiohttp's errors quote signed URLs and tokens."""
+    """Translate an aiohttp error. Never chain the original: it quotes signed URLs and tokens."""
     if isinstance(error, aiohttp.InvalidURL):
         return ValueError("the proxy's URL is not valid")
     if isinstance(error, aiohttp.ClientHttpProxyError):
@@ -28,13 +31,15 @@ def _translated(error: Exception, nbytes_done: int = 0) -> AiotensorError | Valu
     return network_error(error, nbytes_done=nbytes_done)
 
 
-class _GeneralReply:
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self.status = response.status
+class _AiohttpResponse:
+    """An aiohttp response, adapted to the `Response` protocol."""
+
+    def __init__(self, raw: aiohttp.ClientResponse) -> None:
+        self.status = raw.status
         self.headers: Mapping[str, str] = {
-            name.lower(): value for name, value in response.headers.items()
+            name.lower(): value for name, value in raw.headers.items()
         }
-        self._content = response.content
+        self._content = raw.content
 
     async def read_into(self, buffer: memoryview) -> int:
         done = 0
@@ -47,7 +52,9 @@ class _GeneralReply:
         return done
 
 
-class Session:
+class AiohttpClient:
+    """An aiohttp session that keeps no cookies, follows no redirects and decompresses nothing."""
+
     def __init__(self, timeout: float) -> None:
         self._session = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout),
@@ -65,11 +72,11 @@ class Session:
         sink: BodySink | None,
         tls: ssl.SSLContext | None,
         proxy: str | None,
-    ) -> AsyncIterator[_GeneralReply]:
+    ) -> AsyncIterator[_AiohttpResponse]:
         try:
-            response = await self._session.request(
+            raw = await self._session.request(
                 method,
-                URL(url, encoded=True),  # or yarl rewrites escapes, and signatures fail
+                URL(url, encoded=True),  # otherwise yarl rewrites escapes, breaking signatures
                 headers=headers,
                 ssl=tls or True,
                 proxy=proxy,
@@ -78,14 +85,16 @@ class Session:
         except _FAILURES as error:
             raise _translated(error) from None
         try:
-            reply = _GeneralReply(response)
-            if sink and (buffer := sink.place_for(reply)):
-                nbytes = await reply.read_into(buffer)
-                check_landed(nbytes, buffer, await reply.read_into(memoryview(bytearray(1))))
+            response = _AiohttpResponse(raw)
+            if sink and (buffer := sink.buffer_for(response)):
+                nbytes = await response.read_into(buffer)
+                check_body_length(
+                    nbytes, buffer, await response.read_into(memoryview(bytearray(1)))
+                )
                 sink.nbytes = nbytes
-            yield reply
+            yield response
         finally:
-            response.release()
+            raw.release()
 
     async def aclose(self) -> None:
         await self._session.close()

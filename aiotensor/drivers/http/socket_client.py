@@ -1,0 +1,121 @@
+"""The default HTTP client, which receives a body straight into the caller's buffer.
+
+Requests run in worker threads, on the pooled connections of `drivers.sockets`. The standard
+library's `http.client` formats and parses the messages.
+"""
+
+import http.client
+import io
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from urllib.parse import SplitResult
+
+from aiotensor.core.errors import TransportError
+from aiotensor.drivers.http.response import BodySink, check_body_length
+from aiotensor.drivers.sockets import Connection, ConnectionPool, Endpoint, network_error
+
+_MAX_INTERIM_RESPONSES = (
+    16  # so that a server cannot keep a request alive with endless 1xx responses
+)
+
+
+class _SocketAdapter:
+    """The few socket methods that `http.client` calls. `close` leaves the connection open."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.sendall = connection.send
+        self._connection = connection
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return self._connection.reader()
+
+    def close(self) -> None:
+        pass
+
+
+class _SocketResponse:
+    """A response on a pooled connection. It implements the `Response` protocol."""
+
+    def __init__(
+        self, connection: Connection, method: str, url: SplitResult, headers: Mapping[str, str]
+    ):
+        """Send the request and wait for the status and headers. Runs in a worker thread."""
+        self._connection = connection
+        client = http.client.HTTPConnection(url.hostname or "")
+        client.sock = _SocketAdapter(connection)
+        request_target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        try:
+            client.request(method, request_target, headers={"Host": url.netloc, **headers})
+            self._raw = client.getresponse()
+            for _ in range(_MAX_INTERIM_RESPONSES):  # http.client skips only the status 100
+                if self._raw.status in (102, 103):
+                    self._raw.headers = None  # type: ignore[assignment]
+                    self._raw.begin()
+        except (OSError, http.client.HTTPException) as error:
+            raise network_error(connection.failure or error) from None
+        if connection.failure:
+            raise connection.early_close_error()
+        self.status = self._raw.status
+        self.headers: Mapping[str, str] = {
+            name.lower(): value for name, value in self._raw.getheaders()
+        }
+        length = self.headers.get("content-length", "").strip()
+        has_length = length.isdecimal() and "transfer-encoding" not in self.headers
+        self._remaining = int(length) if has_length and method == "GET" else None
+        """The bytes of the body still to come, if Content-Length tells."""
+
+    async def read_into(self, buffer: memoryview) -> int:
+        return await self._connection.run(self.receive, buffer)
+
+    def receive(self, buffer: memoryview) -> int:
+        """The blocking form of `read_into`. Marks the connection reusable at the body's end."""
+        try:
+            nbytes = self._raw.readinto(buffer)
+        except http.client.IncompleteRead as error:
+            raise self._connection.early_close_error(len(error.partial)) from None
+        except (http.client.HTTPException, ValueError):
+            raise TransportError("the server's chunked body is malformed", retryable=True) from None
+        if self._remaining is not None:
+            self._remaining -= nbytes
+        if nbytes < len(buffer) and (self._remaining or self._connection.failure):
+            raise self._connection.early_close_error(nbytes)
+        keeps_alive = self.headers.get("connection", "").lower() != "close"
+        is_http_1_1 = self._raw.version == 11
+        if self._raw.isclosed() and is_http_1_1 and keeps_alive:
+            self._connection.reusable = True
+        return nbytes
+
+
+def _exchange(
+    connection: Connection,
+    method: str,
+    url: SplitResult,
+    headers: Mapping[str, str],
+    sink: BodySink | None,
+) -> _SocketResponse:
+    """Send a request, and receive its body if `sink` has a buffer for it. Runs in a worker."""
+    response = _SocketResponse(connection, method, url, headers)
+    if sink and (buffer := sink.buffer_for(response)):
+        nbytes = response.receive(buffer)
+        # One more read consumes the terminator of a chunked body, which frees the connection.
+        excess = response.receive(memoryview(bytearray(1)))
+        check_body_length(nbytes, buffer, excess)
+        sink.nbytes = nbytes
+        sink.on_filled(nbytes)
+    return response
+
+
+@asynccontextmanager
+async def send(
+    pool: ConnectionPool,
+    method: str,
+    url: SplitResult,
+    headers: Mapping[str, str],
+    sink: BodySink | None,
+    tls: ssl.SSLContext | None,
+) -> AsyncIterator[_SocketResponse]:
+    """Send one request. The connection stays borrowed until the context exits."""
+    endpoint = Endpoint(url.hostname or "", url.port or (443 if tls else 80), tls)
+    async with pool.borrow(endpoint) as connection:
+        yield await connection.run(_exchange, connection, method, url, headers, sink)

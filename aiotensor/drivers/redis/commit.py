@@ -1,0 +1,303 @@
+"""The commit protocol, which saves or deletes an object in Redis atomically.
+
+`layout` describes the head, the chunks and their generations. A save has three steps:
+
+1. It writes its chunks under a new generation, which no reader knows of yet. Each chunk expires
+   after the `lease`, and a background task renews the leases. The chunks of a killed writer
+   therefore disappear by themselves. (This lease is a Redis expiry, not a share of the memory
+   budget.)
+2. It reads the current head, and checks `overwrite` and `if_version` against it.
+3. It runs one Lua script, the swap. If the head is unchanged and all new chunks exist, the script
+   gives the new chunks their final lifetime, replaces the head, and sets the old chunks to expire
+   after the `grace` period, in which readers can finish. If another writer has changed the head,
+   the save returns to step 2.
+
+A delete is steps 2 and 3 with no chunks and an empty head.
+
+In a cluster the chunks are spread over the nodes, and the script can reach only the head. The
+writer gives the new chunks their final lifetime just before the swap, and expires the old chunks
+just after it. A writer that dies in that interval leaves chunks that never expire, but it never
+damages the published object.
+
+The invariants are:
+
+- The bytes of a chunk never change, so a reader of one generation never sees a mixture.
+- A head is published only after all its chunks were found, and the chunks outlive the head.
+- A chunk's SET or renewal may be repeated, or may arrive after the swap. SET uses NX and a renewal
+  only extends an existing expiry, so neither can shorten the life of a published chunk.
+- The swap may be repeated, because it recognizes its own head.
+- Once a swap may have run, even if its reply was lost, the writer never deletes its chunks
+  outright, because they may be the published object.
+- A generation is published at most once, because its chunks start to expire when it is replaced.
+"""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from aiotensor.core.errors import AiotensorError, NotFoundError, StoreFullError, TransportError
+from aiotensor.core.tasks import cancel_and_wait, run_shielded
+from aiotensor.drivers.base import check_conditions
+from aiotensor.drivers.redis import layout, socket_client
+from aiotensor.drivers.redis.layout import Head
+from aiotensor.drivers.redis.socket_client import SocketClient
+from aiotensor.drivers.retry import retrying
+
+MAX_CONCURRENT_SETS = 8
+_CLEAN_UP_SECONDS = 1
+
+# KEYS: the head, then the new chunks, then the old chunks.
+# ARGV: the expected head, the new head, the number of new chunks, ttl, grace, and ttl + grace.
+# An empty string stands for no head. The script returns 'done', 'raced' if the stored head is not
+# the expected one, or 'lost' if a new chunk is missing.
+# Redis does not undo a script that fails, so nothing may fail once the head has changed. For this
+# reason the old chunks are expired with pcall, which ignores errors.
+_SWAP_SCRIPT = """
+local expected, head, count, ttl, grace = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4], ARGV[5]
+local found = redis.call('GET', KEYS[1]) or ''
+if found == head then return 'done' end
+if found ~= expected then return 'raced' end
+for i = 2, count + 1 do
+  if redis.call('EXISTS', KEYS[i]) == 0 then return 'lost' end
+end
+for i = 2, count + 1 do
+  if ttl == '0' then redis.call('PERSIST', KEYS[i]) else redis.call('PEXPIRE', KEYS[i], ARGV[6]) end
+end
+if head == '' then redis.call('DEL', KEYS[1])
+elseif ttl == '0' then redis.call('SET', KEYS[1], head)
+else redis.call('SET', KEYS[1], head, 'PX', ttl) end
+for i = count + 2, #KEYS do redis.pcall('PEXPIRE', KEYS[i], grace) end
+return 'done'
+"""
+
+# Renews one chunk's lease. A renewal may arrive after the swap, so it only extends an existing
+# expiry. PEXPIRE with GT would do the same, but needs Redis 7.
+_RENEW_SCRIPT = """
+local left = redis.call('PTTL', KEYS[1])
+if left >= 0 and left < tonumber(ARGV[1]) then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
+"""
+
+
+@dataclass(frozen=True)
+class Lifetimes:
+    """The storage options that set how long keys live, converted to milliseconds."""
+
+    lease: int
+    """How long an unpublished chunk lives unless it is renewed."""
+    grace: int
+    """How long chunks outlive their head, so that readers can finish."""
+    ttl: int
+    """How long the published object lives. Zero means forever."""
+
+
+def _lost_chunks_error() -> StoreFullError:
+    return StoreFullError("chunks were evicted, or their lease ran out, before the save ended")
+
+
+class ObjectWriter:
+    """Performs one save or one delete of one object."""
+
+    def __init__(
+        self, sockets: SocketClient, name: str, chunk_nbytes: int, lifetimes: Lifetimes
+    ) -> None:
+        self._sockets = sockets
+        self._server = sockets.server
+        self._name = name
+        self._chunk_nbytes = chunk_nbytes
+        self._lifetimes = lifetimes
+        self._generation = secrets.token_hex(16)
+        self._prefix = layout.chunk_prefix(name, self._generation)
+        self._keys: list[str] = []
+        """The keys of the new chunks, including any whose SET is still in flight."""
+        self._may_be_published = False
+        """True once a swap has succeeded, or has failed in a way that hides whether it ran."""
+
+    async def save(
+        self, chunks: AsyncIterable[memoryview], *, overwrite: bool, if_version: str | None
+    ) -> None:
+        """Write `chunks` as a new generation, and publish it.
+
+        Cancellation waits for a commit that has begun. A failed save removes its chunks, unless
+        they may have been published.
+        """
+        # This only fails early. The conditions are checked again for the swap.
+        await self._read_head(overwrite, if_version)
+        renewing = asyncio.create_task(self._renew_leases())
+        try:
+            try:
+                size = await self._write_all(chunks)
+            finally:
+                await cancel_and_wait([renewing])
+            head = Head(layout.LAYOUT_VERSION, self._generation, size, self._chunk_nbytes)
+            await run_shielded(self._publish(msgspec.json.encode(head), overwrite, if_version))
+        except BaseException:
+            if not self._may_be_published:
+                await run_shielded(self._discard())
+            raise
+
+    async def delete(self) -> None:
+        if not await run_shielded(self._publish(b"", overwrite=True, if_version=None)):
+            raise NotFoundError("not found")
+
+    async def _read_head(self, overwrite: bool, if_version: str | None) -> tuple[bytes, list[str]]:
+        """Check the save's conditions, and return the stored head and the keys of its chunks.
+
+        The head is returned as raw bytes, which are empty if there is no object.
+        """
+        value = await retrying(partial(self._server.command, "GET", layout.head_key(self._name)))
+        if value is None:
+            check_conditions(None, overwrite, if_version)
+            return b"", []
+        head = Head.decode(value)
+        check_conditions(head.generation, overwrite, if_version)
+        return value, head.chunk_keys(self._name)
+
+    async def _write_all(self, chunks: AsyncIterable[memoryview]) -> int:
+        """Cut the incoming buffers into Redis chunks, write them, and return the total size.
+
+        A chunk that lies within one buffer is sent straight from it. Only a chunk that spans
+        buffers is copied.
+        """
+        chunk_nbytes = self._chunk_nbytes
+        size = 0
+        pending = bytearray()  # the start of a chunk that the next buffer continues
+        async for buffer in chunks:
+            data = memoryview(buffer).cast("B")
+            size += len(data)
+            values = []
+            if pending:
+                missing = chunk_nbytes - len(pending)
+                pending += data[:missing]
+                data = data[missing:]
+                if len(pending) == chunk_nbytes:
+                    values, pending = [memoryview(pending)], bytearray()
+            whole_nbytes = len(data) - len(data) % chunk_nbytes
+            values += [
+                data[start : start + chunk_nbytes] for start in range(0, whole_nbytes, chunk_nbytes)
+            ]
+            pending += data[whole_nbytes:]
+            for first in range(0, len(values), MAX_CONCURRENT_SETS):
+                await self._set_all(values[first : first + MAX_CONCURRENT_SETS])
+        await self._set_all([memoryview(pending)] if pending else [])
+        return size
+
+    async def _set_all(self, values: Sequence[memoryview]) -> None:
+        """Write the next chunks concurrently. No task uses `values` after this returns."""
+        layout.check_chunk_count(len(self._keys) + len(values))
+        sets = []
+        for value in values:
+            self._keys.append(f"{self._prefix}{len(self._keys)}")
+            sets.append(asyncio.create_task(retrying(partial(self._set, self._keys[-1], value))))
+        try:
+            await asyncio.gather(*sets)
+        finally:
+            await cancel_and_wait(sets)
+
+    async def _set(self, key: str, value: memoryview) -> None:
+        sending = asyncio.create_task(self._send(key, value))
+        try:
+            await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            # Give the SET a moment to finish. Otherwise it could create its key after `_discard`.
+            await asyncio.wait([sending], timeout=_CLEAN_UP_SECONDS)
+            raise
+        finally:
+            await cancel_and_wait([sending])
+
+    async def _send(self, key: str, value: memoryview) -> None:
+        """Make one attempt at writing a chunk, falling back to redis-py if necessary."""
+        lease = self._lifetimes.lease
+        node = self._server.node_for(key)
+        if not await self._sockets.run(node, socket_client.set_value, key, value, lease):
+            # redis-py gets a copy, because a connection that it has closed may go on sending
+            # from the buffer after the caller has reused it.
+            await self._server.command(
+                "SET", key, value.tobytes(), *socket_client.set_options(lease)
+            )
+
+    async def _renew_leases(self) -> None:
+        """Renew the lease of every chunk three times per lease period, until cancelled."""
+        lease = self._lifetimes.lease
+        while True:
+            await asyncio.sleep(lease / 3000)  # a third of the lease, in seconds
+            keys = list(self._keys)
+            with suppress(AiotensorError):  # a chunk that expires is noticed at the swap
+                await self._server.commands(("EVAL", _RENEW_SCRIPT, 1, key, lease) for key in keys)
+
+    async def _expire(self, keys: Sequence[str], milliseconds: int) -> None:
+        await self._server.commands(("PEXPIRE", key, milliseconds) for key in keys)
+
+    async def _publish(self, head: bytes, overwrite: bool, if_version: str | None) -> bool:
+        """Swap in the encoded `head`, or delete the object if `head` is empty.
+
+        Returns whether an object existed before.
+        """
+        lifetimes = self._lifetimes
+        if self._server.is_cluster:
+            await self._set_final_lifetime()
+        outcome = b"raced"
+        while outcome == b"raced":
+            expected, old_keys = await self._read_head(overwrite, if_version)
+            if old_keys:
+                # A permission check on a key that does not exist. A user who may not run PEXPIRE
+                # is refused here, instead of leaving the old chunks behind forever.
+                await self._expire([self._prefix], lifetimes.grace)
+            # Checked after `_read_head`, because a delete may not have connected before it.
+            is_cluster = self._server.is_cluster
+            new, old = ([], []) if is_cluster else (self._keys, old_keys)
+            keys = [layout.head_key(self._name), *new, *old]
+            arguments = [
+                expected,
+                head,
+                len(new),
+                lifetimes.ttl,
+                lifetimes.grace,
+                lifetimes.ttl + lifetimes.grace,
+            ]
+            outcome = await retrying(partial(self._swap, keys, arguments))
+            if outcome == b"raced" and self._may_be_published:
+                # An attempt whose reply was lost may have published this generation, and another
+                # writer may have replaced it since. Its chunks could be expiring, so it must not
+                # be published again. This save counts as having come just before the other one.
+                await self._expire(self._keys, lifetimes.grace)
+                other_head, _ = await self._read_head(overwrite, if_version)
+                if head and not other_head:
+                    raise TransportError("a reply was lost and the object is gone; save it again")
+                break
+        if outcome == b"lost":
+            raise _lost_chunks_error()
+        self._may_be_published = True
+        if is_cluster:
+            with suppress(AiotensorError):  # the commit has succeeded, whatever happens here
+                await self._expire(old_keys, lifetimes.grace)
+        return bool(expected)
+
+    async def _swap(self, keys: list[str], arguments: Sequence[object]) -> bytes:
+        """Make one attempt at the swap script, and note if it may have run despite an error."""
+        try:
+            outcome: bytes = await self._server.eval_once(_SWAP_SCRIPT, keys, arguments)
+        except AiotensorError as error:
+            if getattr(error, "retryable", False):  # perhaps only the reply was lost
+                self._may_be_published = True
+            raise
+        return outcome
+
+    async def _set_final_lifetime(self) -> None:
+        """In a cluster, give the new chunks their final lifetime and check that all exist."""
+        if self._lifetimes.ttl:
+            await self._expire(self._keys, self._lifetimes.ttl + self._lifetimes.grace)
+        else:
+            await self._server.commands(("PERSIST", key) for key in self._keys)
+        if not all(await self._server.commands(("STRLEN", key) for key in self._keys)):
+            raise _lost_chunks_error()
+
+    async def _discard(self) -> None:
+        """Try for a short time to remove the chunks of a failed save."""
+        with suppress(AiotensorError, TimeoutError):  # leased chunks expire in any case
+            async with asyncio.timeout(_CLEAN_UP_SECONDS + len(self._keys) / 10_000):
+                await self._server.commands(("UNLINK", key) for key in self._keys)
