@@ -1,3 +1,5 @@
+"""The HTTP driver against nginx and a scripted server: ranges, versions, redirects and faults."""
+
 import asyncio
 import base64
 import collections
@@ -28,6 +30,7 @@ SIGNED = "/model?sig=a%2Fb%2Bc%7E%3A&secret=1"
 
 @pytest.fixture
 def load(web, http_options, monkeypatch):
+    """Load from the scripted server. A URL that starts with "/" is a path on that server."""
     monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
     web.files["/model"] = FILE
 
@@ -42,12 +45,14 @@ def load(web, http_options, monkeypatch):
 
 @pytest.fixture
 def cdn():
+    """A second server, on another origin, to redirect to."""
     with Web() as server:
         server.files["/model"] = FILE
         yield server
 
 
 def assert_no_secret(error):
+    """Check that no error in the chain that a traceback would show contains "secret"."""
     while error:
         assert "secret" not in f"{error!s} {error!r}"
         error = error.__cause__ or (not error.__suppress_context__ and error.__context__)
@@ -67,7 +72,7 @@ async def test_an_unknown_certificate_is_not_retried(nginx, http_options):
     assert not caught.value.retryable
 
 
-async def test_each_byte_is_fetched_once_over_kept_connections(web, load):
+async def test_each_byte_is_fetched_once_over_reused_connections(web, load):
     async with aiotensor.Client() as client:
         for _ in range(4):
             assert_same(await load(client=client), MODEL)
@@ -94,11 +99,11 @@ async def test_requests_follow_bytes_not_tensors(web, load):
     assert len(web.log) < 40
 
 
-def whole(request):
+def send_whole(request):
     request.reply(200, body=request.file)
 
 
-def compressed(request):
+def send_compressed(request):
     request.reply(200, {"Content-Encoding": "gzip"}, gzip.compress(request.file, 0))
 
 
@@ -107,12 +112,12 @@ def chunked(request):
     request.chunked(request.file)
 
 
-def until_closed(request):
+def send_until_closed(request):
     request.head(200, {"Connection": "close"})
     request.body(request.file)
 
 
-@pytest.mark.parametrize("handler", [whole, compressed, chunked, until_closed])
+@pytest.mark.parametrize("handler", [send_whole, send_compressed, chunked, send_until_closed])
 async def test_a_server_without_ranges_sends_its_body_once(web, load, handler):
     web.handler = handler
     assert_same(await load(), MODEL)
@@ -130,11 +135,11 @@ async def test_a_server_without_ranges_sends_its_body_once(web, load, handler):
         lambda r: r.serve(headers={"ETag": None}),
         lambda r: r.reply(412) if "If-Match" in r.headers else r.serve(headers={"ETag": 'W/"1"'}),
         lambda r: r.serve(headers={"Content-Range": "bytes 0-65535/*"} if r.range else {}),
-        lambda r: whole(r) if r.is_data else r.serve(),
+        lambda r: send_whole(r) if r.is_data else r.serve(),
     ],
     ids=["chunked", "short", "closing", "no etag", "weak etag", "no total", "stops ranging"],
 )
-async def test_odd_but_honest_servers(web, load, handler):
+async def test_unusual_but_valid_servers(web, load, handler):
     web.handler = handler
     assert_same(await load(), MODEL)
 
@@ -202,9 +207,9 @@ async def test_secrets_stay_on_their_host(web, cdn, load):
     web.handler = lambda request: request.reply(307, {"Location": f"{cdn.url}/model"})
     url = web.url.replace("://", "://me:p%40ss@") + "/model"
     assert_same(await load(url, headers={"X-Key": "secret"}), MODEL)
-    [(_, _, own)] = web.log
-    assert own["X-Key"] == "secret"
-    assert own["Authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    [(_, _, origin_headers)] = web.log
+    assert origin_headers["X-Key"] == "secret"
+    assert origin_headers["Authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
     assert not any("X-Key" in sent or "Authorization" in sent for _, _, sent in cdn.log)
 
 
@@ -247,7 +252,7 @@ async def test_bad_redirects(web, load, location):
     assert_no_secret(caught.value)
 
 
-async def test_a_slow_drip_outlasts_the_timeout(web, load):
+async def test_a_slow_body_that_makes_progress_does_not_time_out(web, load):
     def drip(request, data):
         for start in range(0, 1000, 100):
             request.body(data[start : start + 100])
@@ -268,7 +273,7 @@ async def test_a_stall_is_retried_and_then_an_error(web, load, handler):
 
 
 @pytest.mark.parametrize("reset", [False, True])
-async def test_a_cut_body_is_resumed(web, load, reset):
+async def test_an_interrupted_body_is_resumed(web, load, reset):
     def cut(request, data):
         request.body(data[:MIB])
         if len(data) > MIB:
@@ -279,7 +284,7 @@ async def test_a_cut_body_is_resumed(web, load, reset):
     assert web.sent_nbytes < len(FILE) * (1.5 if reset else 1.02)
 
 
-async def test_a_cut_download_without_ranges_starts_over(web, load):
+async def test_an_interrupted_download_without_ranges_starts_over(web, load):
     def cut_once(request):
         request.head(200, {"Content-Length": len(FILE)})
         request.body(FILE if request.number else FILE[: 3 * MIB])
@@ -290,7 +295,7 @@ async def test_a_cut_download_without_ranges_starts_over(web, load):
     assert len(web.log) == 2
 
 
-async def test_two_503s(web, load):
+async def test_503_is_retried(web, load):
     web.handler = lambda r: r.reply(503) if r.number in (0, 1, 3, 4) else r.serve()
     assert_same(await load(), MODEL)
 
@@ -309,7 +314,7 @@ async def test_retry_after_is_obeyed(web, load, monkeypatch, as_date):
     ("status", "error"),
     [(401, AccessError), (403, AccessError), (404, NotFoundError), (418, TransportError)],
 )
-async def test_refusals_are_not_retried(web, load, status, error):
+async def test_client_errors_are_not_retried(web, load, status, error):
     web.handler = lambda request: request.reply(status, body=b"secret")
     with pytest.raises(error, match=rf"{web.url}/model: .*{status}") as caught:
         await load(web.url.replace("://", "://me:secret@") + SIGNED)
@@ -358,9 +363,9 @@ async def test_https_through_a_tunnel(web, load, nginx, monkeypatch):
         request.close_connection = True
         with socket.create_connection(("127.0.0.1", int(request.path.split(":")[1]))) as upstream:
             request.head(200, {})
-            other = {upstream: request.connection, request.connection: upstream}
-            while data := (ready := select.select(other, [], [])[0][0]).recv(MIB):
-                other[ready].sendall(data)
+            peer = {upstream: request.connection, request.connection: upstream}
+            while data := (ready := select.select(peer, [], [])[0][0]).recv(MIB):
+                peer[ready].sendall(data)
 
     monkeypatch.setattr(Request, "do_CONNECT", tunnel, raising=False)
     (nginx.root / "tunnelled").write_bytes(FILE)
@@ -380,7 +385,7 @@ async def test_https_never_redirects_to_plain_http(web, load, tmp_path):
     assert not web.log
 
 
-async def test_early_hints(web, http_options):
+async def test_early_hints_are_skipped(web, http_options):
     def hint_first(request):
         request.wfile.write(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n" * 2)
         request.serve()

@@ -1,3 +1,5 @@
+"""The hf:// driver against a mock of the Hugging Face hub, and with one real model."""
+
 import json
 
 import huggingface_hub
@@ -26,6 +28,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def sharded(value):
+    """Return the files of a checkpoint with two shards, whose tensors both hold `value`."""
     files = {f"{name}.safetensors": saved({name: torch.tensor(value)}) for name in "ab"}
     index = {"weight_map": {name: f"{name}.safetensors" for name in "ab"}}
     return files | {"model.safetensors.index.json": json.dumps(index).encode()}
@@ -64,7 +67,7 @@ async def test_the_weights_are_found(hub, address, ref, file):
 
 @pytest.mark.parametrize("can_list", [True, False])
 @pytest.mark.parametrize("path", ["", "/model.safetensors.index.json"])
-async def test_all_shards_are_of_one_commit(hub, can_list, path):
+async def test_all_shards_come_from_one_commit(hub, can_list, path):
     hub.can_list = can_list
     hub.commit(sharded(0))
     hub.after_request = lambda: hub.commit(sharded(len(hub.commits)))
@@ -73,7 +76,7 @@ async def test_all_shards_are_of_one_commit(hub, can_list, path):
 
 
 @pytest.mark.parametrize("kept_in", ["environment", "file", "options"])
-async def test_the_token_goes_to_the_hub_alone(hub, monkeypatch, tmp_path, kept_in):
+async def test_the_token_is_sent_to_the_hub_but_not_the_cdn(hub, monkeypatch, tmp_path, kept_in):
     hub.token = "hf_secret"
     hub.commit({"model.aiot": saved(model())})
     with pytest.raises(aiotensor.AccessError, match="gated"):
@@ -101,7 +104,7 @@ async def test_what_is_missing_is_named(hub, address, cause):
         await aiotensor.load(f"hf://{address}")
 
 
-async def test_refusals(hub, monkeypatch):
+async def test_saving_bad_paths_and_offline_mode_send_no_request(hub, monkeypatch):
     with pytest.raises(ValueError, match="only reads"):
         await aiotensor.save({}, "hf://org/repo/model.aiot")
     with pytest.raises(ValueError, match="has the form"):
@@ -112,7 +115,7 @@ async def test_refusals(hub, monkeypatch):
     assert not hub.origin.log
 
 
-async def test_a_rate_limit_says_how_long(hub):
+async def test_a_rate_limit_error_says_how_long_to_wait(hub):
     hub.origin.handler = lambda request: request.reply(429, {"RateLimit": '"resolvers";r=0;t=400'})
     with pytest.raises(aiotensor.TransportError, match="wait 400 s"):
         await aiotensor.load("hf://org/repo/model.aiot")

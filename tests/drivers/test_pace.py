@@ -1,4 +1,4 @@
-"""How much is under way with one server. A clock that tests move stands in for the link."""
+"""How many batches `Pace` keeps in flight. The tests simulate a link with a fake clock."""
 
 import asyncio
 import itertools

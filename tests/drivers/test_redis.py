@@ -1,3 +1,5 @@
+"""The Redis driver against a real server and a cluster: the commit protocol, expiry and faults."""
+
 import asyncio
 import json
 import subprocess
@@ -33,20 +35,23 @@ def proxy(redis_server):
         yield proxy
 
 
-def lives(server, name):
-    """The milliseconds left to each chunk; -1 is for ever."""
+def chunk_ttls(server, name):
+    """Return the milliseconds until each of an object's chunks expires. -1 means never."""
     return {key: server.client.pttl(key) for key in server.client.scan_iter(f"aiotensor:{name}:*")}
 
 
 async def test_the_old_generation_gets_a_grace_period(server, url, name):
     await aiotensor.save(model(0), url)
-    old = lives(server, name)
+    old = chunk_ttls(server, name)
     async with aiotensor.open(url) as checkpoint:
         await aiotensor.save(model(1), url, storage_options={"grace": 50})
         assert_same(await checkpoint.get("embed"), model(0)["embed"])
         assert_same(await aiotensor.load(url), model(1))
-        for key, life in lives(server, name).items():
-            assert 0 < life <= 50_000 if key in old else life == -1
+        for key, ttl_ms in chunk_ttls(server, name).items():
+            if key in old:
+                assert 0 < ttl_ms <= 50_000
+            else:
+                assert ttl_ms == -1
         server.client.delete(*old)
         with pytest.raises(aiotensor.SourceChangedError):
             await checkpoint.get("embed")
@@ -55,30 +60,30 @@ async def test_the_old_generation_gets_a_grace_period(server, url, name):
 async def test_ttl(server, url, name):
     await aiotensor.save(model(), url, storage_options={"ttl": 1000})
     head = server.client.pttl(f"aiotensor:{name}")
-    assert 0 < head <= 1_000_000 < min(lives(server, name).values())
+    assert 0 < head <= 1_000_000 < min(chunk_ttls(server, name).values())
 
 
 @pytest.mark.parametrize("in_place", [True, False])
 @pytest.mark.parametrize("damage", [lambda c, key: c.delete(key), lambda c, key: c.set(key, "cut")])
 async def test_an_evicted_chunk_is_an_error_even_unverified(server, url, name, in_place, damage):
     await aiotensor.save(model(), url)
-    damage(server.client, next(key for key in lives(server, name) if key.endswith(b":4")))
+    damage(server.client, next(key for key in chunk_ttls(server, name) if key.endswith(b":4")))
     with pytest.raises(aiotensor.IntegrityError, match="evicted"):
         await aiotensor.load(url, verify=False, storage_options={"in_place": in_place})
 
 
 async def test_a_chunk_evicted_during_a_save(server, url, name):
     await aiotensor.save({"old": 1}, url)
-    old = lives(server, name)
+    old = chunk_ttls(server, name)
 
     def evict(done, total):
         if done == total:
-            server.client.delete(min(lives(server, name).keys() - old))
+            server.client.delete(min(chunk_ttls(server, name).keys() - old))
 
     with pytest.raises(aiotensor.StoreFullError, match="evicted"):
         await aiotensor.save(model(), url, progress=evict)
     assert await aiotensor.load(url) == {"old": 1}
-    assert lives(server, name) == old
+    assert chunk_ttls(server, name) == old
 
 
 async def test_a_slow_save_renews_its_lease(server, url):
@@ -97,7 +102,7 @@ async def test_a_slow_save_renews_its_lease(server, url):
 
 async def test_the_chunks_of_a_killed_writer_expire(server, url, name):
     await aiotensor.save({"old": 1}, url)
-    old = lives(server, name)
+    old = chunk_ttls(server, name)
     script = (
         "import os, sys, torch, aiotensor\n"
         "die = lambda done, total: done == total and os.kill(os.getpid(), 9)\n"
@@ -105,7 +110,7 @@ async def test_the_chunks_of_a_killed_writer_expire(server, url, name):
     )
     assert subprocess.run([sys.executable, "-c", script, url]).returncode == -9
     assert await aiotensor.load(url) == {"old": 1}
-    left = [life for key, life in lives(server, name).items() if key not in old]
+    left = [ttl_ms for key, ttl_ms in chunk_ttls(server, name).items() if key not in old]
     assert left and min(left) > 0
 
 
@@ -125,13 +130,13 @@ async def test_a_slot_that_moves_during_a_load(tmp_path):
             slot, old = client.keyslot(key), client.get_node_from_key(key)
             new = next(node for node in client.get_primaries() if node.port != old.port)
             old_id, new_id = (client.cluster_myid(node) for node in (old, new))
-            here, there = (client.get_redis_connection(node) for node in (old, new))
-            there.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
-            here.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new_id)
-            for moved in here.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 100):
-                here.migrate("127.0.0.1", new.port, moved, 0, 5000)
+            old_node, new_node = (client.get_redis_connection(node) for node in (old, new))
+            new_node.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
+            old_node.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new_id)
+            for moved in old_node.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 100):
+                old_node.migrate("127.0.0.1", new.port, moved, 0, 5000)
             assert_same(await checkpoint.get("embed"), model()["embed"])  # -ASK
-            for node in (there, here):
+            for node in (new_node, old_node):
                 node.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new_id)
             assert_same(await checkpoint.get("embed"), model()["embed"])  # -MOVED
 
@@ -145,8 +150,8 @@ async def test_tls_a_user_and_a_database(tmp_path):
         assert receipt.url == f"rediss://{address}/1/2?db=3"
         server.client.execute_command("ACL", "SETUSER", "default", "-get", "-getrange")
         assert_same(await aiotensor.load(url, storage_options=options), model())
-        with redis.Redis("127.0.0.1", server.port, db=3) as third:
-            assert third.exists("aiotensor:1/2")
+        with redis.Redis("127.0.0.1", server.port, db=3) as database_3:
+            assert database_3.exists("aiotensor:1/2")
         with pytest.raises(aiotensor.TransportError, match="certificate"):
             await aiotensor.load(url)
         for wrong in (url.replace("word", "wort"), f"{server.url}/1/2?db=3"):
@@ -187,7 +192,7 @@ async def test_other_failures(redis_server, name):
 @pytest.mark.parametrize(
     ("needle", "fault"), [(b"SET", lambda link, _: link.cut()), (b"EVAL", lose_reply)]
 )
-async def test_a_save_outlasts_a_fault(proxy, name, needle, fault):
+async def test_a_save_survives_a_fault(proxy, name, needle, fault):
     fired = proxy.once(b"\r\n%b\r\n" % needle, fault)
     await aiotensor.save(model(), url := f"redis://{proxy.address}/{name}", overwrite=False)
     assert fired.is_set()
@@ -195,7 +200,7 @@ async def test_a_save_outlasts_a_fault(proxy, name, needle, fault):
 
 
 @pytest.mark.parametrize("in_place", [True, False])
-async def test_a_try_that_arrives_after_the_swap_changes_nothing(
+async def test_a_set_that_arrives_after_the_swap_changes_nothing(
     redis_server, proxy, name, in_place
 ):
     requests = []
@@ -210,7 +215,7 @@ async def test_a_try_that_arrives_after_the_swap_changes_nothing(
     assert await reader.readline() == b"$-1\r\n"
     writer.close()
     await writer.wait_closed()
-    assert list(lives(redis_server, name).values()) == [-1]
+    assert list(chunk_ttls(redis_server, name).values()) == [-1]
 
 
 async def test_a_save_to_slots_that_have_moved(redis_cluster, name, monkeypatch):
@@ -221,7 +226,7 @@ async def test_a_save_to_slots_that_have_moved(redis_cluster, name, monkeypatch)
 
 
 @pytest.mark.parametrize("in_place", [True, False])
-async def test_cut_replies_are_resumed(proxy, name, in_place):
+async def test_interrupted_replies_are_resumed(proxy, name, in_place):
     await aiotensor.save(model(), url := f"redis://{proxy.address}/{name}")
     proxy.on_reply = lambda link, data: link.cut() if link.received_nbytes > 3 * MIB else data
     assert_same(await aiotensor.load(url, storage_options={"in_place": in_place}), model())
@@ -244,7 +249,10 @@ async def test_a_stalled_server(proxy, name, in_place):
 
 
 def lose_first_swap_reply(monkeypatch, meanwhile):
-    """Below redis-py's own retries."""
+    """Let the first swap script run, call `meanwhile`, and then lose the script's reply.
+
+    The fault is injected below redis-py's own retries, so that a silent retry would be noticed.
+    """
     pending = [meanwhile]
 
     def losing(parse_response):
@@ -261,15 +269,19 @@ def lose_first_swap_reply(monkeypatch, meanwhile):
         monkeypatch.setattr(kind, "parse_response", losing(kind.parse_response))
 
 
-async def test_a_save_whose_swap_was_overtaken_unseen(server, url, name, monkeypatch):
+async def test_a_save_that_is_replaced_while_its_reply_is_lost_is_not_published_again(
+    server, url, name, monkeypatch
+):
     lose_first_swap_reply(monkeypatch, lambda: aiotensor.sync.save(model(1), url))
     await aiotensor.save(model(0), url)
     assert_same(await aiotensor.load(url), model(1))
     current = json.loads(server.client.get(f"aiotensor:{name}"))["generation"].encode()
-    assert all((life == -1) == (current in key) for key, life in lives(server, name).items())
+    assert all(
+        (ttl_ms == -1) == (current in key) for key, ttl_ms in chunk_ttls(server, name).items()
+    )
 
 
-async def test_a_save_that_may_not_have_happened_is_no_success(server, url, name, monkeypatch):
+async def test_a_save_with_an_unknown_outcome_raises(server, url, name, monkeypatch):
     await aiotensor.save({"old": 1}, url)
     lose_first_swap_reply(monkeypatch, lambda: server.client.delete(f"aiotensor:{name}"))
     with pytest.raises(aiotensor.TransportError, match="save it again"):
@@ -277,7 +289,7 @@ async def test_a_save_that_may_not_have_happened_is_no_success(server, url, name
 
 
 @pytest.mark.parametrize("ttl", [None, 1000])
-async def test_a_renewal_that_arrives_after_the_swap_shortens_no_life(
+async def test_a_renewal_that_arrives_after_the_swap_shortens_no_ttl(
     server, url, name, monkeypatch, ttl
 ):
     held, commands = [], Server.commands
@@ -297,8 +309,11 @@ async def test_a_renewal_that_arrives_after_the_swap_shortens_no_life(
     await driver.aclose()
     for words in held:
         server.client.execute_command(*words)
-    [life] = lives(server, name).values()
-    assert life > 900_000 if ttl else life == -1
+    [ttl_ms] = chunk_ttls(server, name).values()
+    if ttl:
+        assert ttl_ms > 900_000
+    else:
+        assert ttl_ms == -1
 
 
 async def test_a_user_who_lacks_a_command_destroys_nothing(tmp_path):
@@ -307,16 +322,24 @@ async def test_a_user_who_lacks_a_command_destroys_nothing(tmp_path):
         url = f"redis://few:word@127.0.0.1:{server.port}/model"
 
         def allow(commands):
-            rules = ["reset", "on", ">word", "~aiotensor:*", *(f"+{one}" for one in commands)]
+            rules = [
+                "reset",
+                "on",
+                ">word",
+                "~aiotensor:*",
+                *(f"+{command}" for command in commands),
+            ]
             server.client.execute_command("ACL", "SETUSER", "few", *rules)
 
         allow(needed)
         for seed in (0, 1):
             await aiotensor.save(model(seed), url)
-        before = {key for key, life in lives(server, "model").items() if life == -1}
+        before = {key for key, ttl_ms in chunk_ttls(server, "model").items() if ttl_ms == -1}
         for lacking in sorted(set(needed) - {"getrange"}):
             allow({*needed, "unlink"} - {lacking})
             with pytest.raises(aiotensor.AccessError):
                 await aiotensor.save(model(2), url)
-            assert {key for key, life in lives(server, "model").items() if life == -1} == before
+            assert {
+                key for key, ttl_ms in chunk_ttls(server, "model").items() if ttl_ms == -1
+            } == before
             assert_same(await aiotensor.load(f"{server.url}/model"), model(1))
