@@ -1,16 +1,22 @@
+# docs/development.md describes each target.
+
 PYTHON ?= python3
 VENV ?= .venv
+DEMO_VENV ?= .venv-demo
 REQUIREMENTS ?= requirements-dev.txt
 BIN := $(VENV)/bin
+# The demo uses the torch release that development uses. An unpinned torch can download gigabytes.
+TORCH_PIN = $(shell grep '^torch==' requirements-dev.txt)
 
 .PHONY: demo test test-lowest lint bench servers
 
-demo: $(VENV)/installed
-	no_proxy=127.0.0.1 $(BIN)/python -m examples.demo
+demo: $(DEMO_VENV)/demo-installed
+	no_proxy=127.0.0.1 $(DEMO_VENV)/bin/python -m examples.demo
 
 test: $(VENV)/installed servers
 	$(BIN)/python -m pytest $(ARGS)
 
+# Turns every "name>=version" of pyproject.toml into "name==version", and tests with those.
 test-lowest:
 	mkdir -p .venv-lowest
 	{ grep -v '^torch==' requirements-dev.txt; grep -oE '[a-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/'; } \
@@ -29,7 +35,14 @@ bench: $(VENV)/installed servers
 servers:
 	harness/install-servers.sh
 
+# The development environment: the package, its extras and every tool.
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement $(REQUIREMENTS)
+	touch $@
+
+# The demo's environment: only the package and its dependencies.
+$(DEMO_VENV)/demo-installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/python -m pip install --quiet $(TORCH_PIN) --editable .
 	touch $@
