@@ -1,5 +1,6 @@
-"""The package as users get it: installed somewhere else, and run from there."""
+"""Tests what a new user does first: installing the package, and running the demo."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import aiotensor
+
 CHECKOUT = Path(__file__).parent.parent
+# Prints where `py.typed` is, which shows that it was packaged and which copy was imported.
 SCRIPT = """
 import pathlib, torch, aiotensor
 aiotensor.sync.save({"w": torch.ones(2)}, "model.aiot")
@@ -16,8 +20,9 @@ print(pathlib.Path(aiotensor.__file__).with_name("py.typed").resolve(strict=True
 """
 
 
-def run(*command, cwd):
-    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+def run(*command, **options):
+    """Run a command that must succeed, and return its standard output."""
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
@@ -39,6 +44,10 @@ def test_an_installed_copy_saves_and_loads(tmp_path, origin):
     run(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
     assert run(sys.executable, "-c", SCRIPT, cwd=site).startswith(str(site.resolve()))
 
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    version = run(site / "bin" / "aiotensor", "--version", cwd=tmp_path, env=environment)
+    assert version.strip() == aiotensor.__version__
 
-def test_the_demo():
+
+def test_the_demo_loads_and_verifies_a_model():
     assert "verified" in run(sys.executable, "-m", "examples.demo", "--layers=0", cwd=CHECKOUT)
