@@ -1,4 +1,8 @@
-"""The errors, one class per remedy, and how they come to name their URL."""
+"""The public error classes, and the helpers that add a URL to them or translate `OSError`.
+
+Each class calls for a different remedy, so an application can decide what to do from the class
+alone.
+"""
 
 import errno
 from collections.abc import Iterator
@@ -8,10 +12,28 @@ from aiotensor.core.urls import redact
 
 
 class AiotensorError(Exception):
-    """Base of every error that a store or a file can cause."""
+    """The base class of every error that a store or a checkpoint can cause.
+
+    The message names the URL, the cause and, where there is one, the tensor. Errors are never
+    wrapped in an `ExceptionGroup`. Wrong arguments, including unknown tensor names, raise
+    `TypeError` or `ValueError` instead.
+
+    Attributes:
+        url: The object at fault, without credentials or query. None if it is not known.
+
+    Example:
+        ```python
+        try:
+            state = await aiotensor.load("run.aiot")
+        except aiotensor.NotFoundError:
+            state = None  # nothing has been saved yet
+        except aiotensor.AiotensorError as error:
+            print(f"cannot resume from {error.url}")
+            raise
+        ```
+    """
 
     url: str | None = None
-    """The object at fault, without credentials or query."""
 
     def __str__(self) -> str:
         cause = super().__str__()
@@ -19,23 +41,53 @@ class AiotensorError(Exception):
 
 
 class NotFoundError(AiotensorError, FileNotFoundError):
-    """Nothing is stored at the URL."""
+    """Nothing is stored at the URL, or a file that the checkpoint refers to is missing.
+
+    This is also a `FileNotFoundError`, whatever the kind of store.
+    """
 
 
 class AccessError(AiotensorError, PermissionError):
-    """The store refused the credentials, or the operation."""
+    """The store refused the credentials or the operation.
+
+    This is also a `PermissionError`. A bucket that may not be listed can report a missing object
+    this way too.
+    """
 
 
 class AlreadyExistsError(AiotensorError, FileExistsError):
-    """The URL is taken and `overwrite` is false."""
+    """A save would replace an existing checkpoint, and its options do not allow that.
+
+    Usually the URL is taken and `overwrite` is False. The error is also raised when a sharded
+    safetensors checkpoint and a single file would share one name; `prune=True` then replaces the
+    earlier one. This is also a `FileExistsError`.
+    """
 
 
 class TransportError(AiotensorError):
-    """The store failed or could not be reached.
+    """The store failed or could not be reached, and any retries failed too.
 
-    Drivers use the fields to say how to go on: `retryable` if another try may work,
-    `retry_after` for the seconds that the store asked to be left alone, and `nbytes_done` for
-    the leading bytes of the buffer that were filled and need not be fetched again.
+    An application needs only the message. The other arguments are for drivers, which raise this
+    error to tell aiotensor whether and how to retry.
+
+    Args:
+        message: What went wrong. aiotensor adds the URL.
+        retryable: True if another attempt may succeed.
+        retry_after: The seconds that the store asked clients to wait before another attempt.
+        nbytes_done: How many leading bytes of the buffer a failed read did fill. The next attempt
+            fetches only the rest.
+
+    Attributes:
+        retryable: The argument of the same name.
+        retry_after: The argument of the same name.
+        nbytes_done: The argument of the same name.
+
+    Example:
+        In a driver's `read_into`:
+
+        ```python
+        raise aiotensor.TransportError("connection lost", retryable=True, nbytes_done=received)
+        ```
     """
 
     def __init__(
@@ -53,46 +105,79 @@ class TransportError(AiotensorError):
 
 
 class StoreFullError(TransportError):
-    """The disk, the bucket or Redis has no room for the save."""
+    """The disk, the bucket or the Redis server has no room for the save.
+
+    This is a `TransportError`. Free some space or raise the quota, and save again.
+    """
 
 
 class SourceChangedError(AiotensorError):
-    """What was being read, an object or a tensor, changed half way. Start again."""
+    """The data changed while it was being read. Start the call again.
+
+    In a load, an object was replaced or modified, so the bytes would have come from two versions.
+    In a save, the application modified a tensor; `start_save` avoids that by taking a copy first.
+    In `rekey`, another save replaced the object.
+    """
 
 
 class FormatError(AiotensorError):
-    """The bytes are not a checkpoint that this release can read."""
+    """The bytes are not a checkpoint that this release can read.
+
+    The file may be in an unknown format, be truncated or malformed, or need a newer release.
+    """
 
 
 class LimitError(FormatError):
-    """The checkpoint exceeds one of the documented limits."""
+    """The checkpoint exceeds a limit, such as the size of its index or its number of tensors.
+
+    The limits, which docs/formats.md lists, bound the memory and time that an untrusted file can
+    demand. The error is also raised if host memory cannot be allocated for a tensor, or if an
+    object is too large for its store. This is a `FormatError`.
+    """
 
 
 class IntegrityError(AiotensorError):
-    """The bytes are not the ones that were saved, or cannot be shown to be."""
+    """The bytes are not the ones that were saved, or cannot be shown to be.
+
+    A checksum is wrong, encrypted data is not authentic, the digest is not the one given as
+    `expect`, or `verify="required"` met tensors without checksums.
+    """
 
 
 class WrongKeyError(AiotensorError):
-    """None of the keys given opens the file."""
+    """None of the given keys opens the file.
+
+    The error is also raised if the file is encrypted and no key was given, or if a key was given
+    and the file is not encrypted. The second rule stops a store from swapping in a plaintext file.
+    No tensor data has been fetched when it is raised.
+    """
 
 
 class MismatchError(AiotensorError):
-    """The checkpoint does not fit the module."""
+    """The checkpoint's tensors do not fit the module that they are to be loaded into.
+
+    The message lists the differences, such as missing names, unexpected names and wrong shapes.
+    """
 
 
 def already_exists() -> AlreadyExistsError:
+    """Return the error for a write with `overwrite=False` that finds an object at its URL."""
     return AlreadyExistsError("already exists, and overwrite is false")
 
 
 @contextmanager
 def error_context(url: str) -> Iterator[None]:
-    """Make errors name `url`, unless an inner block already named another."""
+    """Attach the redacted `url` to any `AiotensorError` that the block raises.
+
+    The innermost context wins: an error that already has a URL keeps it.
+    """
     try:
         yield
     except AiotensorError as error:
         if error.url is None and url:
             error.url = redact(url)
-            # Other people's drivers may have quoted the URL whole.
+            # A third-party driver may have quoted the URL with its secrets, either in the message
+            # or in the exception that caused this one.
             error.args = tuple(
                 part.replace(url, error.url) if isinstance(part, str) else part
                 for part in error.args
@@ -104,7 +189,7 @@ def error_context(url: str) -> Iterator[None]:
 
 @contextmanager
 def translate_os_errors() -> Iterator[None]:
-    """Raise what the operating system reports as the matching error of ours."""
+    """Turn an `OSError` that the block raises into the matching `AiotensorError`."""
     try:
         yield
     except AiotensorError:
@@ -119,5 +204,5 @@ def translate_os_errors() -> Iterator[None]:
             raise already_exists() from error
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StoreFullError(cause) from error
-        passing = isinstance(error, ConnectionError | TimeoutError)
-        raise TransportError(cause, retryable=passing) from error
+        is_transient = isinstance(error, ConnectionError | TimeoutError)
+        raise TransportError(cause, retryable=is_transient) from error

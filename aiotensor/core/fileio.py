@@ -1,15 +1,20 @@
-"""Positional reads and writes of a file descriptor. One system call may move only a part."""
+"""Positional reads and writes on a file descriptor.
+
+These functions can block, so they are meant for worker threads. Reads and writes loop, because
+one system call may transfer only part of a buffer.
+"""
 
 import ctypes
 import os
 
 from aiotensor.core.errors import SourceChangedError
 
-_SYNC_FILE_RANGE_WRITE = 2
+_SYNC_FILE_RANGE_WRITE = 2  # from <fcntl.h>: start writing dirty pages, and do not wait
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only
 
 
 def read_exactly(fd: int, buffer: memoryview, offset: int) -> None:
+    """Fill `buffer` from `offset`. Raises `SourceChangedError` if the file ends too early."""
     done = 0
     while done < len(buffer):
         nbytes = os.preadv(fd, [buffer[done:]], offset + done)
@@ -19,7 +24,7 @@ def read_exactly(fd: int, buffer: memoryview, offset: int) -> None:
 
 
 def is_cached(fd: int, offset: int) -> bool | None:
-    """Whether that byte is in the page cache. None where the system does not say."""
+    """Return whether the byte at `offset` is in the page cache, or None if that is unknown."""
     try:
         os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
     except BlockingIOError:
@@ -36,6 +41,9 @@ def write_all(fd: int, data: memoryview, offset: int) -> None:
 
 
 def start_write_back(fd: int, offset: int, nbytes: int) -> None:
-    """Only a hint: any failure shows at the fsync."""
+    """Ask the kernel to start writing a range to disk, so that a later fsync has less to do.
+
+    This is only a hint. Its result is ignored, because the fsync reports any failure.
+    """
     if _sync_file_range:
         _sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(nbytes), _SYNC_FILE_RANGE_WRITE)

@@ -1,4 +1,4 @@
-"""Raw memory, for the layers that move bytes."""
+"""Buffer addresses, anonymous memory maps and the switch for huge pages."""
 
 import ctypes
 import mmap
@@ -8,12 +8,12 @@ from typing import Any
 
 
 def address_of(buffer: Any) -> int:
-    """Of anything that has a writable buffer."""
+    """Return the address of the first byte of a writable, non-empty buffer."""
     return ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
 
 
 def use_huge_pages() -> bool:
-    """True on Linux, unless the environment sets `AIOTENSOR_HUGE_PAGES=0`."""
+    """Return True on Linux, unless the environment sets `AIOTENSOR_HUGE_PAGES=0`."""
     return hasattr(mmap, "MADV_HUGEPAGE") and os.environ.get("AIOTENSOR_HUGE_PAGES") != "0"
 
 

@@ -1,6 +1,7 @@
 """Structured concurrency without exception groups.
 
-Everything here keeps one rule: when a call returns or raises, what it started has ended.
+Every function here keeps one rule: by the time it returns or raises, the work that it waits for
+has ended. Callers rely on this to free a buffer as soon as the call that used it is over.
 """
 
 import asyncio
@@ -12,7 +13,10 @@ T = TypeVar("T")
 
 
 async def wait_all(futures: Collection[asyncio.Future[Any]]) -> None:
-    """Wait until all are done, however often cancelled meanwhile; then honour that."""
+    """Wait until every future is done, even if the caller is cancelled in the meantime.
+
+    Such a cancellation is raised after the wait. The futures' own exceptions are not raised.
+    """
     cancellation = None
     while not all(future.done() for future in futures):
         try:
@@ -21,20 +25,20 @@ async def wait_all(futures: Collection[asyncio.Future[Any]]) -> None:
             cancellation = error
     for future in futures:
         if not future.cancelled():
-            future.exception()  # marks it as seen, so asyncio logs nothing
+            future.exception()  # marks the exception as retrieved, so asyncio does not log it
     if cancellation:
         raise cancellation
 
 
 async def cancel_and_wait(tasks: Collection[asyncio.Future[Any]]) -> None:
-    """Cancel the tasks, and wait for their clean-up."""
+    """Cancel the tasks, and wait until they have finished cleaning up."""
     for task in tasks:
         task.cancel()
     await wait_all(tasks)
 
 
 async def run_shielded(work: Awaitable[T]) -> T:
-    """Run `work` to its end; a cancellation takes effect only afterwards."""
+    """Run `work` to its end. If the caller is cancelled, that is raised only afterwards."""
     task = asyncio.ensure_future(work)
     await wait_all([task])
     return task.result()
@@ -43,19 +47,26 @@ async def run_shielded(work: Awaitable[T]) -> T:
 async def map_concurrently(
     items: Sequence[A], work: Callable[[A], Awaitable[T]], width: int
 ) -> list[T]:
-    """As `run_all`, with at most `width` at a time."""
-    results, waiting = {}, enumerate(items)
+    """Return `work(item)` for each item, in order, running at most `width` calls at a time.
 
-    async def take_turns() -> None:
-        for number, item in waiting:
+    The first error cancels the other calls and is raised unwrapped.
+    """
+    results = {}
+    remaining = enumerate(items)  # shared by all the tasks, so each item is taken once
+
+    async def work_through_items() -> None:
+        for number, item in remaining:
             results[number] = await work(item)
 
-    await run_all(take_turns() for _ in items[:width])
+    await run_all(work_through_items() for _ in items[:width])
     return [results[number] for number in range(len(items))]
 
 
 async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run concurrently. The first error stops the rest and is raised as it is."""
+    """Run the coroutines concurrently, and return their results in order.
+
+    The first error cancels the others, and is raised unwrapped once they have ended.
+    """
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     running = set(tasks)
     try:

@@ -1,10 +1,8 @@
-"""Worker threads whose jobs never outlive the coroutine that awaits them.
+"""Threads: a worker pool for coroutines, a fair semaphore, and the number of usable cores.
 
-`ThreadPoolExecutor` falls short twice: it starts every thread from the submitting one, which
-stalls a busy loop for milliseconds apiece, and it refuses work while the interpreter exits,
-which is when programs save their last checkpoint.
-
-A semaphore for threads that goes round their owners, however many threads each has waiting.
+`ThreadPool` stands in for `ThreadPoolExecutor`, which has two drawbacks here. It starts every
+thread from the submitting thread, which stalls a busy event loop for milliseconds each time. It
+also refuses work while the interpreter exits, which is when programs save their last checkpoint.
 """
 
 import asyncio
@@ -26,11 +24,12 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _CGROUP = Path("/sys/fs/cgroup")
+# The files that hold the CPU quota and its period, in cgroups v2 and in cgroups v1.
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def available_cores() -> int:
-    """The cores that this process may use, within its affinity and its cgroup's quota."""
+    """Return how many cores this process may use, given its affinity and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for names in _QUOTA_FILES:
         with suppress(OSError, ValueError):  # the other version of cgroups, or a quota of "max"
@@ -42,12 +41,16 @@ def available_cores() -> int:
 
 
 class ThreadPool(Executor):
-    """Up to `limit` threads, started as needed."""
+    """A pool of up to `limit` daemon threads, which are started as they are needed.
+
+    Only one thread is starting at any time. Each worker starts another if jobs are still queued,
+    so a burst of jobs costs the submitting thread one start at most.
+    """
 
     def __init__(self, name: str, limit: int) -> None:
         self.limit = limit
         self._name = f"aiotensor-{name}"
-        self._wake = threading.Condition()
+        self._condition = threading.Condition()
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._threads: list[threading.Thread] = []
         self._idle = 0
@@ -60,10 +63,11 @@ class ThreadPool(Executor):
         *args: *Args,
         interrupt: Callable[[], None] | None = None,
     ) -> T:
-        """Call `function` in a thread.
+        """Call `function` in a worker and return its result. The job never outlives this call.
 
-        When cancelled, a job that has started is waited for, since it may be using the caller's
-        buffers; `interrupt` is called first, to hurry it.
+        If the caller is cancelled, a job that is still queued is dropped. A job that has started
+        is waited for, because it may be using the caller's buffers. `interrupt` is called before
+        that wait, to make the job end sooner.
         """
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
@@ -80,29 +84,35 @@ class ThreadPool(Executor):
         return job.result()
 
     async def run_shielded(self, function: Callable[[*Args], T], *args: *Args) -> T:
-        """As `run`, for clean-up: the job is done even if the caller is cancelled."""
+        """Like `run`, but the job runs even if the caller is cancelled. Use it for clean-up."""
         return await run_shielded(self.run(function, *args))
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         job: Future[T] = Future()
-        with self._wake:
+        with self._condition:
             if self._closed:
                 raise RuntimeError("the worker threads have been shut down")
             self._jobs.append((job, partial(fn, *args, **kwargs)))
-            self._wake.notify()
+            self._condition.notify()
         self._grow()
         return job
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """End the threads. Callers have awaited their jobs, so this is quick."""
-        with self._wake:
+        """End the threads and wait for them. The arguments are ignored.
+
+        This blocks only briefly, because callers have already awaited their jobs.
+        """
+        with self._condition:
             self._closed = True
-            self._wake.notify_all()
-        for thread in self._threads:  # each is started before the one that starts it can end
+            self._condition.notify_all()
+        # The list may still grow. A worker adds and starts a new thread before it ends itself, so
+        # this loop reaches every thread, and only after that thread has started.
+        for thread in self._threads:
             thread.join()
 
     def _grow(self) -> None:
-        with self._wake:
+        """Start one more thread, if there are more queued jobs than idle threads."""
+        with self._condition:
             if self._starting or len(self._jobs) <= self._idle or len(self._threads) == self.limit:
                 return
             self._starting = True
@@ -110,8 +120,8 @@ class ThreadPool(Executor):
             self._threads.append(thread)
         try:
             thread.start()
-        except RuntimeError:  # the system has no more threads; those running can take the job
-            with self._wake:
+        except RuntimeError:  # the system is out of threads; any existing worker can do the job
+            with self._condition:
                 self._starting = False
                 self._threads.remove(thread)
                 if not self._threads:
@@ -119,15 +129,19 @@ class ThreadPool(Executor):
                     raise
 
     def _serve(self) -> None:
-        with self._wake:
+        with self._condition:
             self._starting = False
         while self._serve_one():
             pass
 
     def _serve_one(self) -> bool:
-        with self._wake:
+        """Wait for a job and run it. Returns False when the pool is closed and has no jobs left.
+
+        This is a separate function so that an idle worker keeps no reference to its last job.
+        """
+        with self._condition:
             self._idle += 1
-            self._wake.wait_for(lambda: self._jobs or self._closed)
+            self._condition.wait_for(lambda: self._jobs or self._closed)
             self._idle -= 1
             if not self._jobs:
                 return False
@@ -135,22 +149,30 @@ class ThreadPool(Executor):
         self._grow()
         if job.set_running_or_notify_cancel():
             try:
-                outcome = partial(job.set_result, call())
+                notify_caller = partial(job.set_result, call())
             except BaseException as error:
-                outcome = partial(job.set_exception, error)
-            del call  # its arguments are buffers that the caller may free once told
-            outcome()
+                notify_caller = partial(job.set_exception, error)
+            del call  # drop the arguments first: the caller may free its buffers once notified
+            notify_caller()
         return True
 
 
 class FairSemaphore:
+    """A semaphore for threads that serves their owners in round-robin order.
+
+    An owner is any hashable value, such as the object being read. An owner with one waiting
+    thread therefore does not queue behind all the threads of another owner.
+    """
+
     def __init__(self, count: int) -> None:
         self._free = count
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
+        # Each waiting thread blocks on a lock of its own. The first owner in the dict is next.
         self._waiting: dict[Hashable, deque[threading.Lock]] = {}
 
     @contextmanager
     def held(self, owner: Hashable) -> Iterator[None]:
+        """Hold a permit for the duration of the block."""
         self.take(owner)
         try:
             yield
@@ -158,22 +180,24 @@ class FairSemaphore:
             self.give_back()
 
     def take(self, owner: Hashable) -> None:
-        with self._guard:
+        """Block until a permit is available to this thread."""
+        with self._lock:
             if self._free:
                 self._free -= 1
                 return
-            gate = threading.Lock()
-            gate.acquire()
-            self._waiting.setdefault(owner, deque()).append(gate)
-        gate.acquire()
+            waiter = threading.Lock()
+            waiter.acquire()
+            self._waiting.setdefault(owner, deque()).append(waiter)
+        waiter.acquire()
 
     def give_back(self) -> None:
-        with self._guard:
+        """Pass the permit to the next owner's longest-waiting thread, or free it."""
+        with self._lock:
             if not self._waiting:
                 self._free += 1
                 return
             owner = next(iter(self._waiting))
-            gates = self._waiting.pop(owner)
-            gates.popleft().release()
-            if gates:
-                self._waiting[owner] = gates
+            waiters = self._waiting.pop(owner)
+            waiters.popleft().release()
+            if waiters:
+                self._waiting[owner] = waiters  # the owner moves to the back of the queue

@@ -1,7 +1,10 @@
-"""Keeps tensors from being held by the traceback of an exception that a caller stores.
+"""Stops an exception that the application stores from keeping tensors and keys alive.
 
-Clearing a frame does not clear its function's closure. So a nested function that can raise must
-not close over a buffer: pass it as an argument instead.
+A traceback refers to every frame that the exception passed through, and so to all their local
+variables. The public calls are decorated to clear aiotensor's own frames before they raise.
+
+Clearing a frame does not clear its function's closure. A nested function that can raise must
+therefore not close over a buffer: pass the buffer as an argument instead.
 """
 
 import gc
@@ -15,8 +18,8 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-
-# Libraries that aiotensor calls with buffers or keys. Their frames belong to whoever called them.
+# Libraries that aiotensor calls with buffers or keys. A frame of one of these is cleared if
+# aiotensor called it, and is kept if the application called it.
 _LIBRARIES = sys.stdlib_module_names | {
     *("aiobotocore", "aiofiles", "aiohttp", "botocore", "cryptography"),
     *("fsspec", "nacl", "numpy", "redis", "torch", "uvloop"),
@@ -34,31 +37,34 @@ def clear_frames(error: BaseException, *, up_to: BaseException | None = None) ->
     pending: list[tuple[BaseException | None, bool]] = [(error, True)]
     seen = {id(up_to), id(None)}
     while pending:
-        link, is_ours = pending.pop()
-        if link is None or id(link) in seen:
+        exception, is_ours = pending.pop()
+        if exception is None or id(exception) in seen:
             continue
-        seen.add(id(link))
-        for frame, _ in traceback.walk_tb(link.__traceback__):
+        seen.add(id(exception))
+        for frame, _ in traceback.walk_tb(exception.__traceback__):
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package not in _LIBRARIES:
                 is_ours = package == "aiotensor"
-            # Before Python 3.13, clearing a suspended frame closes its coroutine. Only
-            # finished frames are tracked by the collector.
+            # Before Python 3.13, clearing a suspended frame closes its coroutine. The garbage
+            # collector tracks only finished frames, so `is_tracked` tells the two kinds apart.
             if is_ours and gc.is_tracked(frame):
                 with suppress(RuntimeError):
                     frame.clear()
-        pending += [(link.__cause__, is_ours), (link.__context__, is_ours)]
+        pending += [(exception.__cause__, is_ours), (exception.__context__, is_ours)]
 
 
 def clears_frames_context(
     function: Callable[P, AsyncIterator[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T]]:
-    """`asynccontextmanager`, for a public call. Its arguments may be keys."""
-    make = asynccontextmanager(function)
+    """Like `asynccontextmanager`, but applies `clears_frames` to entering and to leaving.
+
+    Use it for a public call that is a context manager, because the arguments may include keys.
+    """
+    new_context = asynccontextmanager(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
-        return _FrameClearingContext(make(*args, **kwargs))
+        return _FrameClearingContext(new_context(*args, **kwargs))
 
     return call
 
@@ -77,15 +83,15 @@ class _FrameClearingContext(AbstractAsyncContextManager[T]):
 def clears_frames(
     function: Callable[P, Coroutine[Any, Any, T]],
 ) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Mark a public call: what it raises holds on to none of its locals or arguments."""
+    """Decorate a public call, so that its exceptions keep none of its locals or arguments alive."""
 
     @wraps(function)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        callers_own = sys.exception()
+        already_handling = sys.exception()
         try:
             return await function(*args, **kwargs)
         except BaseException as error:
-            clear_frames(error, up_to=callers_own)
+            clear_frames(error, up_to=already_handling)
             del args, kwargs
             raise
 

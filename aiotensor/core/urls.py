@@ -1,51 +1,65 @@
-"""URLs as text: their scheme, their neighbours, and what is safe to show of them."""
+"""URLs as text: finding the scheme and the name, building related URLs, and hiding secrets.
+
+A "URL" here may also be a local path. Nothing in this module does any I/O.
+"""
 
 import hashlib
 import re
 from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::[A-Za-z0-9]+)*://")  # fsspec chains with ::
-_WITHOUT_ESCAPES = (None, "s3", "hf", "memory")
+# Under these schemes (None is a local path), `%` and `?` are ordinary characters of a name.
+_LITERAL_SCHEMES = (None, "s3", "hf", "memory")
 _HOST = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
+# A URL with leading whitespace, or with one slash after the scheme, as `pathlib.Path` leaves it.
 _MANGLED = re.compile(r"\s+[\w+.-]+://|(https?|s3|rediss?|hf):/", re.IGNORECASE)
+# The query parameters that sign a URL for S3, Google Cloud Storage or CloudFront.
 _SIGNATURE = re.compile(
     r"x-amz-.+|x-goog-.+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid",
     re.IGNORECASE,
 )
-# Names this short could be any server's own, so they count only beside `sig`.
+# Azure's parameters have names so short that another server could use them for something else.
+# They count as a signature only in a query that also has `sig`.
 _AZURE_SIGNATURE = re.compile(r"sig|s[veptris]|spr|sip|srt|ses|sk(oid|tid|[tesv])")
 
 
 def scheme_of(url: str) -> str | None:
-    """The scheme in lower case, or None for a plain path."""
+    """Return the scheme in lower case, or None for a local path."""
     match = _SCHEME.match(url)
     return match[1].lower() if match else None
 
 
 def printable(text: str) -> str:
-    """Escape whatever a terminal would act on instead of showing."""
+    """Escape control characters, which a terminal would act on instead of showing."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def redact(url: str) -> str:
-    """Remove the user, password, query and fragment. Redis's database stays: it is no secret."""
+    """Return `url` without its user, password, query and fragment, for messages and logs.
+
+    The `db` parameter of a Redis URL is kept, because it is not a secret. An S3 URL keeps any `?`
+    and `#`, which are part of the object's key.
+    """
     scheme = scheme_of(url)
-    if scheme in (None, "hf", "memory"):  # these have neither, whatever they look like
+    if scheme in (None, "hf", "memory"):  # an `@` or `?` in these is part of the name
         return printable(url)
     start, _, rest = url.partition("://")
     database = re.search(r"[?&](db=\d+)(&|$)", url) if scheme in ("redis", "rediss") else None
-    if not _HOST.fullmatch(re.split(r"[/?#]", rest)[0].rpartition("@")[2]):
-        rest = rest.rpartition("@")[2]  # a password with a character that should be escaped
-    else:
-        rest = re.sub(r"^[^/?#]*@", "", rest)
-    rest = re.sub(r"(?<=://)[^/]*@", "", rest)  # fsspec chains URLs
+    host = re.split(r"[/?#]", rest)[0].rpartition("@")[2]
+    # If that is not a valid host, the password has an unescaped `/`, `?` or `#`. Everything up to
+    # the last `@` is then dropped.
+    rest = re.sub(r"^[^/?#]*@", "", rest) if _HOST.fullmatch(host) else rest.rpartition("@")[2]
+    rest = re.sub(r"(?<=://)[^/]*@", "", rest)  # the credentials of URLs that fsspec chains
     if scheme != "s3":
         rest = re.split(r"[?#]", rest, maxsplit=1)[0]
     return printable(f"{start}://{rest}" + (f"?{database[1]}" if database else ""))
 
 
 def fingerprint(url: str) -> str:
-    """Equal for URLs that differ only in their signature, and safe to store or send."""
+    """Return a hash of `url` that is safe to store or send.
+
+    URLs that differ only in their signature, such as two presigned URLs, have the same hash.
+    """
     path, _, query = url.partition("?")
     fields = [field.partition("=") for field in query.split("&")]
     is_azure = any(name == "sig" for name, _, _ in fields)
@@ -55,41 +69,50 @@ def fingerprint(url: str) -> str:
 
 
 def check_not_mangled(path: str) -> None:
-    """Messages show a path whole, so a URL and its secrets must not pass for one."""
+    """Raise `ValueError` if `path` looks like a damaged URL.
+
+    Messages show local paths unredacted, so a URL that was taken for a path would leak its secrets.
+    """
     if _MANGLED.match(path):
         raise ValueError(
-            "this looks like a URL that has lost a slash or gained a space; pass it as a plain "
-            "string, or start a path like it with ./"
+            "this looks like a URL that has lost a slash or gained a space; pass a URL as a "
+            "str, or start the path with ./ if it really is a path"
         )
 
 
 def path_of(url: str) -> str:
-    """The part whose end is the object's name."""
+    """Return `url` up to the end of the object's name, without credentials or query."""
     return redact(url).partition("?db=")[0] if scheme_of(url) else url
 
 
 def name_of(url: str) -> str:
-    """The last part of the path, as `sibling` takes it."""
+    """Return the last segment of the path, unescaped, which is the form that `sibling` takes."""
     name = path_of(url).rpartition("/")[2]
-    return name if scheme_of(url) in _WITHOUT_ESCAPES else unquote(name)
+    return name if scheme_of(url) in _LITERAL_SCHEMES else unquote(name)
 
 
 def appended(url: str, suffix: str) -> str:
-    """The URL of the object whose name is this one's and `suffix`."""
-    if scheme_of(url) in _WITHOUT_ESCAPES:
+    """Return `url` with `suffix` added to the object's name. A query is kept."""
+    if scheme_of(url) in _LITERAL_SCHEMES:
         return url + suffix
     path, mark, query = url.partition("?")
     return path + suffix + mark + query
 
 
 def sibling(url: str, name: str) -> str:
-    """The URL of `name` beside `url`. A query is dropped: it is signed for one object."""
+    """Return the URL of the object called `name` in the same folder as `url`.
+
+    The query is dropped, because a signature in it is valid for only one object.
+    """
     folder, _, _ = re.split(r"[?#]", url, maxsplit=1)[0].rpartition("/")
     return f"{folder}/{quote(name)}"
 
 
 def is_under(url: str, prefix: str) -> bool:
-    """Whether `prefix` covers `url`. It must end at a boundary, so `//a` is not `//a.b`."""
+    """Return whether `url` starts with `prefix`, and the match ends at a boundary of the URL.
+
+    For example, `https://a.b/x` is under `https://a.b`, but is not under `https://a`.
+    """
     if not url.startswith(prefix):
         return False
     return prefix.endswith("/") or url[len(prefix) : len(prefix) + 1] in ("", "/", "?")

@@ -1,4 +1,8 @@
-"""aiotensor runs in someone else's process, and leaves that process as it found it."""
+"""aiotensor leaves the application's process as it found it.
+
+These tests cover the garbage collector, the scheduling policy, the switch for huge pages, and the
+local variables of the application's frames in a traceback.
+"""
 
 import gc
 import io

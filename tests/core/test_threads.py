@@ -1,4 +1,4 @@
-"""How threads share the cores."""
+"""The fair semaphore's order of service, and the count of the cores that a process may use."""
 
 import os
 import threading
@@ -10,26 +10,26 @@ from aiotensor.core import threads
 from aiotensor.core.threads import FairSemaphore
 
 
-def test_an_owner_with_one_thread_does_not_wait_for_all_of_anothers():
-    turns, order, threads = FairSemaphore(1), [], []
+def test_an_owner_with_one_thread_does_not_wait_for_every_thread_of_another():
+    semaphore, order, waiters = FairSemaphore(1), [], []
 
     def work(owner):
-        turns.take(owner)
+        semaphore.take(owner)
         order.append(owner)
-        turns.give_back()
+        semaphore.give_back()
 
-    turns.take("first")
+    semaphore.take("first")
     for owner in ["large", "large", "large", "small"]:
-        threads.append(threading.Thread(target=work, args=[owner]))
-        threads[-1].start()
-        while sum(map(len, list(turns._waiting.values()))) < len(threads):
+        waiters.append(threading.Thread(target=work, args=[owner]))
+        waiters[-1].start()
+        while sum(map(len, list(semaphore._waiting.values()))) < len(waiters):
             time.sleep(0.001)
     assert order == []
-    turns.give_back()
-    for thread in threads:
+    semaphore.give_back()
+    for thread in waiters:
         thread.join()
     assert order == ["large", "small", "large", "large"]
-    turns.take("last")  # the one turn is free again
+    semaphore.take("last")  # would block if the permit had not been freed
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_an_owner_with_one_thread_does_not_wait_for_all_of_anothers():
         ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
     ],
 )
-def test_the_cores_are_those_of_the_affinity_and_the_quota(files, cores, tmp_path, monkeypatch):
+def test_available_cores_respects_affinity_and_quota(files, cores, tmp_path, monkeypatch):
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
