@@ -1,7 +1,20 @@
-"""The byte budget, and the staging buffers that it pays for.
+"""A client's memory limit (`max_inflight_bytes`), and the staging buffers that count against it.
 
-A lease is only ever held by work that ends without the caller's help, so calls that share a
-budget can wait for one another but never deadlock.
+Before a batch or a block uses memory, it takes a *lease* on that many bytes from the client's
+`Budget`, and waits if the budget is used up. A lease can come with a staging buffer. A released
+buffer is kept in a pool, so that the next lease of the same size needs no allocation. A driver
+that copies what it writes, such as S3's, takes a *reservation* for the length of its write.
+
+Invariants:
+
+- A lease is held only by work that can finish without the application's help. Calls that share a
+  budget may therefore wait for one another, but never deadlock. For this reason a stream's
+  finished tensors, which wait for the consumer, are not leases.
+- Leases are granted first come, first served, so small ones cannot starve a large one.
+- A lease is granted if it fits within the limit together with all other leases and reservations.
+  If no other lease is held, it is granted whatever its size, so that work always advances.
+- Pooled buffers use only the part of the limit that is free. The oldest are freed to make room.
+- Nothing here is thread-safe. Leases are taken and released on the client's event loop.
 """
 
 import asyncio
@@ -15,71 +28,94 @@ from aiotensor.core.memory import anonymous_mmap
 from aiotensor.core.threads import ThreadPool
 
 Allocator: TypeAlias = Callable[[int], memoryview]
+"""Creates a staging buffer of the given size, pageable or pinned. It is called in a worker."""
 
-_SMALLEST_NBYTES = 64 << 10
-_LARGEST_POOLED_NBYTES = 32 << 20
+_MIN_BUFFER_NBYTES = 64 << 10
+_MAX_POOLED_NBYTES = 32 << 20
 
 
 def allocate_pageable(nbytes: int) -> memoryview:
+    """The default `Allocator`: ordinary host memory, as opposed to memory pinned for CUDA."""
     return memoryview(anonymous_mmap(nbytes))
 
 
 def _discard(buffer: memoryview | None) -> None:
-    """Free the pages now: the last user's loop variable may hold a view for a while yet."""
+    """Return a pageable buffer's pages to the system at once.
+
+    Dropping the reference is not enough, because a variable of the last user may still hold a view.
+    """
     if buffer is not None and isinstance(buffer.obj, mmap.mmap):
         buffer.obj.madvise(mmap.MADV_DONTNEED)
 
 
 class ByteSemaphore:
-    """Bytes granted first come, first served. More than the limit is granted only alone."""
+    """A semaphore that counts bytes, and serves its waiters first come, first served.
+
+    A request that exceeds the limit is granted when nothing else is taken.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.taken = 0
-        self.set_aside = 0
-        """Lowers the limit, but never to less than one grant at a time."""
-        self._turn = asyncio.Lock()
-        self._returned = asyncio.Event()
+        self.reserved = 0
+        """Bytes subtracted from the limit. One request at a time is still always granted."""
+        self._queue_lock = asyncio.Lock()  # only the first waiter in line watches for free bytes
+        self._released = asyncio.Event()
 
-    async def take(self, nbytes: int) -> None:
-        async with self._turn:
-            while self.taken and self.taken + self.set_aside + nbytes > self.limit:
-                self._returned.clear()
-                await self._returned.wait()
+    async def acquire(self, nbytes: int) -> None:
+        async with self._queue_lock:
+            while self.taken and self.taken + self.reserved + nbytes > self.limit:
+                self._released.clear()
+                await self._released.wait()
             self.taken += nbytes
 
-    def give_back(self, nbytes: int) -> None:
+    def release(self, nbytes: int) -> None:
         self.taken -= nbytes
-        self._returned.set()
+        self._released.set()
+
+    def unreserve(self, nbytes: int) -> None:
+        self.reserved -= nbytes
+        self._released.set()
 
 
 @dataclass(eq=False)
 class Lease:
+    """A share of the budget. Its holder owns `buffer`, if there is one, until it is released."""
+
     nbytes: int
     allocator: Allocator | None = None
     buffer: memoryview | None = None
 
 
 class Budget:
+    """The memory limit and the pool of staging buffers that all calls of one client share."""
+
     def __init__(self, limit: int, workers: ThreadPool) -> None:
         self.limit = limit
         self._semaphore = ByteSemaphore(limit)
-        self._rooms = ByteSemaphore(limit // 2)
+        # Reservations that may wait share half of the limit, which leaves the rest for leases.
+        self._reservations = ByteSemaphore(limit // 2)
         self._workers = workers
-        self._idle: list[Lease] = []
+        self._idle: list[Lease] = []  # the pool of released buffers, oldest first
         self._idle_nbytes = 0
 
     def cost(self, nbytes: int, allocator: Allocator | None) -> int:
-        if not allocator or nbytes > _LARGEST_POOLED_NBYTES:
+        """Return how many bytes a lease of `nbytes` takes from the budget, after rounding."""
+        if not allocator or nbytes > _MAX_POOLED_NBYTES:
             return nbytes
-        # Few sizes make for reuse, and torch rounds pinned memory up like this anyway.
-        rounded = max(_SMALLEST_NBYTES, 1 << (nbytes - 1).bit_length())
+        # Round up to a power of two. Buffers are reused more often if there are few sizes, and
+        # torch rounds pinned memory up in the same way.
+        rounded = max(_MIN_BUFFER_NBYTES, 1 << (nbytes - 1).bit_length())
         return max(nbytes, min(rounded, self.limit))
 
     async def lease(self, nbytes: int, allocator: Allocator | None) -> Lease:
-        """Wait for room. With an allocator, the lease has a buffer of at least `nbytes`."""
+        """Wait until `nbytes` are available, and return a lease that must be passed to `release`.
+
+        With an allocator, the lease has a staging buffer of at least `nbytes`. Without one, it only
+        accounts for bytes that go somewhere else, such as straight into a tensor.
+        """
         nbytes = self.cost(nbytes, allocator)
-        await self._semaphore.take(nbytes)
+        await self._semaphore.acquire(nbytes)
         lease = self._take_idle(nbytes, allocator) or Lease(nbytes, allocator)
         self._evict()
         if allocator and lease.buffer is None:
@@ -91,36 +127,42 @@ class Budget:
         return lease
 
     @asynccontextmanager
-    async def room(self, nbytes: int, *, waits: bool) -> AsyncIterator[None]:
-        """Set memory aside for a driver, for as long as it writes. Leases can still be had.
+    async def reserve(self, nbytes: int, *, may_wait: bool) -> AsyncIterator[None]:
+        """Set `nbytes` aside for a driver's own buffers, for the duration of the block.
 
-        A write that is paced by its caller must not wait: they may be holding another open.
+        A reservation lowers the limit for leases but never stops them entirely, because the write
+        needs leases for its blocks.
+
+        With `may_wait`, the call first waits until the memory is free. Pass False for a write that
+        the application feeds at its own pace, as with `create`. The application may be keeping
+        another such write open, so waiting could deadlock.
         """
-        queued = nbytes if waits else 0
-        if queued:
-            await self._rooms.take(queued)
+        awaited_nbytes = nbytes if may_wait else 0
+        if awaited_nbytes:
+            await self._reservations.acquire(awaited_nbytes)
         try:
-            if queued:
-                await self._semaphore.take(queued)
-                self._semaphore.give_back(queued)
-            self._semaphore.set_aside += nbytes
+            if awaited_nbytes:  # queue with the leases until this much is free
+                await self._semaphore.acquire(awaited_nbytes)
+                self._semaphore.release(awaited_nbytes)
+            self._semaphore.reserved += nbytes
             try:
                 self._evict()
                 yield
             finally:
-                self._semaphore.set_aside -= nbytes
-                self._semaphore.give_back(0)
+                self._semaphore.unreserve(nbytes)
         finally:
-            self._rooms.give_back(queued)
+            self._reservations.release(awaited_nbytes)
 
     def _evict(self) -> None:
-        in_use = self._semaphore.taken + self._semaphore.set_aside
+        """Free the oldest pooled buffers, until the pool fits in the unused part of the limit."""
+        in_use = self._semaphore.taken + self._semaphore.reserved
         while self._idle and in_use + self._idle_nbytes > self.limit:
             self._idle_nbytes -= self._idle[0].nbytes
             _discard(self._idle.pop(0).buffer)
 
     def _take_idle(self, nbytes: int, allocator: Allocator | None) -> Lease | None:
-        for lease in reversed(self._idle):  # the newest is likeliest to be in cache
+        """Remove and return a pooled buffer of exactly this size and kind, if there is one."""
+        for lease in reversed(self._idle):  # the newest is the most likely to be in the CPU's cache
             if (lease.nbytes, lease.allocator) == (nbytes, allocator):
                 self._idle.remove(lease)
                 self._idle_nbytes -= nbytes
@@ -128,14 +170,16 @@ class Budget:
         return None
 
     def release(self, lease: Lease) -> None:
-        if lease.buffer is not None and lease.nbytes <= min(self.limit, _LARGEST_POOLED_NBYTES):
+        """End a lease, and pool or free its buffer. The holder must not use the buffer again."""
+        if lease.buffer is not None and lease.nbytes <= min(self.limit, _MAX_POOLED_NBYTES):
             self._idle.append(Lease(lease.nbytes, lease.allocator, lease.buffer))
             self._idle_nbytes += lease.nbytes
         else:
             _discard(lease.buffer)
         lease.buffer = None
-        self._semaphore.give_back(lease.nbytes)
+        self._semaphore.release(lease.nbytes)
 
     def close(self) -> None:
+        """Drop the pooled buffers. This may run in a worker, once no call is using the budget."""
         self._idle.clear()
         self._idle_nbytes = 0

@@ -1,4 +1,4 @@
-"""What the `key` option takes."""
+"""The kinds of key that the `key` option takes, and the validation of that option."""
 
 import secrets
 import unicodedata
@@ -12,12 +12,51 @@ _KEY_NBYTES = 32
 
 
 def generate_key() -> bytes:
-    """32 random bytes. Keep them safe: without them, what they encrypt is lost."""
+    """Create a random key for encrypting checkpoints.
+
+    Store the key safely. A checkpoint cannot be recovered without one of its keys.
+
+    Returns:
+        32 bytes from the operating system's secure random source, to pass as `key`.
+
+    Example:
+        ```python
+        key = aiotensor.generate_key()
+        await aiotensor.save(state, "model.aiot", key=key)
+        state = await aiotensor.load("model.aiot", key=key)
+        ```
+    """
     return secrets.token_bytes(_KEY_NBYTES)
 
 
 class Passphrase:
-    """A key derived from text with Argon2id. The cost is for saving; a file records its own."""
+    """A key that is derived from text with Argon2id. Pass it as `key`.
+
+    The two cost arguments apply only when saving. A file records the cost that it was saved with,
+    so loading needs just the text. The derivation runs in a worker thread and cannot be cancelled.
+    A `Client` remembers the result, so that its later calls need not repeat the work.
+
+    `repr` hides the text, but a pickled `Passphrase` contains it.
+
+    Args:
+        text: The passphrase, which must not be empty. It is normalized to Unicode NFC, so it does
+            not matter how a keyboard composes accents.
+        memory_bytes: The memory that one derivation uses, from 32 KiB to 1 GiB. The default is
+            64 MiB.
+        iterations: The number of passes over that memory, from 1 to 256. `memory_bytes` times
+            `iterations` may be at most 4 GiB.
+
+    Raises:
+        TypeError: `text` is not a string, or a cost is not an integer.
+        ValueError: `text` is empty, or a cost is out of range.
+
+    Example:
+        ```python
+        key = aiotensor.Passphrase("a long and random phrase")
+        await aiotensor.save(state, "model.aiot", key=key)
+        state = await aiotensor.load("model.aiot", key=key)
+        ```
+    """
 
     __slots__ = ("_iterations", "_memory_nbytes", "_spellings")
 
@@ -31,7 +70,8 @@ class Passphrase:
         is_too_much = memory_bytes > limits.ARGON2_NBYTES or iterations > limits.ARGON2_PASSES
         if is_too_much or memory_bytes * iterations > limits.ARGON2_WORK_NBYTES:
             raise ValueError("the cost is at most 1 GiB, 256 iterations, and 4 GiB multiplied")
-        # Keyboards differ in how they compose accents. Other formats take the text as typed.
+        # Saves use the NFC form, because keyboards differ in how they compose accents. Loads also
+        # try the text as it was typed, because other formats do not normalize it.
         forms = dict.fromkeys((unicodedata.normalize("NFC", text), text))
         self._spellings = tuple(form.encode(errors="surrogatepass") for form in forms)
 
@@ -41,28 +81,78 @@ class Passphrase:
 
 @runtime_checkable
 class KeyProvider(Protocol):
-    """Keeps a file's key with a key management service."""
+    """The protocol for protecting a file's key with a key management service (KMS).
+
+    Each encrypted file has its own random key. A save asks the provider to wrap (encrypt) that key
+    and stores the result in the file, and a load asks the provider to unwrap it. The provider never
+    sees tensor data. Any object with the two async methods can be passed as `key`; it need not
+    inherit from this class.
+
+    If `wrap` needs no secret, as with a public key, then anyone can create a file that the provider
+    opens. Load with `expect` in that case.
+
+    Example:
+        With a client `kms` for your service (examples/kms_provider.py has one for AWS KMS):
+
+        ```python
+        class Provider:
+            async def wrap(self, key: bytes) -> bytes:
+                return await kms.encrypt(key)
+
+            async def unwrap(self, wrapped: bytes) -> bytes:
+                return await kms.decrypt(wrapped)
+
+        await aiotensor.save(state, "model.aiot", key=Provider())
+        ```
+    """
 
     async def wrap(self, key: bytes) -> bytes:
-        """Encrypt 32 bytes. The result is stored in the file, in the clear."""
+        """Encrypt a file's key. An exception from this method fails the save.
+
+        Args:
+            key: The file's 32-byte key.
+
+        Returns:
+            The bytes that `unwrap` will be given. They are stored in the file as they are, so
+            anyone who can read the file can see them.
+        """
 
     async def unwrap(self, wrapped: bytes) -> bytes:
-        """Undo `wrap`. Raise `WrongKeyError` for what is not this provider's."""
+        """Recover a file's key from the result of `wrap`.
+
+        Args:
+            wrapped: Bytes from the file. They are not yet authenticated, and may have been wrapped
+                by a different provider.
+
+        Returns:
+            The file's 32-byte key.
+
+        Raises:
+            WrongKeyError: This provider did not wrap these bytes. The load tries its other keys
+                and the file's other slots. Any exception not listed here has the same effect.
+            OSError: The service is unavailable. If no other key opens the file, the load raises
+                this error rather than `WrongKeyError`. The same holds for other aiotensor errors.
+            TypeError: The load raises this at once, without trying other keys.
+        """
 
 
 Key: TypeAlias = bytes | Passphrase | KeyProvider
 Keys: TypeAlias = Key | Sequence[Key] | None
+"""The `key` option. Each key of a list opens a saved file; a load tries them as candidates."""
 
 
 def checked_keys(keys: object, option: str = "key") -> tuple[Key, ...]:
-    """Messages never quote a value."""
+    """Validate a key option and return its keys, or an empty tuple for None.
+
+    `option` is the name to use in messages. Messages never quote a value, which may be a secret.
+    """
     if keys is None:
         return ()
-    several = keys if isinstance(keys, list | tuple) else [keys]
-    if not several:
+    given = keys if isinstance(keys, list | tuple) else [keys]
+    if not given:
         raise ValueError(f"{option} is an empty list; for no encryption, pass None")
     checked: list[Key] = []
-    for key in several:
+    for key in given:
         if isinstance(key, bytes | bytearray | memoryview):
             key = bytes(key)
             if len(key) != _KEY_NBYTES:

@@ -1,4 +1,9 @@
-"""From a URL to a manifest and the open objects that it refers to."""
+"""Opening a checkpoint: from a URL to a manifest and the open objects that it refers to.
+
+Formats do no I/O. A format's parser is a generator that yields requests: for a span of bytes, for
+the file key, or for other files such as shards. `ManifestLoader` runs the parser in a worker, and
+answers each request from the store or the keyring. `open_checkpoint` is the entry point.
+"""
 
 import logging
 import re
@@ -41,8 +46,7 @@ from aiotensor.pipeline.resources import Location, Resources
 
 T = TypeVar("T")
 
-_FILES_AT_ONCE = 16
-
+_MAX_CONCURRENT_OPENS = 16  # of the shards or data files of one checkpoint
 
 Verify: TypeAlias = bool | Literal["required"]
 
@@ -51,6 +55,8 @@ _log = logging.getLogger("aiotensor")
 
 @dataclass(frozen=True)
 class OpenOptions:
+    """The caller's options for opening a checkpoint. docs/api.md describes each of them."""
+
     root: str | None
     verify: Verify
     expect: str | None
@@ -73,9 +79,11 @@ class OpenOptions:
                 raise ValueError("expect cannot be honoured with verify=False")
 
     def check_trust(self, manifest: Manifest) -> None:
+        """Raise `IntegrityError` unless the manifest satisfies `verify` and `expect`."""
         if self.verify == "required" and manifest.unverifiable:
             raise IntegrityError(f"cannot be verified: {manifest.unverifiable}")
         if self.expect and manifest.digest != self.expect:
+            # The digest of an encrypted file is a secret, so the message leaves it out.
             found = "another" if manifest.is_encrypted else manifest.digest or "none"
             raise IntegrityError(f"not the content expected: its digest is {found}")
         if self.expect and not manifest.is_tamper_proof:
@@ -84,25 +92,36 @@ class OpenOptions:
 
 @dataclass(frozen=True)
 class OpenCheckpoint:
+    """A parsed checkpoint, whose objects are open and each pinned to one version."""
+
     url: str
+    """The URL of the main file, even if the caller named a folder."""
     store: Store
     manifest: Manifest
     readers: dict[str, Reader]
-    """By the `source` of an extent."""
+    """The open objects, keyed by `Extent.source`. The main file has the empty name."""
     cached: dict[str, CachedReader]
-    """For tensors' bytes only. An index is always fetched, so a stale entry fails its checksums."""
+    """Readers through the disk cache, for the objects that can be cached.
+
+    They are used only for tensor data. The index always comes from the store, so stale data in the
+    cache fails its checksums.
+    """
     pace: Pace | None
+    """Limits the batches in flight to this host. None if the store is not paced."""
 
 
 class ManifestLoader:
-    """Answers what parsers ask for, and keeps the objects that it opens until it is closed."""
+    """Runs parsers and answers their requests. Objects that it opens stay open until `aclose`.
+
+    If `format` is given, files of other formats are refused.
+    """
 
     def __init__(
         self,
         store: Store,
         resources: Resources,
         keys: Sequence[Key] = (),
-        only: registry.Format | None = None,
+        format: registry.Format | None = None,
     ) -> None:
         self._store = store
         self._workers = resources.workers
@@ -110,21 +129,22 @@ class ManifestLoader:
         self._cache = resources.cache
         self._pace_for = resources.pace_for
         self._keys = keys
-        self._only = only
-        self._objects = AsyncExitStack()
+        self._format = format
+        self._exit_stack = AsyncExitStack()
         self._readers: dict[str, Reader] = {}
 
     async def aclose(self) -> None:
-        await run_shielded(self._objects.aclose())
+        await run_shielded(self._exit_stack.aclose())
 
-    async def checkpoint(self, url: str) -> OpenCheckpoint:
+    async def load_checkpoint(self, url: str) -> OpenCheckpoint:
+        """Find the main file, parse it, and open the other files that it refers to."""
         pace = self._pace_for(url) if self._store.is_paced else None
         async with pace.opening() if pace else nullcontext():
             with error_context(url):
                 main = await self.find(url)
-            manifest = await self._manifest("", main, self._keys)
+            manifest = await self._parse_manifest("", main, self._keys)
         cached = {
-            name: await self._objects.enter_async_context(
+            name: await self._exit_stack.enter_async_context(
                 aclosing(CachedReader(reader, self._cache))
             )
             for name, reader in self._readers.items()
@@ -132,55 +152,69 @@ class ManifestLoader:
         }
         return OpenCheckpoint(main.url, self._store, manifest, self._readers, cached, pace)
 
-    async def object(self, url: str) -> Reader:
-        return await self._objects.enter_async_context(self._store.open(url))
+    async def open_object(self, url: str) -> Reader:
+        """Open exactly the object at `url`."""
+        return await self._exit_stack.enter_async_context(self._store.open(url))
 
     async def find(self, url: str) -> Reader:
-        """The object at the URL, or the one that stands for a folder or a set of shards."""
+        """Open the main file of the checkpoint at `url`, which may name an object or a folder.
+
+        A folder is listed if the store can do that. Otherwise the usual file names are tried in
+        it, and finally the URL itself.
+        """
         if not url.endswith("/"):
             with suppress(IsFolderError):
-                return await self._object_or_index(url)
-        only = self._only.name if self._only else None
+                return await self._open_object_or_shard_index(url)
+        format_name = self._format.name if self._format else None
         listing = await self._store.list_folder(url)
         if listing is not None:
-            return await self.object(listing[shards.choose(listing, only)])
-        names = [name for name, format in shards.USUAL_NAMES.items() if only in (None, format)]
+            return await self.open_object(listing[shards.choose(listing, format_name)])
+        names = [
+            name for name, format in shards.USUAL_NAMES.items() if format_name in (None, format)
+        ]
         error: type[Exception] = NotFoundError
         for name in names:
             try:
                 with suppress(NotFoundError):
-                    return await self.object(self._store.sibling(url, name))
-            except AccessError:  # as a bucket that may not be listed says of what it lacks
+                    return await self.open_object(self._store.sibling(url, name))
+            except AccessError:  # a bucket that may not be listed says this for missing objects
                 error = AccessError
         with suppress(NotFoundError, AccessError):
-            return await self.object(url)
+            return await self.open_object(url)
         cause = "access denied to" if error is AccessError else "the folder has none of"
         raise error(f"{cause} {', '.join(names)}")
 
-    async def _object_or_index(self, url: str) -> Reader:
+    async def _open_object_or_shard_index(self, url: str) -> Reader:
         try:
-            return await self.object(url)
+            return await self.open_object(url)
         except NotFoundError:
             if urls.path_of(url).endswith(".safetensors"):  # it may have been saved in shards
                 with suppress(NotFoundError, AccessError):
-                    return await self.object(urls.appended(url, shards.INDEX_SUFFIX))
+                    return await self.open_object(urls.appended(url, shards.INDEX_SUFFIX))
             raise
 
-    async def companions(self, reader: Reader) -> Sequence[str]:
-        """The names of a checkpoint's other files, which are not opened."""
+    async def referenced_names(self, reader: Reader) -> Sequence[str]:
+        """Return the names of the other files that belong to a checkpoint, without opening them.
 
-        def until_asked(stored: ObjectInfo) -> ParseSteps[Sequence[str]]:
+        A save uses this to find the files that it supersedes.
+        """
+
+        def parse_until_other_files(stored: ObjectInfo) -> ParseSteps[Sequence[str]]:
             parser, answer = registry.parse(stored, None), None
-            while isinstance(need := _resume(parser, answer), Span | Unlock):
-                answer = yield need
-            if isinstance(need, DataFiles):  # another model may use one that is not ours
-                return list(filter(is_generated_name, _checked_names(need)))
-            return _checked_names(need) if isinstance(need, Shards) else ()
+            while isinstance(request := _resume(parser, answer), Span | Unlock):
+                answer = yield request
+            if isinstance(request, DataFiles):
+                # Another model may share a data file, unless aiotensor generated its name.
+                return list(filter(is_generated_name, _checked_names(request)))
+            return _checked_names(request) if isinstance(request, Shards) else ()
 
-        return await self.run("", reader, until_asked)
+        return await self.run("", reader, parse_until_other_files)
 
-    async def _manifest(self, name: str, reader: Reader, keys: Sequence[Key]) -> Manifest:
-        manifest = await self.run(name, reader, lambda s: registry.parse(s, self._only), keys)
+    async def _parse_manifest(self, name: str, reader: Reader, keys: Sequence[Key]) -> Manifest:
+        """Parse one file. If keys are given it must be encrypted, or a store could swap it."""
+        manifest = await self.run(
+            name, reader, lambda info: registry.parse(info, self._format), keys
+        )
         if keys and not manifest.is_encrypted:
             with error_context(reader.url):
                 raise WrongKeyError("a key was given, but the file is not encrypted")
@@ -193,6 +227,11 @@ class ManifestLoader:
         parse: Callable[[ObjectInfo], ParseSteps[T]],
         keys: Sequence[Key] | None = None,
     ) -> T:
+        """Run a parser over one object, answer its requests, and return its result.
+
+        `name` is the object's name relative to the main file, and is empty for the main file
+        itself. Only the main file may refer to other files. `keys` overrides the loader's keys.
+        """
         self._readers[name] = reader
         size = reader.source.size
         with error_context(reader.url):
@@ -203,34 +242,39 @@ class ManifestLoader:
             while isinstance(step, ParserRequest):
                 answer: Any
                 if isinstance(step, Span):
-                    answer = await self._read(reader, step, head)
+                    answer = await self._read_span(reader, step, head)
                 elif isinstance(step, Unlock):
                     given = self._keys if keys is None else keys
                     answer = await self._keyring.unlock(step.key_slots, given)
                 elif name:
                     raise FormatError(f"the shard {name!r} itself refers to other files")
                 else:
-                    answer = await self._beside(reader, step)
+                    answer = await self._open_referenced(reader, step)
                 step = await self._workers.run(_resume, parser, answer)
         return step
 
-    async def _beside(self, main: Reader, need: Shards | DataFiles) -> dict[str, Any]:
-        async def one(name: str) -> Manifest | int:
-            if isinstance(need, DataFiles):
+    async def _open_referenced(self, main: Reader, request: Shards | DataFiles) -> dict[str, Any]:
+        """Open the files, and return by name each shard's manifest or each data file's size."""
+
+        async def open_file(name: str) -> Manifest | int:
+            if isinstance(request, DataFiles):
                 await self._store.check_within_folder(main, name)
-            reader = await self.object(self._store.resolve(main, name))
-            if isinstance(need, DataFiles):
+            reader = await self.open_object(self._store.resolve(main, name))
+            if isinstance(request, DataFiles):
                 self._readers[name] = reader
                 return reader.source.size
-            keys = [need.keys[name]] if name in need.keys else []
-            return await self._manifest(name, reader, keys)
+            keys = [request.keys[name]] if name in request.keys else []
+            return await self._parse_manifest(name, reader, keys)
 
-        names = await self._workers.run(_checked_names, need)
-        return dict(zip(names, await map_concurrently(names, one, _FILES_AT_ONCE), strict=True))
+        names = await self._workers.run(_checked_names, request)
+        answers = await map_concurrently(names, open_file, _MAX_CONCURRENT_OPENS)
+        return dict(zip(names, answers, strict=True))
 
-    async def _read(self, reader: Reader, span: Span, head: bytearray) -> bytearray:
+    async def _read_span(self, reader: Reader, span: Span, head: bytearray) -> bytearray:
+        """Return the bytes of `span`. Only what is not already in `head` is fetched."""
         if span.offset + span.nbytes > reader.source.size:
             raise FormatError("the file is cut short")
+        # Zeroing a large buffer would stall the event loop.
         is_large = span.nbytes > HEAD_NBYTES
         data = (
             await self._workers.run(bytearray, span.nbytes) if is_large else bytearray(span.nbytes)
@@ -247,11 +291,12 @@ async def open_checkpoint(
 ) -> AsyncIterator[OpenCheckpoint]:
     """Parse the checkpoint's index and check that it can be trusted. Fetches no tensor data."""
     keys = checked_keys(options.key)
-    only = None if options.format is None else registry.named(options.format)
-    async with aclosing(ManifestLoader(location.store, location.resources, keys, only)) as loader:
+    format = None if options.format is None else registry.named(options.format)
+    loader = ManifestLoader(location.store, location.resources, keys, format)
+    async with aclosing(loader):
         with error_context(location.url):
             try:
-                opened = await loader.checkpoint(location.url)
+                opened = await loader.load_checkpoint(location.url)
             except FormatError as error:
                 if options.expect:
                     raise IntegrityError(f"not the content expected: {error.args[0]}") from error
@@ -261,8 +306,9 @@ async def open_checkpoint(
         yield opened
 
 
-def _checked_names(need: Shards | DataFiles) -> list[str]:
-    names = list(dict.fromkeys(need.names))
+def _checked_names(request: Shards | DataFiles) -> list[str]:
+    """Return the distinct names, after checking their number and that none leaves the folder."""
+    names = list(dict.fromkeys(request.names))
     limits.check("the number of files", len(names), limits.SHARDS)
     for name in names:
         check_relative(name)
@@ -270,6 +316,7 @@ def _checked_names(need: Shards | DataFiles) -> list[str]:
 
 
 def _resume(parser: ParseSteps[T], answer: object) -> ParserRequest | T:
+    """Send the parser an answer, and return its next request or its final result."""
     try:
         return parser.send(bytes(answer) if isinstance(answer, bytearray) else answer)
     except StopIteration as end:

@@ -1,4 +1,7 @@
-"""Buffers filled a few ahead of the driver that writes them."""
+"""Fills staging buffers concurrently, a few ahead of the driver that writes them in order.
+
+A save uses this for its blocks, and `rekey` for the ranges that it copies.
+"""
 
 import asyncio
 from collections import deque
@@ -10,13 +13,21 @@ from aiotensor.pipeline.budget import Allocator, Budget, Lease
 
 
 class Job(Protocol):
+    """The work of filling one staging buffer."""
+
     @property
-    def lease_nbytes(self) -> int: ...
+    def lease_nbytes(self) -> int:
+        """The size of the buffer that `fill` needs."""
 
     async def ready(self) -> None:
-        """Wait for whatever must not be waited for with a lease in hand. Called in order."""
+        """Wait for the job's input. This is called for one job at a time, in order.
 
-    async def fill(self, buffer: memoryview) -> memoryview: ...
+        It runs before the job takes its lease. Producing the input may need the budget too, so
+        waiting for it while holding a lease could deadlock.
+        """
+
+    async def fill(self, buffer: memoryview) -> memoryview:
+        """Fill `buffer`, and return the part of it that is to be written."""
 
 
 J = TypeVar("J", bound=Job)
@@ -25,33 +36,42 @@ J = TypeVar("J", bound=Job)
 async def in_order(
     jobs: Sequence[J], budget: Budget, allocator: Allocator, depth: int
 ) -> AsyncGenerator[tuple[J, memoryview]]:
-    """Each buffer is valid until the next is requested."""
-    # A stalled store keeps its leases, so they must leave room for other calls.
+    """Run up to `depth` jobs at a time, and yield each job with its filled buffer, in order.
+
+    A buffer is valid only until the next one is requested. The caller must close the generator,
+    which cancels the remaining jobs and releases their leases.
+    """
+    # A write to a stalled store keeps its leases, so leave half of the budget for other calls.
     largest = budget.cost(max((job.lease_nbytes for job in jobs), default=1), allocator)
     depth = max(1, min(depth, budget.limit // 2 // largest))
-    ahead: deque[asyncio.Task[memoryview]] = deque()
+    in_flight: deque[asyncio.Task[memoryview]] = deque()
     leases: deque[Lease] = deque()
     try:
-        turn = asyncio.Lock()  # so that the oldest job never waits for a lease that a newer has
+        # Jobs take their leases in order. Otherwise the oldest job could wait for memory held by
+        # newer jobs, which are not released until the oldest has been yielded.
+        lease_order = asyncio.Lock()
         for number, job in enumerate(jobs):
-            for later in jobs[number + len(ahead) : number + depth]:
-                ahead.append(asyncio.create_task(_run(later, budget, allocator, turn, leases)))
-            yield job, await asyncio.shield(ahead[0])
-            ahead.popleft()
+            for upcoming in jobs[number + len(in_flight) : number + depth]:
+                filling = _lease_and_fill(upcoming, budget, allocator, lease_order, leases)
+                in_flight.append(asyncio.create_task(filling))
+            yield job, await asyncio.shield(in_flight[0])
+            in_flight.popleft()
             budget.release(leases.popleft())
     finally:
         try:
-            await cancel_and_wait(ahead)
+            await cancel_and_wait(in_flight)
         finally:
             for lease in leases:
                 budget.release(lease)
 
 
-async def _run(
-    job: Job, budget: Budget, allocator: Allocator, turn: asyncio.Lock, leases: deque[Lease]
+async def _lease_and_fill(
+    job: Job, budget: Budget, allocator: Allocator, lease_order: asyncio.Lock, leases: deque[Lease]
 ) -> memoryview:
-    async with turn:
+    """Run one job. Its lease is added to `leases`, and `in_order` releases it."""
+    async with lease_order:
         await job.ready()
-        leases.append(lease := await budget.lease(job.lease_nbytes, allocator))
+        lease = await budget.lease(job.lease_nbytes, allocator)
+        leases.append(lease)
     assert lease.buffer is not None
     return await job.fill(lease.buffer)

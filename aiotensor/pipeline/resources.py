@@ -1,4 +1,4 @@
-"""What the calls of one client share."""
+"""The threads, memory and other state that the calls of one client share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,8 @@ _MAX_WORKERS = 16
 
 
 class Resources:
+    """One client's workers, counters, disk cache, keyring and budget."""
+
     def __init__(self, max_inflight_bytes: int) -> None:
         # At least two, so that one long job does not hold up every other call.
         self.workers = ThreadPool("worker", min(max(2, available_cores()), _MAX_WORKERS))
@@ -23,21 +25,28 @@ class Resources:
         self.cache: Cache | None = None
         self.keyring = Keyring(self.workers)
         self.budget = Budget(max_inflight_bytes, self.workers)
-        self.call_nbytes = max_inflight_bytes - max_inflight_bytes // 8
-        """The most that one call takes, so that a stalled store does not stop all others."""
+        self.max_transfer_nbytes = max_inflight_bytes - max_inflight_bytes // 8
+        """The most that one transfer may lease, so that a stalled store cannot stop other calls."""
         self._paces: WeakValueDictionary[tuple[str, ...], Pace] = WeakValueDictionary()
 
     def pace_for(self, url: str) -> Pace:
-        """One for each host or bucket, kept while something there is open."""
-        return self._paces.setdefault(tuple(url.split("/")[:3]), Pace(self.workers.limit))
+        """Return the pacer for the URL's host or bucket. It lives as long as any call uses it."""
+        scheme_and_host = tuple(url.split("/")[:3])
+        return self._paces.setdefault(scheme_and_host, Pace(self.workers.limit))
 
     def add_cache(self, path: Path, limit: int) -> None:
+        """Set up a disk cache of at most `limit` bytes, with its own pool of threads."""
         self.cache = Cache(path, limit, ThreadPool("cache", 2 * self.workers.limit), self.counters)
 
     def batch_nbytes(self, preferred: int, concurrency: int) -> int:
-        """A power of two at which the budget holds `concurrency` batches, if it is not tiny."""
+        """Return the size for batches or blocks: a power of two that is at most `preferred`.
+
+        The size shrinks so that `concurrency` of them fit in the budget. It does not shrink below
+        1 MiB unless that is over half of the budget, and never below 4 KiB.
+        """
         share = self.budget.limit // concurrency
-        nbytes = min(preferred, max(share, min(1 << 20, self.budget.limit // 2), 4096))
+        floor = max(min(1 << 20, self.budget.limit // 2), 4096)
+        nbytes = min(preferred, max(share, floor))
         return 1 << (nbytes.bit_length() - 1)
 
     async def aclose(self) -> None:
@@ -52,7 +61,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Location:
-    """What one call has for reaching one URL."""
+    """A URL, with the store that serves it and the resources of the client that is calling."""
 
     url: str
     store: Store

@@ -1,4 +1,8 @@
-"""The flat names of a checkpoint's tensors: the options `root`, `select`, `slices` and `rename`."""
+"""Choosing tensors by flat name: the options `root`, `select`, `slices` and `rename`.
+
+A tensor's flat name is its path in the saved tree, joined with dots. The options are applied in
+the order above. Everything here works on the manifest, and reads no tensor data.
+"""
 
 import difflib
 import re
@@ -25,25 +29,33 @@ Index: TypeAlias = slice | tuple[slice | EllipsisType, ...] | None
 Slices: TypeAlias = Mapping[str, Index] | Callable[[str, TensorInfo], Index] | None
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
 SelectedTensors: TypeAlias = dict[str, tuple[TensorEntry, Ranges | None]]
+"""Maps each name, after renaming, to its entry and its slice. None means the whole tensor."""
 
-_NAMES_SEARCHED_FOR_A_HINT = 2000
+# Fuzzy matching is slow, and a file can have very many names or very long ones.
+_MAX_HINT_CANDIDATES = 2000
+_MAX_HINT_LENGTH = 500
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:
-    """A hint to end a message with, or nothing."""
-    candidates = [other for other in islice(names, _NAMES_SEARCHED_FOR_A_HINT) if len(other) < 500]
-    close = difflib.get_close_matches(name[:500], candidates, n=1)
+    """Return a suffix for an error message that suggests the closest of `names`, or ""."""
+    searched = islice(names, _MAX_HINT_CANDIDATES)
+    candidates = [other for other in searched if len(other) < _MAX_HINT_LENGTH]
+    close = difflib.get_close_matches(name[:_MAX_HINT_LENGTH], candidates, n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
 class Selector:
-    """The `select` option, as a predicate on names. Each pattern must match one of `names`."""
+    """The `select` option, as a predicate on names.
+
+    A string that is one of `names` selects only that name, and any other string is a glob. A glob
+    or a compiled pattern that matches none of `names` raises `ValueError`.
+    """
 
     def __init__(self, select: Select, names: Collection[str]) -> None:
         self._exact: set[str] = set()
-        self._tests: list[Callable[[str], object]] = []
+        self._predicates: list[Callable[[str], object]] = []
         if select is None or callable(select):
-            self._tests.append(select or (lambda name: True))
+            self._predicates.append(select or (lambda name: True))
             return
         is_several = isinstance(select, Iterable) and not isinstance(select, str | bytes)
         for pattern in select if is_several else [select]:  # type: ignore[union-attr]
@@ -51,22 +63,24 @@ class Selector:
 
     def _add(self, pattern: object, names: Collection[str]) -> None:
         if isinstance(pattern, re.Pattern):
-            self._tests.append(pattern.fullmatch)
+            self._predicates.append(pattern.fullmatch)
         elif not isinstance(pattern, str):
             raise TypeError("select takes names, globs, compiled patterns or a function of a name")
         elif pattern in names:
-            return self._exact.add(pattern)
+            self._exact.add(pattern)
+            return
         else:
-            self._tests.append(lambda name: fnmatchcase(name, pattern))
-        if not any(map(self._tests[-1], names)):
+            self._predicates.append(lambda name: fnmatchcase(name, pattern))
+        if not any(map(self._predicates[-1], names)):
             hint = did_you_mean(pattern, names) if isinstance(pattern, str) else ""
             raise ValueError(f"select={pattern!r} matches no tensor{hint}")
 
     def __call__(self, name: str) -> bool:
-        return name in self._exact or any(test(name) for test in self._tests)
+        return name in self._exact or any(matches(name) for matches in self._predicates)
 
 
 def renamed(values: dict[str, T], rename: Rename) -> dict[str, T]:
+    """Return `values` with `rename` applied to its keys. Raises `ValueError` on a collision."""
     if rename is None:
         return values
     if not isinstance(rename, Mapping) and not callable(rename):
@@ -82,20 +96,24 @@ def renamed(values: dict[str, T], rename: Rename) -> dict[str, T]:
 
 
 def ranges_for(name: str, shape: tuple[int, ...], index: object) -> Ranges | None:
-    """None if the index takes everything."""
+    """Convert a tuple of slices to one range for each dimension of `shape`.
+
+    Returns None if the index covers the whole tensor. `name` is used only in messages.
+    """
     if index is None:
         return None
     slices: list[Any] = list(index) if isinstance(index, tuple) else [index]
-    if any(not isinstance(one, slice) and one is not ... for one in slices):
+    if any(not isinstance(item, slice) and item is not ... for item in slices):
         raise TypeError(
             f"the index for {name!r} must be a tuple of slices; for row n, slice(n, n + 1)"
         )
-    at = slices.index(...) if ... in slices else len(slices)
-    del slices[at : at + 1]
+    # Replace the ellipsis with full slices. Without an ellipsis, the full slices go at the end.
+    ellipsis_at = slices.index(...) if ... in slices else len(slices)
+    del slices[ellipsis_at : ellipsis_at + 1]
     if len(slices) > len(shape) or ... in slices:
         raise ValueError(f"the index for {name!r} has more dimensions than its shape {shape}")
-    slices[at:at] = [slice(None)] * (len(shape) - len(slices))
-    ranges = tuple(range(length)[one] for length, one in zip(shape, slices, strict=True))
+    slices[ellipsis_at:ellipsis_at] = [slice(None)] * (len(shape) - len(slices))
+    ranges = tuple(range(length)[item] for length, item in zip(shape, slices, strict=True))
     if any(taken.step < 0 for taken in ranges):
         raise ValueError(f"the index for {name!r} has a negative step")
     return None if tuple(map(len, ranges)) == shape else ranges
@@ -103,7 +121,7 @@ def ranges_for(name: str, shape: tuple[int, ...], index: object) -> Ranges | Non
 
 @dataclass(frozen=True)
 class Selection:
-    """The options that choose tensors by name and cut them."""
+    """The options that choose, slice and rename tensors."""
 
     select: Select = None
     slices: Slices = None
@@ -113,18 +131,22 @@ class Selection:
     @property
     def is_flat(self) -> bool:
         """True if the result is `{name: tensor}` rather than the saved tree."""
-        return self.flat or any(o is not None for o in (self.select, self.slices, self.rename))
+        options = (self.select, self.slices, self.rename)
+        return self.flat or any(option is not None for option in options)
 
 
 class Catalog:
+    """A checkpoint's tree below `root`, with its tensors looked up by flat name."""
+
     def __init__(self, structure: Tree, root: str | None, u16_as_bfloat16: bool) -> None:
         if u16_as_bfloat16:
             structure = tree.replace_leaves(structure, TensorEntry, partial(_as_bfloat16, {}))
         self.tree = tree.subtree(structure, root) if root else structure
-        self._ambiguous: set[str] = set()
+        self._ambiguous: set[str] = set()  # flat names that several different tensors have
 
     @cached_property
     def entries(self) -> dict[str, TensorEntry]:
+        """Every tensor by its flat name. An ambiguous name maps to the first tensor that has it."""
         entries: dict[str, TensorEntry] = {}
         for name, leaf in tree.leaves(self.tree):
             if isinstance(leaf, TensorEntry) and entries.setdefault(name, leaf) is not leaf:
@@ -132,6 +154,7 @@ class Catalog:
         return entries
 
     def entry(self, name: str) -> TensorEntry:
+        """Return the tensor called `name`. Raises `ValueError` if that is unknown or ambiguous."""
         if name not in self.entries:
             raise ValueError(f"no tensor is named {name!r}{did_you_mean(name, self.entries)}")
         if name in self._ambiguous:
@@ -139,29 +162,31 @@ class Catalog:
         return self.entries[name]
 
     def select(self, select: Select) -> dict[str, TensorEntry]:
-        """The chosen tensors, in the checkpoint's order."""
+        """Return the tensors that `select` matches, in the checkpoint's order."""
         names = (
             self.entries if select is None else filter(Selector(select, self.entries), self.entries)
         )
         return {name: self.entry(name) for name in names}
 
     def pick(self, select: Select, slices: Slices, rename: Rename) -> SelectedTensors:
+        """Apply `select`, `slices` and `rename`, in that order."""
         if isinstance(slices, Mapping):
             for name in slices:
-                self.entry(name)
+                self.entry(name)  # raises if the name is unknown
         elif slices is not None and not callable(slices):
             raise TypeError("slices must map names to indexes, or be a function of name and info")
-        picks: SelectedTensors = {}
+        selected: SelectedTensors = {}
         for name, entry in self.select(select).items():
             if callable(slices):
                 index = slices(name, TensorInfo.of(entry))
             else:
                 index = slices.get(name) if slices else None
-            picks[name] = entry, ranges_for(name, entry.shape, index)
-        return renamed(picks, rename)
+            selected[name] = entry, ranges_for(name, entry.shape, index)
+        return renamed(selected, rename)
 
 
 def _as_bfloat16(seen: dict[TensorEntry, TensorEntry], _: str, entry: TensorEntry) -> TensorEntry:
+    """Relabel a uint16 entry as bfloat16. `seen` keeps tied tensors as one entry."""
     if entry.dtype != "uint16":
         return entry
     return seen.setdefault(entry, replace(entry, dtype="bfloat16"))

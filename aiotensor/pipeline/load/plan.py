@@ -1,4 +1,28 @@
-"""Read planning: from the parts wanted to a few large reads."""
+"""Read planning: turns the parts that a call wants into a few large reads.
+
+`plan_batches` visits each extent once, in the order in which the parts first need it:
+
+1. It finds the byte ranges that the extent's parts need, widens them to whole chunks, and merges
+   ranges that are close together.
+2. It cuts those ranges into pieces that fit in a batch.
+3. It gives a large piece that can go straight into its tensor an in-place batch of its own. Any
+   other piece joins the last batch if it is near and fits, and otherwise starts a new batch.
+
+Invariants:
+
+- A batch is one contiguous range of one object. Its pieces are in file order and do not overlap,
+  and either all of them are encrypted or none is.
+- A piece never splits a chunk that has to be decrypted or verified.
+- A batch leases at most `batch_nbytes`, unless one indivisible piece needs more. A single chunk is
+  indivisible, and so is an extent that has a decoder.
+- Bytes of one extent are fetched once, however many targets need them.
+- An extent with one checksum over all of it is read whole when verifying. Its batches are chained
+  by `Batch.follows`, and all its targets depend on the last of them.
+- Every target depends on at least one batch, even if it has no bytes to read. Its `pending_batches`
+  is the number of batches that list it.
+
+Planning does no I/O and runs in a worker. Its loops run once for each tensor, so they must be fast.
+"""
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -10,77 +34,96 @@ from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import TAG_NBYTES, Extent
 from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
 
-_MERGED_GAP_NBYTES = 32 << 10  # cheaper to fetch and drop than another request
-_STRIDED_GAP_NBYTES = 256 << 10  # within one tensor, whose holes may come by the thousand
-_IN_PLACE_NBYTES = 2 << 20  # below this, a copy is cheaper than a read of its own
-_PIECES_PER_BATCH = 1024  # keeps a worker's job, and so a cancellation, to milliseconds
+# Fetching and discarding a gap of up to this size is cheaper than another request.
+_MERGED_GAP_NBYTES = 32 << 10
+# Larger gaps are accepted within one strided tensor, which may have thousands of them.
+_STRIDED_GAP_NBYTES = 256 << 10
+# For a smaller piece, a copy from a shared staging buffer is cheaper than a read of its own.
+_MIN_IN_PLACE_NBYTES = 2 << 20
+# Keeps a worker's job to milliseconds. A cancellation has to wait for that job.
+_MAX_PIECES_PER_BATCH = 1024
+# Small enough that the bytes stay in a core's cache from one stage to the next.
 _STEP_NBYTES = 2 << 20
+# Where there are no chunks, cuts are at multiples of this, so that no element is split.
 _ALIGNMENT = 64
+# Tensors below this size may take the planner's fast path.
 _SMALL_NBYTES = 256 << 10
-_PLACE = attrgetter("extent.source", "extent.offset", "start", "nbytes")
+
+_FILE_POSITION = attrgetter("extent.source", "extent.offset", "start", "nbytes")
 
 
-def in_steps(batch: Batch) -> list[Batch]:
-    """A large batch of plain pieces, cut to sizes that a core's cache holds. Otherwise none."""
+def split_into_steps(batch: Batch) -> list[Batch]:
+    """Split a large batch into steps: small batches that each fit in a core's cache.
+
+    Returns an empty list if the batch is small already, or if it has an empty piece or a checksum
+    over a whole extent.
+    """
     if batch.nbytes <= _STEP_NBYTES or any(
         not piece.nbytes or piece.extent.whole_checksum for piece in batch.pieces
     ):
         return []
     return [
-        replace(batch, offset=cut.offset, nbytes=cut.nbytes + cut.padding, pieces=[cut])
+        replace(batch, offset=step.offset, nbytes=step.nbytes + step.padding, pieces=[step])
         for piece in batch.pieces
-        for cut in _cut_to_steps(piece)
+        for step in _split_piece(piece)
     ]
 
 
-def _cut_to_steps(piece: Piece) -> Iterator[Piece]:
+def _split_piece(piece: Piece) -> Iterator[Piece]:
     unit = piece.extent.chunk_nbytes or _ALIGNMENT
     step = max(unit, _STEP_NBYTES - _STEP_NBYTES % unit)
     end = piece.start + piece.nbytes
     for start in range(piece.start, end, step):
         stop = min(start + step, end)
-        parts = [one for one in piece.parts if one.start < stop and start < one.start + one.nbytes]
+        parts = [
+            part for part in piece.parts if part.start < stop and start < part.start + part.nbytes
+        ]
         padding = piece.padding if stop == end else 0
         yield Piece(piece.extent, start, stop - start, padding, parts, piece.name)
 
 
 def in_file_order(parts: Sequence[Part]) -> list[Part]:
-    """By where their targets start, so that few targets are unfinished at a time."""
-    firsts = {part.target: part for part in reversed(parts)}
-    if len(firsts) == len(parts):
-        return sorted(parts, key=_PLACE)
-    return sorted(parts, key=lambda part: _PLACE(firsts[part.target]))
+    """Sort the parts by where their targets start, so that few targets are unfinished at a time."""
+    first_parts = {part.target: part for part in reversed(parts)}
+    if len(first_parts) == len(parts):
+        return sorted(parts, key=_FILE_POSITION)
+    return sorted(parts, key=lambda part: _FILE_POSITION(first_parts[part.target]))
 
 
-def plan(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> list[Batch]:
-    """Batches that lease at most `batch_nbytes`, unless one chunk needs more.
-
-    Each extent is read once, where the first part that needs it comes.
-    """
+def plan_batches(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> list[Batch]:
+    """Return the batches that fetch `parts`, and record in each target which ones it depends on."""
     limits.check("the size of what is read", sum(part.nbytes for part in parts), limits.READ_NBYTES)
-    firsts: dict[Extent | Target, Part] = {}
-    others: dict[Extent | Target, list[Part]] = {}
+    # Group the parts by extent, or by target if they are empty. Most extents have only one part,
+    # so the first is kept apart from any later ones, to avoid creating a list for each tensor.
+    first_parts: dict[Extent | Target, Part] = {}
+    later_parts: dict[Extent | Target, list[Part]] = {}
     for part in parts:
-        part.target.pending, part.target.last_batch = 0, -1
+        part.target.pending_batches, part.target.last_batch = 0, -1
         key = part.extent if part.nbytes else part.target
-        if firsts.setdefault(key, part) is not part:
-            others.setdefault(key, []).append(part)
+        if first_parts.setdefault(key, part) is not part:
+            later_parts.setdefault(key, []).append(part)
     planner = _Planner(batch_nbytes, verifying)
-    for key, part in firsts.items():
-        if key in others or not planner.append_if_small(part):
-            planner.add_extent([part, *others.get(key, ())])
+    for key, part in first_parts.items():
+        if key in later_parts or not planner.append_if_small(part):
+            planner.add_extent([part, *later_parts.get(key, ())])
     return planner.batches
 
 
 class _Planner:
+    """Builds the list of batches. Only the last batch can still be added to."""
+
     def __init__(self, batch_nbytes: int, verifying: bool) -> None:
         self.batches: list[Batch] = []
         self._batch_nbytes = batch_nbytes
         self._verifying = verifying
 
     def append_if_small(self, part: Part) -> bool:
-        """A shortcut for a whole, plain tensor that directly follows another: some files have
-        hundreds of thousands. It does what `add_extent` would."""
+        """Try to add a part to the last batch by a fast path, and return whether that worked.
+
+        The fast path is for a small, whole, contiguous tensor that needs no decrypting or decoding
+        and directly follows the previous one. Some files have hundreds of thousands of these. The
+        result is the same as that of `add_extent`.
+        """
         extent, target = part.extent, part.target
         if not (self.batches and 0 < extent.nbytes == part.nbytes == target.nbytes < _SMALL_NBYTES):
             return False
@@ -90,58 +133,76 @@ class _Planner:
             (part.tile or extent.cipher or extent.decoder)
             or (batch.in_place or batch.headroom or batch.decoded_nbytes or not batch.nbytes)
             or (extent.offset != batch.offset + batch.nbytes or extent.source != batch.source)
-            or max(nbytes, batch.opened_nbytes + target.nbytes) > self._batch_nbytes
-            or len(batch.pieces) == _PIECES_PER_BATCH
+            or max(nbytes, batch.started_nbytes + target.nbytes) > self._batch_nbytes
+            or len(batch.pieces) == _MAX_PIECES_PER_BATCH
         ):
             return False
         batch.pieces.append(Piece(extent, 0, extent.nbytes, extent.padding, (part,), target.name))
         batch.targets.append(target)
         batch.nbytes = nbytes
         batch.data_nbytes += extent.nbytes
-        batch.opened_nbytes += extent.nbytes
-        target.pending, target.last_batch = 1, batch.number
+        batch.started_nbytes += extent.nbytes
+        target.pending_batches, target.last_batch = 1, batch.number
         return True
 
-    def add_extent(self, users: list[Part]) -> None:
-        first = users[0]
+    def add_extent(self, parts: list[Part]) -> None:
+        """Plan the reading of one extent. `parts` are all the parts that need it."""
+        first = parts[0]
         extent, name = first.extent, first.target.name
-        is_running = self._verifying and extent.whole_checksum is not None
+        has_running_checksum = self._verifying and extent.whole_checksum is not None
         if not first.nbytes:
-            return self._add(Piece(extent, 0, 0, 0, users, name))
-        if extent.decoder:
-            return self._add(Piece(extent, 0, extent.nbytes, extent.padding, users, name))
-        waiting, active = sorted(users, key=attrgetter("start"), reverse=True), list[Part]()
-        for start, stop in self._cuts(extent, users, is_running):
-            while waiting and waiting[-1].start < stop:
-                active.append(waiting.pop())
+            self._add_piece(Piece(extent, 0, 0, 0, parts, name))
+            return
+        if extent.decoder:  # a decoder needs the whole extent at once
+            self._add_piece(Piece(extent, 0, extent.nbytes, extent.padding, parts, name))
+            return
+        # Sweep through the extent. `active` holds the parts that overlap the current piece.
+        upcoming = sorted(parts, key=attrgetter("start"), reverse=True)
+        active: list[Part] = []
+        for start, stop in self._piece_ranges(extent, parts, has_running_checksum):
+            while upcoming and upcoming[-1].start < stop:
+                active.append(upcoming.pop())
             active = [part for part in active if part.start + part.nbytes > start]
             padding = extent.padding if stop == extent.nbytes else 0
             name = active[0].target.name if active else name
             piece = Piece(extent, start, stop - start, padding, tuple(active), name)
-            self._add(piece, follows=is_running and start > 0)
-        if is_running:  # none of it is verified until all of it is
-            for part in users:
-                self._hold(part.target)
+            self._add_piece(piece, follows=has_running_checksum and start > 0)
+        if has_running_checksum:  # no byte is verified until the extent's last batch is
+            for part in parts:
+                self._add_dependency(part.target)
 
-    def _cuts(self, extent: Extent, users: list[Part], whole: bool) -> Iterator[tuple[int, int]]:
+    def _piece_ranges(
+        self, extent: Extent, parts: list[Part], whole: bool
+    ) -> Iterator[tuple[int, int]]:
+        """Yield the start and stop of each piece, within the extent.
+
+        With `whole`, the pieces cover the entire extent, and not only what the parts need.
+        """
         is_chunked = extent.cipher or (self._verifying and extent.checksums is not None)
         unit = extent.chunk_nbytes if is_chunked else _ALIGNMENT
         room = self._batch_nbytes - (_headroom(extent, unit) + TAG_NBYTES if extent.cipher else 0)
         step = max(unit, room - room % unit)
-        for start, stop in [(0, extent.nbytes)] if whole else _needed(extent, users, unit):
+        ranges = [(0, extent.nbytes)] if whole else _needed_ranges(extent, parts, unit)
+        for start, stop in ranges:
             padding = extent.padding if stop == extent.nbytes else 0
-            # The padding must fit as well, or the buffer would be of the next size up.
+            # The padding must fit too. Otherwise the budget would round the buffer up to twice
+            # the size.
             while stop - start > unit and stop - start + padding > step:
                 nbytes = min(step, (stop - start - 1) // unit * unit)
                 yield start, start + nbytes
                 start += nbytes
             yield start, stop
 
-    def _add(self, piece: Piece, *, follows: bool = False) -> None:
+    def _add_piece(self, piece: Piece, *, follows: bool = False) -> None:
+        """Add a piece to the last batch, or to a new one.
+
+        `follows` is True if the piece continues the running checksum of the previous piece.
+        """
         extent = piece.extent
         headroom = _headroom(extent, piece.nbytes) if extent.cipher and piece.nbytes else 0
-        in_place = piece.nbytes >= min(_IN_PLACE_NBYTES, self._batch_nbytes // 2) and _fits(piece)
-        if in_place or follows or not self._joins(piece, headroom):
+        is_large = piece.nbytes >= min(_MIN_IN_PLACE_NBYTES, self._batch_nbytes // 2)
+        in_place = is_large and _can_go_in_place(piece)
+        if in_place or follows or not self._can_join_last_batch(piece, headroom):
             number = len(self.batches)
             self.batches.append(Batch(number, extent.source, piece.offset, in_place))
             if follows:
@@ -154,30 +215,34 @@ class _Planner:
             batch.headroom = max(batch.headroom, headroom)
             batch.decoded_nbytes += extent.decoder.nbytes if extent.decoder else 0
         for part in piece.parts:
-            self._hold(part.target)
+            self._add_dependency(part.target)
 
-    def _hold(self, target: Target) -> None:
+    def _add_dependency(self, target: Target) -> None:
+        """Record that `target` is not ready until the last batch has finished."""
         batch = self.batches[-1]
         if target.last_batch != batch.number:
-            if not target.pending:
-                batch.opened_nbytes += target.nbytes
-            target.pending += 1
+            if not target.pending_batches:
+                batch.started_nbytes += target.nbytes
+            target.pending_batches += 1
             target.last_batch = batch.number
             batch.targets.append(target)
 
-    def _joins(self, piece: Piece, headroom: int) -> bool:
+    def _can_join_last_batch(self, piece: Piece, headroom: int) -> bool:
         if not self.batches:
             return False
         batch, extent = self.batches[-1], piece.extent
         if (
             batch.in_place
-            or len(batch.pieces) == _PIECES_PER_BATCH
+            or len(batch.pieces) == _MAX_PIECES_PER_BATCH
             or batch.source != extent.source
         ):
             return False
-        # A stream can pause only between batches, so one must not open much more than it reads.
-        opened = sum(part.target.nbytes for part in piece.parts if not part.target.pending)
-        if batch.opened_nbytes + opened > self._batch_nbytes:
+        # Starting a target allocates all of it, and a stream can pause only between batches. So
+        # the targets that one batch starts must not be much larger than the batch itself.
+        started_nbytes = sum(
+            part.target.nbytes for part in piece.parts if not part.target.pending_batches
+        )
+        if batch.started_nbytes + started_nbytes > self._batch_nbytes:
             return False
         if not piece.nbytes:
             return True
@@ -186,17 +251,25 @@ class _Planner:
             gap + piece.nbytes + piece.padding + (extent.decoder.nbytes if extent.decoder else 0)
         )
         fits = batch.lease_nbytes + added + max(0, headroom - batch.headroom) <= self._batch_nbytes
-        is_alike = batch.nbytes > 0 and bool(headroom) == bool(batch.headroom)
-        return is_alike and fits and 0 <= gap <= _MERGED_GAP_NBYTES
+        is_compatible = batch.nbytes > 0 and bool(headroom) == bool(batch.headroom)
+        return is_compatible and fits and 0 <= gap <= _MERGED_GAP_NBYTES
 
 
 def _headroom(extent: Extent, nbytes: int) -> int:
-    """Enough that a chunk's plaintext never overlaps its ciphertext, which ciphers refuse."""
-    return -(-min(extent.chunk_nbytes, nbytes) // _ALIGNMENT) * _ALIGNMENT
+    """Return how far into its buffer a piece of `nbytes` of ciphertext must be received.
+
+    The distance is one chunk, rounded up to the alignment. A chunk's plaintext then never overlaps
+    its ciphertext, which the cipher would refuse.
+    """
+    chunk_nbytes = min(extent.chunk_nbytes, nbytes)
+    return chunk_nbytes + -chunk_nbytes % _ALIGNMENT
 
 
-def _fits(piece: Piece) -> bool:
-    """Whether the piece is nothing but a stretch of one new tensor's memory."""
+def _can_go_in_place(piece: Piece) -> bool:
+    """Return whether the piece is exactly a range of the memory of one newly allocated tensor.
+
+    The application's own tensors never qualify, because they must not receive unchecked bytes.
+    """
     if len(piece.parts) != 1 or piece.padding or piece.extent.decoder:
         return False
     [part] = piece.parts
@@ -209,16 +282,16 @@ def _fits(piece: Piece) -> bool:
     )
 
 
-def _needed(extent: Extent, users: list[Part], unit: int) -> list[tuple[int, int]]:
-    """Ranges of whole units."""
+def _needed_ranges(extent: Extent, parts: list[Part], unit: int) -> list[tuple[int, int]]:
+    """Return the sorted ranges of the extent that `parts` need, widened to multiples of `unit`."""
     ranges = []
-    for part in users:
+    for part in parts:
         if part.tile is None:
             ranges.append((part.start, part.start + part.nbytes))
         else:
-            width = ITEMSIZE[part.target.stored_dtype]
-            runs = part.tile.view.runs(max(unit, _STRIDED_GAP_NBYTES) // width)
-            ranges += [(start * width, stop * width) for start, stop in runs]
+            itemsize = ITEMSIZE[part.target.stored_dtype]
+            runs = part.tile.view.runs(max(unit, _STRIDED_GAP_NBYTES) // itemsize)
+            ranges += [(start * itemsize, stop * itemsize) for start, stop in runs]
     merged: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):
         start, stop = start - start % unit, min(stop + -stop % unit, extent.nbytes)

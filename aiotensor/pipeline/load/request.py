@@ -1,4 +1,9 @@
-"""What a call wants read: tensors to fill, and the stored bytes that each is made of."""
+"""The data model of a load: targets and parts, and the pieces and batches that fetch them.
+
+The docstring of `aiotensor.pipeline.load` shows how the four relate. A load can have hundreds of
+thousands of targets, parts and pieces, so those classes set `gc=False`: a pass of the garbage
+collector over that many objects would stall the event loop.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -12,111 +17,143 @@ from aiotensor.pipeline.budget import Allocator
 
 
 class Target(Struct, eq=False, gc=False):
-    """A tensor that is wanted."""
+    """A tensor to fill, and how far the load has got with it."""
 
     name: str
     stored_dtype: str
     dtype: str
+    """The dtype of the result, which differs from `stored_dtype` if the tensor is cast."""
     shape: tuple[int, ...]
+    """The shape of the result, after any slicing."""
     nbytes: int
-    """In its stored dtype."""
+    """The size of `shape` in the stored dtype."""
     device: Any = None
+    """Where the tensor goes. The pipeline does not look at it."""
     takes_raw_bytes: bool = False
-    """Whether its memory takes the stored bytes as they are."""
+    """True if stored bytes can be copied as they are: it is uncast, contiguous and on the CPU."""
     kind: Kind = "tensor"
     tensor: Any = None
-    """Unless given, allocated by the materializer when the first bytes are due."""
+    """None until the materializer allocates it, unless a tensor was supplied."""
     is_user_tensor: bool = False
-    """The caller's own memory, which gets only bytes that have been checked."""
+    """True if the application owns `tensor`. Only bytes that passed the checks may go into it."""
     applies_options: bool = False
-    """Whether the options that shape tensors apply to it."""
+    """True if options such as `transform` and `framework` apply to this tensor."""
     is_touched: bool = False
-    pending: int = 0
-    """The batches that it still waits for."""
+    """True once the materializer may have written to a tensor that was supplied."""
+    pending_batches: int = 0
+    """The number of unfinished batches that this target depends on."""
     last_batch: int = -1
+    """The number of the last batch in the plan that this target depends on."""
     is_ready: bool = False
+    """True once the tensor is complete and checked, and may be handed to the caller."""
 
 
 class Part(Struct, gc=False):
-    """The bytes of an extent that a target needs, from its first element to its last."""
+    """The bytes of one extent that one target needs, from the first needed element to the last."""
 
     target: Target
     extent: Extent
     start: int
+    """Counted from the start of the extent."""
     nbytes: int
     """Zero for a target that is all zeros, or has no elements."""
     tile: Tile | None = None
-    """None if the bytes are the whole target, in order."""
+    """How the elements map into the target. None if the bytes are the whole target, in order."""
 
 
 class Piece(Struct, gc=False):
-    """Whole chunks of one extent; `start` counts from the start of that."""
+    """A range of one extent that one batch reads. It is whole chunks, if those are checked."""
 
     extent: Extent
     start: int
+    """Counted from the start of the extent."""
     nbytes: int
     padding: int
+    """The bytes after the piece that are read with it, and must be zero."""
     parts: Sequence[Part]
-    """Those that need bytes of it."""
+    """The parts that need bytes from this piece."""
     name: str
-    """A tensor to name in messages."""
+    """The tensor to name in error messages."""
 
     @property
     def offset(self) -> int:
+        """Where the piece starts in its object."""
         return self.extent.offset + self.start
 
 
 class Batch(Struct, eq=False):
-    """One read, and the unit that moves through the stages."""
+    """One read from one object, and the unit that moves through the stages."""
 
     number: int
+    """The position of the batch in the plan."""
     source: str
+    """The object to read, named as in `Extent.source`."""
     offset: int
     in_place: bool
-    """Its one piece goes straight into its one tensor, from the store or from the cipher."""
+    """True if the batch is one piece that is read, or decrypted, straight into its tensor."""
     nbytes: int = 0
+    """The length of the read, including padding and any gaps between the pieces."""
     pieces: list[Piece] = []
     targets: list[Target] = []
-    """Those that wait for it."""
+    """The targets that are not ready until this batch has finished."""
     headroom: int = 0
-    """Ciphertext is received this far into the buffer, and decrypted towards its start."""
+    """How far into the staging buffer ciphertext is received. Zero if the batch is not encrypted.
+
+    The cipher refuses overlapping input and output, so each chunk is decrypted to a position this
+    many bytes earlier, or into the tensor if the batch is in place.
+    """
     decoded_nbytes: int = 0
+    """The size of the pieces that have a decoder, once they are decoded."""
     follows: int | None = None
-    """The batch that a running checksum must be given before this one."""
+    """The batch that must be verified first, because one checksum runs over both batches."""
     data_nbytes: int = 0
-    """What it adds to the progress."""
-    opened_nbytes: int = 0
-    """The size of the tensors that start in it."""
+    """The total size of the pieces, which is what the batch adds to the reported progress."""
+    started_nbytes: int = 0
+    """The total size of the targets for which this is the first batch."""
 
     @property
     def lease_nbytes(self) -> int:
-        spare = self.headroom and self.headroom + TAG_NBYTES
-        return self.nbytes + spare + self.decoded_nbytes
+        """The memory that the batch needs from the budget."""
+        cipher_nbytes = self.headroom + TAG_NBYTES if self.headroom else 0
+        return self.nbytes + cipher_nbytes + self.decoded_nbytes
 
 
 class Materializer(Protocol):
-    """Turns verified bytes into tensors. Called in worker threads."""
+    """Turns verified bytes into tensors. `aiotensor.tensors` implements it with torch.
+
+    `allocate` and `materialize` block, and are called from several threads at once.
+    """
 
     @property
     def allocator(self) -> Allocator:
-        """Makes the staging buffers that suit it."""
+        """The allocator for staging buffers, which are pinned if the tensors go to a GPU."""
 
     def allocate(self, *targets: Target) -> None:
-        """Give each target its tensor, unless it has one."""
+        """Allocate the tensor of each target that does not have one yet."""
 
     def memory_of(self, piece: Piece) -> memoryview:
-        """The place of a piece in its one, allocated tensor. Quick enough for the loop."""
+        """Return the memory where an in-place piece belongs in its allocated tensor.
+
+        This is called on the event loop, so it must be quick.
+        """
 
     def materialize(self, batch: Batch, data: memoryview) -> None:
-        """Copy a staged batch to its tensors. On return `data` is free and they are ready."""
+        """Copy a staged batch from `data` into its targets, allocating them if necessary.
+
+        The copies are complete when this returns, so the caller may reuse `data`.
+        """
 
 
 class ReadRequest:
-    """Made and filled in a worker. Without a materializer the bytes are only checked."""
+    """The targets of one call, their parts and, after planning, the batches that fetch them.
+
+    A request is built in a worker, because that takes time for each tensor. If it has no
+    materializer, the bytes are only checked and no tensors are created, as in `verify`.
+    """
 
     materializer: Materializer | None = None
     finish: Callable[[list[Target]], None] | None = None
-    """Called in a worker with the targets that have all their bytes."""
+    """Called in a worker with targets that have all their bytes, before they are marked ready."""
 
     def __init__(self) -> None:
         self.targets: list[Target] = []
@@ -126,28 +163,38 @@ class ReadRequest:
     def add(
         self, target: Target, entry: TensorEntry, ranges: Ranges | None, *, is_strided: bool = False
     ) -> None:
-        """`is_strided` says that the target's own elements do not follow one another."""
+        """Add a target, and the parts that fill it from `entry`.
+
+        `ranges` is the slice to take, or None for the whole tensor. `is_strided` is True if the
+        target's own memory is not contiguous.
+        """
         self.targets.append(target)
         if entry.is_meta or not target.nbytes:
             self.parts.append(Part(target, entry.extent, 0, 0))
         elif ranges is None and not entry.tiles and not is_strided:
             self.parts.append(Part(target, entry.extent, 0, entry.nbytes))
         else:
-            width = ITEMSIZE[entry.dtype]
-            for tile in entry.as_tiles() if ranges is None else _sliced(entry.as_tiles(), ranges):
+            itemsize = ITEMSIZE[entry.dtype]
+            tiles = entry.as_tiles() if ranges is None else _slice_tiles(entry.as_tiles(), ranges)
+            for tile in tiles:
                 view = tile.view
                 is_whole = view.shape == target.shape and view.is_dense
-                is_plain = is_whole and not (is_strided or tile.is_conj or tile.is_neg)
-                start, nbytes = view.offset * width, view.span * width
+                is_bytewise = is_whole and not (is_strided or tile.is_conj or tile.is_neg)
+                start, nbytes = view.offset * itemsize, view.span * itemsize
                 self.parts.append(
-                    Part(target, tile.extent, start, nbytes, None if is_plain else tile)
+                    Part(target, tile.extent, start, nbytes, None if is_bytewise else tile)
                 )
 
     def targets_in_order(self) -> list[Target]:
+        """Return the targets in the order of their parts, which planning may have changed."""
         return list(dict.fromkeys(part.target for part in self.parts))
 
     def allocate_in_place(self) -> None:
-        """Now, for a call that keeps every tensor anyway: it saves a hop each."""
+        """Allocate the tensors of all in-place batches at once, for a call that keeps them all.
+
+        This saves the transfer one round trip to a worker for each tensor. It is skipped if there
+        is a `finish` function, which may replace or drop each tensor as it completes.
+        """
         if self.materializer and not self.finish:
             targets = (batch.pieces[0].parts[0].target for batch in self.batches if batch.in_place)
             self.materializer.allocate(*dict.fromkeys(targets))
@@ -157,14 +204,18 @@ class ReadRequest:
             target.tensor = None
 
 
-def _sliced(tiles: Sequence[Tile], ranges: Ranges) -> Iterator[Tile]:
-    """What the ranges take of each tile, with its corner in the slice."""
+def _slice_tiles(tiles: Sequence[Tile], ranges: Ranges) -> Iterator[Tile]:
+    """Yield the part of each tile that lies within `ranges`, leaving out tiles that have none.
+
+    The corner of a yielded tile is its position in the slice, not in the whole tensor.
+    """
     for tile in tiles:
         inside, corner = [], []
-        for taken, first, length in zip(ranges, tile.corner, tile.view.shape, strict=True):
-            before = len(range(taken.start, min(first, taken.stop), taken.step))
-            start = taken.start + before * taken.step - first
-            inside.append(range(start, min(taken.stop - first, length), taken.step))
+        for wanted, first, length in zip(ranges, tile.corner, tile.view.shape, strict=True):
+            # `before` counts the selected indices that come before this tile, in this dimension.
+            before = len(range(wanted.start, min(first, wanted.stop), wanted.step))
+            start = wanted.start + before * wanted.step - first
+            inside.append(range(start, min(wanted.stop - first, length), wanted.step))
             corner.append(before)
         if all(inside):
             view = tile.view.sliced(inside)

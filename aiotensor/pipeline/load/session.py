@@ -1,4 +1,8 @@
-"""One open checkpoint, and the transfers that run on it. The public calls are built on this."""
+"""One open checkpoint and the transfers that run on it. The public reading calls build on this.
+
+A call builds a `ReadRequest`, passes it to `ReadSession.plan`, and then runs it with `transfer`,
+or with `start_transfer` for a stream.
+"""
 
 import asyncio
 import logging
@@ -13,7 +17,7 @@ from aiotensor.core.tasks import cancel_and_wait
 from aiotensor.core.urls import fingerprint, redact
 from aiotensor.format.manifest import Extent
 from aiotensor.pipeline.load import headers
-from aiotensor.pipeline.load.plan import in_file_order, plan
+from aiotensor.pipeline.load.plan import in_file_order, plan_batches
 from aiotensor.pipeline.load.read_ahead import ReadAhead
 from aiotensor.pipeline.load.request import Batch, ReadRequest
 from aiotensor.pipeline.load.transfer import Transfer
@@ -29,15 +33,17 @@ _log = logging.getLogger("aiotensor")
 
 
 class ContentId(NamedTuple):
-    """Equal in two processes that have opened the same content."""
+    """Identifies what a process has opened, so that ranks can check that they agree."""
 
-    marks: object
+    value: object
+    """Equal in two processes that have opened the same checkpoint."""
     is_proof: bool
-    """Whether the converse holds too."""
+    """True if equal values also guarantee equal content."""
 
 
-def check_one_version(of_ranks: Iterable[ContentId], url: str) -> None:
-    if len(set(of_ranks)) > 1:
+def check_one_version(identities: Iterable[ContentId], url: str) -> None:
+    """Raise `SourceChangedError` unless the identities from all the ranks are equal."""
+    if len(set(identities)) > 1:
         with error_context(url):
             raise SourceChangedError(
                 "the ranks have opened different checkpoints, or different versions of one"
@@ -45,6 +51,11 @@ def check_one_version(of_ranks: Iterable[ContentId], url: str) -> None:
 
 
 class ReadSession:
+    """Plans and runs reads of one open checkpoint. Several may run concurrently.
+
+    The session tracks the tasks that it starts, so that closing it stops all of them.
+    """
+
     def __init__(
         self, opened: OpenCheckpoint, catalog: Catalog, resources: Resources, verifying: bool
     ) -> None:
@@ -55,32 +66,38 @@ class ReadSession:
         store = opened.store
         self.batch_nbytes = resources.batch_nbytes(store.request_nbytes, store.concurrency)
         self.transfer_factory: Callable[..., Transfer] = Transfer
-        self._resolved: dict[Extent, Extent] = {}
+        """A distributed load replaces this, to share the fetching between ranks."""
+        self._resolved_extents: dict[Extent, Extent] = {}
         self._tasks: set[asyncio.Task[object]] = set()
-        self._streamed: weakref.WeakSet[ReadRequest] = weakref.WeakSet()
+        self._stream_requests: weakref.WeakSet[ReadRequest] = weakref.WeakSet()
         self._closed = False
 
     async def aclose(self) -> None:
+        """Cancel the running transfers, and drop the tensors that streams have not handed out."""
         self._closed = True
         await cancel_and_wait(list(self._tasks))
-        for request in list(self._streamed):
+        for request in list(self._stream_requests):
             request.drop_tensors()
 
     def identity(self) -> ContentId:
+        """Identify the content by its digest if that is verified, otherwise by URL and versions."""
         digest = self.opened.manifest.digest
-        if digest and self.verifying:  # so copies on different machines' disks are one
+        if digest and self.verifying:  # copies on different machines' disks then count as equal
             return ContentId(digest, True)
         sources = {name: reader.source for name, reader in self.opened.readers.items()}
-        marks = tuple(sorted((name, one.size, one.version) for name, one in sources.items()))
-        # A version tells apart only the states of one object: two objects may have the same.
-        is_proof = all(version is not None for *_, version in marks)
-        return ContentId((digest, fingerprint(self.opened.url), marks), is_proof)
+        versions = tuple(
+            sorted((name, source.size, source.version) for name, source in sources.items())
+        )
+        is_proof = all(version is not None for *_, version in versions)
+        # The URL is included because two different objects may have the same version.
+        return ContentId((digest, fingerprint(self.opened.url), versions), is_proof)
 
     def check_open(self) -> None:
         if self._closed:
             raise ValueError("the checkpoint is closed")
 
     async def run_in_worker(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """Call `function` in a worker, and attach the checkpoint's URL to its errors."""
         self.check_open()
         with error_context(self.opened.url):
             return await self.resources.workers.run(function, *args)
@@ -89,13 +106,15 @@ class ReadSession:
         """Fetch the per-tensor headers that some formats have, and update the request's extents."""
         if reads := await self.run_in_worker(self._apply_known_headers, request):
             resolving = headers.resolve(reads, self.opened, self.resources.workers)
-            self._resolved |= await self._to_its_end(self._track(asyncio.create_task(resolving)))
+            task = self._track(asyncio.create_task(resolving))
+            self._resolved_extents |= await self._wait_for(task)
             await self.run_in_worker(self._apply_known_headers, request)
 
-    def _apply_known_headers(self, request: ReadRequest) -> list[headers.Read]:
+    def _apply_known_headers(self, request: ReadRequest) -> list[headers.HeaderRead]:
         """Use the headers fetched so far, and return the reads for those still missing."""
-        for part in request.parts if self._resolved else ():
-            part.extent = self._resolved.get(part.extent, part.extent)
+        if self._resolved_extents:
+            for part in request.parts:
+                part.extent = self._resolved_extents.get(part.extent, part.extent)
         return headers.plan_reads(
             part.extent
             for part in request.parts
@@ -105,26 +124,31 @@ class ReadSession:
     async def plan(
         self, request: ReadRequest, *, in_given_order: bool = False, preallocate: bool = False
     ) -> None:
-        """Cut the request into batches, in file order unless `in_given_order` is set."""
+        """Cut the request into batches, in file order unless `in_given_order` is set.
+
+        Set `preallocate` if the call keeps every tensor: see `ReadRequest.allocate_in_place`.
+        """
         await self.resolve_headers(request)
         await self.run_in_worker(self._plan, request, in_given_order, preallocate)
 
     def _plan(self, request: ReadRequest, in_given_order: bool, preallocate: bool) -> None:
-        request.parts = request.parts if in_given_order else in_file_order(request.parts)
-        request.batches = plan(request.parts, self.batch_nbytes, self.verifying)
+        if not in_given_order:
+            request.parts = in_file_order(request.parts)
+        request.batches = plan_batches(request.parts, self.batch_nbytes, self.verifying)
         if preallocate:
             request.allocate_in_place()
 
     async def transfer(self, request: ReadRequest, progress: Progress) -> None:
         """Run a planned request to its end. After an error, the request holds no tensors."""
         try:
-            await self._to_its_end(self.start_transfer(request, progress))
+            await self._wait_for(self.start_transfer(request, progress))
         except BaseException:
             await self.drop(request)
             raise
 
     async def drop(self, request: ReadRequest) -> None:
-        if self._closed:  # its workers may be gone
+        """Release the request's tensors, in a worker if possible, because freeing takes time."""
+        if self._closed:  # the client's workers may have been shut down
             request.drop_tensors()
         else:
             await self.resources.workers.run_shielded(request.drop_tensors)
@@ -132,10 +156,10 @@ class ReadSession:
     def start_transfer(
         self, request: ReadRequest, progress: Progress, read_ahead: ReadAhead | None = None
     ) -> asyncio.Task[None]:
-        """A transfer as a task, so that closing the checkpoint can stop it."""
+        """Start a planned request as a task, which is cancelled if the session is closed."""
         self.check_open()
         if read_ahead:
-            self._streamed.add(request)
+            self._stream_requests.add(request)
         return self._track(asyncio.create_task(self._transfer(request, progress, read_ahead)))
 
     def _track(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
@@ -143,7 +167,12 @@ class ReadSession:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _to_its_end(self, task: asyncio.Task[T]) -> T:
+    async def _wait_for(self, task: asyncio.Task[T]) -> T:
+        """Return the task's result. If the caller is cancelled, cancel the task and wait for it.
+
+        If closing the session cancelled the task, this raises `ValueError`. A `CancelledError`
+        would be wrong then, because nobody cancelled the caller.
+        """
         try:
             await asyncio.wait([task])
         finally:
@@ -163,14 +192,16 @@ class ReadSession:
                 request,
                 self.resources,
                 verifying=self.verifying,
-                gate=read_ahead.gate if read_ahead else None,
-                on_done=partial(_report, advance, read_ahead),
+                wait_for_room=read_ahead.wait_for_room if read_ahead else None,
+                on_done=partial(_report_batch, advance, read_ahead),
             ).run()
         seconds = time.perf_counter() - start
         _log.info("read %s: %d bytes in %.3f s", redact(self.opened.url), total, seconds)
 
 
-def _report(advance: Callable[[int], object], read_ahead: ReadAhead | None, batch: Batch) -> None:
+def _report_batch(
+    advance: Callable[[int], object], read_ahead: ReadAhead | None, batch: Batch
+) -> None:
     advance(batch.data_nbytes)
     if read_ahead:
         read_ahead.notify(batch)

@@ -1,6 +1,7 @@
-"""The decrypt stage.
+"""The decrypt and verify stages of a load.
 
-The verify stage.
+Both are blocking computations over the buffers of one batch. `transfer` calls them in a worker, or
+on the thread that fetched the batch.
 """
 
 from aiotensor.core.errors import IntegrityError
@@ -9,8 +10,12 @@ from aiotensor.format.manifest import TAG_NBYTES, Extent
 from aiotensor.pipeline.load.request import Batch, Piece
 
 
-def decrypt(batch: Batch, sealed: memoryview, plain: memoryview) -> None:
-    """`plain` may be the same buffer, `batch.headroom` bytes earlier."""
+def decrypt(batch: Batch, ciphertext: memoryview, plaintext: memoryview) -> None:
+    """Decrypt the batch chunk by chunk. Raises `IntegrityError` if a chunk is not authentic.
+
+    `ciphertext` must extend `TAG_NBYTES` past the batch, because the cipher borrows the bytes after
+    a chunk for its tag. `plaintext` may be the same buffer, `batch.headroom` bytes earlier.
+    """
     for piece in batch.pieces:
         extent = piece.extent
         if extent.cipher is None or not piece.nbytes:
@@ -19,20 +24,25 @@ def decrypt(batch: Batch, sealed: memoryview, plain: memoryview) -> None:
         for start in range(first, first + piece.nbytes, extent.chunk_nbytes):
             stop = min(start + extent.chunk_nbytes, first + piece.nbytes)
             number = (piece.start + start - first) // extent.chunk_nbytes
-            chunk = sealed[start : stop + TAG_NBYTES]
-            if not extent.cipher.decrypt(extent.first_chunk + number, chunk, plain[start:stop]):
+            chunk = ciphertext[start : stop + TAG_NBYTES]
+            if not extent.cipher.decrypt(extent.first_chunk + number, chunk, plaintext[start:stop]):
                 raise IntegrityError(
                     f"tensor {piece.name!r} has been changed: chunk {number} is not authentic"
                 )
 
 
 class Verifier:
-    """For one transfer. Batches may come from any thread, each after the one that it follows."""
+    """Checks the checksums and the padding of the batches of one transfer.
+
+    Some formats have one checksum for a whole extent, which the verifier carries over from batch to
+    batch. Batches may be verified on any thread, but each only after the batch that it `follows`.
+    """
 
     def __init__(self) -> None:
         self._running: dict[Extent, RunningChecksum] = {}
 
     def verify(self, batch: Batch, data: memoryview) -> None:
+        """Raise `IntegrityError` if `data`, the plaintext of the batch, is damaged."""
         for piece in batch.pieces:
             extent = piece.extent
             start = extent.offset + piece.start - batch.offset
@@ -40,11 +50,14 @@ class Verifier:
             if extent.checksums is not None:
                 _verify_chunks(piece, extent.checksums, data, start)
             if extent.whole_checksum and piece.nbytes:
-                self._continue(piece, extent.whole_checksum, data[start:end])
+                self._update_running_checksum(piece, extent.whole_checksum, data[start:end])
             if piece.padding and data[end : end + piece.padding].tobytes().strip(b"\0"):
                 raise IntegrityError(f"the padding after tensor {piece.name!r} is damaged")
 
-    def _continue(self, piece: Piece, checksum: WholeChecksum, data: memoryview) -> None:
+    def _update_running_checksum(
+        self, piece: Piece, checksum: WholeChecksum, data: memoryview
+    ) -> None:
+        """Add a piece to its extent's checksum, and compare the result after the last piece."""
         running = self._running.pop(piece.extent) if piece.start else checksum.begin()
         running.update(data)
         if piece.start + piece.nbytes < piece.extent.nbytes:
@@ -54,6 +67,7 @@ class Verifier:
 
 
 def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: int) -> None:
+    """Check each chunk of a piece that begins at `start` in `data`."""
     extent, end = piece.extent, start + piece.nbytes
     step = extent.chunk_nbytes or 1
     number = piece.start // step

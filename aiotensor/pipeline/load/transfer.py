@@ -1,8 +1,33 @@
-"""The load pipeline: admit -> fetch -> decrypt, verify and materialize.
+"""Runs a plan: takes every batch through fetch, decrypt, verify and materialize.
 
-A batch has one owner at a time, and holds its lease from admission until its bytes are in their
-tensors. The loop only passes batches along: the stages after the fetch share one hop to a
-worker, or stay on the thread that fetched.
+Three groups of tasks run on the event loop, joined by queues that hold one batch each:
+
+    admit (one task)  ->  fetch (the store's concurrency)  ->  finish (one more than the workers)
+
+- *Admit* goes through the batches in order. For each one it waits for a stream's consumer, then
+  for the host's pacer, then for a lease, and chooses the memory that the bytes will go to.
+- *Fetch* reads the batch from the store or from the disk cache.
+- *Finish* has the batch *processed*, which means decrypted, verified and materialized. It then
+  marks completed targets as ready, and releases the lease.
+
+The loop only passes batches along. Processing happens on a thread, in one of three ways:
+
+- In general it is one job in a worker.
+- A *light* batch (see `_is_light`) may be processed by the thread that fetched it, while the bytes
+  are still in that core's cache. This also saves the round trip to a worker.
+- A large light batch from a local file is read and processed in steps of 2 MiB, so that each step
+  fits in the core's cache.
+
+Invariants:
+
+- A batch and its buffers have one owner at a time: a queue, a task, or the thread that a task is
+  waiting for.
+- A batch holds its lease from admission until its bytes are in their tensors. After an error or a
+  cancellation, `run` releases the leases only when every task and thread has stopped using them.
+- A target becomes ready only after all its batches have passed their checks. An in-place batch
+  puts unchecked bytes into a tensor, but only into a new one that the caller has not seen.
+- Batches may finish in any order, except that none is processed before the one that it `follows`.
+- The first error stops the whole transfer, and is raised unwrapped.
 """
 
 import asyncio
@@ -18,34 +43,42 @@ from aiotensor.core.tasks import run_all
 from aiotensor.drivers.base import Step, SteppingSource
 from aiotensor.drivers.pace import Flight
 from aiotensor.pipeline.budget import ByteSemaphore, Lease, allocate_pageable
-from aiotensor.pipeline.load.plan import in_steps
+from aiotensor.pipeline.load.plan import split_into_steps
 from aiotensor.pipeline.load.request import Batch, ReadRequest
 from aiotensor.pipeline.load.stages import Verifier, decrypt
 from aiotensor.pipeline.open import OpenCheckpoint
 from aiotensor.pipeline.resources import Resources
 
-_NOTHING = memoryview(b"")
-_PIECES_ON_A_READING_THREAD = 4
-_CROWDED_BELOW_NBYTES = 32 << 10
+_EMPTY = memoryview(b"")
+_MAX_LIGHT_PIECES = 4
+# If a batch's pieces are smaller than this on average, processing it is mostly Python code.
+_SMALL_PIECE_NBYTES = 32 << 10
 
 
 @dataclass(eq=False)
 class InflightBatch:
+    """A batch that has been admitted, with its lease and its buffers."""
+
     batch: Batch
     lease: Lease
     stored: memoryview
-    """Where the bytes are received. For a cipher it runs on past their end."""
+    """Where the stored bytes are received. If they are encrypted, it has room for a tag too."""
     data: memoryview
-    """Where they are once decrypted."""
+    """Where the plaintext ends up: in the staging buffer or, if in place, in the tensor."""
     is_processed: bool = False
     error: Exception | None = None
+    """An error from processing on the fetching thread, for the finish task to raise."""
 
 
 _Queue: TypeAlias = "asyncio.Queue[InflightBatch | None]"
 
 
 class Transfer:
-    """Runs a plan once."""
+    """Runs the batches of one planned request, once.
+
+    `wait_for_room` is awaited before each batch is admitted, and `on_done` is called on the loop
+    after each batch has finished. A distributed load subclasses this and overrides `_receive`.
+    """
 
     def __init__(
         self,
@@ -55,37 +88,41 @@ class Transfer:
         *,
         verifying: bool,
         on_done: Callable[[Batch], object],
-        gate: Callable[[Batch], Awaitable[None]] | None = None,
+        wait_for_room: Callable[[Batch], Awaitable[None]] | None = None,
     ) -> None:
         self._opened = opened
         self._request = request
         self._workers = resources.workers
         self._budget = resources.budget
         self._counters = resources.counters
-        self._share = ByteSemaphore(resources.call_nbytes)
+        # Keeps this transfer from leasing the whole budget, in case its store stalls.
+        self._quota = ByteSemaphore(resources.max_transfer_nbytes)
         self._verifier = Verifier() if verifying else None
         self._fetchers = opened.store.concurrency
         self._on_done = on_done
-        self._gate = gate
-        self._pace = None if opened.cached else opened.pace  # a cache's hits would mislead it
+        self._wait_for_room = wait_for_room
+        # Hits in the disk cache would make the pacer overestimate the speed of the host.
+        self._pace = None if opened.cached else opened.pace
         self._flights: dict[int, Flight] = {}
-        self._crowded = asyncio.Lock()
+        self._python_bound_lock = asyncio.Lock()
         self._leases: set[Lease] = set()
+        # The numbers of the processed batches. None is included, so that `follows in _processed`
+        # also holds for a batch that follows no other.
         self._processed: set[int | None] = {None}
-        self._awaited: defaultdict[int | None, asyncio.Event] = defaultdict(asyncio.Event)
+        self._processed_events: defaultdict[int | None, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def run(self) -> None:
         count = len(self._request.batches)
         fetchers = min(self._fetchers, count)
-        finishers = min(self._workers.limit + 1, count)  # one is always queued
+        finishers = min(self._workers.limit + 1, count)  # the extra one keeps a job queued
         admitted: _Queue = asyncio.Queue(1)
         fetched: _Queue = asyncio.Queue(1)
         try:
             await run_all(
                 [
                     self._admit_all(admitted),
-                    _stage(self._fetch, fetchers, admitted, fetched),
-                    _stage(self._finish, finishers, fetched, None),
+                    _run_task_group(self._fetch, fetchers, admitted, fetched),
+                    _run_task_group(self._finish, finishers, fetched, None),
                 ]
             )
         finally:
@@ -96,58 +133,67 @@ class Transfer:
 
     async def _admit_all(self, admitted: _Queue) -> None:
         for batch in self._request.batches:
-            if self._gate:
-                await self._gate(batch)
+            if self._wait_for_room:
+                await self._wait_for_room(batch)
             if self._pace:
                 self._flights[batch.number] = await self._pace.start(batch.nbytes)
             await admitted.put(await self._admit(batch))
         await admitted.put(None)
 
     async def _admit(self, batch: Batch) -> InflightBatch:
+        """Lease memory for the batch, and choose where its bytes are received and end up."""
         materializer = self._request.materializer
-        allocator = None
+        allocator = None  # an unencrypted, in-place batch needs a lease but no staging buffer
         if batch.headroom or (batch.nbytes and not batch.in_place):
             allocator = materializer.allocator if materializer else allocate_pageable
-        await self._share.take(self._budget.cost(batch.lease_nbytes, allocator))
+        await self._quota.acquire(self._budget.cost(batch.lease_nbytes, allocator))
         lease = await self._budget.lease(batch.lease_nbytes, allocator)
         self._leases.add(lease)
-        buffer = lease.buffer or _NOTHING
+        buffer = lease.buffer or _EMPTY
         data = buffer[: batch.nbytes]
         if materializer and batch.in_place:
             [piece] = batch.pieces
             if piece.parts[0].target.tensor is None:
                 await self._workers.run(materializer.allocate, piece.parts[0].target)
             data = materializer.memory_of(piece)
-        return InflightBatch(
-            batch, lease, buffer[batch.headroom :] if batch.headroom else data, data
-        )
+        stored = buffer[batch.headroom :] if batch.headroom else data
+        return InflightBatch(batch, lease, stored, data)
 
     async def _fetch(self, inflight: InflightBatch) -> None:
         batch = inflight.batch
         await self._receive(inflight)
         if self._pace:
             self._pace.note_arrival(self._flights[batch.number])
-        # Here, where batches arrive in order: in the next stage, later ones could fill every place.
+        # Wait for the preceding batch here, because fetch tasks take their batches in order. If the
+        # finish tasks waited, later batches could occupy all of them and lock the earlier one out.
         if batch.follows not in self._processed:
-            await self._awaited[batch.follows].wait()
+            await self._processed_events[batch.follows].wait()
 
     async def _receive(self, inflight: InflightBatch) -> None:
+        """Read the batch's bytes. A light batch may also be processed, on the fetching thread."""
         batch = inflight.batch
-        reader, is_light = self._opened.readers[batch.source], _is_light(batch)
-        if is_light and isinstance(reader.source, SteppingSource) and (cuts := in_steps(batch)):
-            await reader.read_in_steps([self._step(inflight, cut) for cut in cuts])
+        reader = self._opened.readers[batch.source]
+        is_light = _is_light(batch)
+        can_step = is_light and isinstance(reader.source, SteppingSource)
+        if can_step and (steps := split_into_steps(batch)):
+            await reader.read_in_steps([self._read_step(inflight, step) for step in steps])
             inflight.is_processed = True
             return
-        on_filled = partial(self._process_early, inflight) if is_light else None
-        is_checked = batch.source in self._opened.cached and self._checks_by_chunk(batch)
+        on_filled = partial(self._process_on_fetching_thread, inflight) if is_light else None
+        is_checked = batch.source in self._opened.cached and self._verifies_every_chunk(batch)
         await self._read(batch, inflight.stored[: batch.nbytes], on_filled, is_checked=is_checked)
 
-    def _step(self, inflight: InflightBatch, cut: Batch) -> Step:
-        """Staged steps all use the start of the buffer, which so stays in the core's cache."""
-        start = cut.offset - inflight.batch.offset if cut.in_place else 0
-        data = inflight.data[start : start + cut.nbytes]
-        stored = inflight.stored if cut.headroom else data
-        return Step(stored[: cut.nbytes], cut.offset, partial(self._run_stages, cut, stored, data))
+    def _read_step(self, inflight: InflightBatch, step: Batch) -> Step:
+        """Return the read for one step of a batch, with the callback that processes it.
+
+        Staged steps all reuse the start of the buffer, so that it stays in the core's cache.
+        """
+        start = step.offset - inflight.batch.offset if step.in_place else 0
+        data = inflight.data[start : start + step.nbytes]
+        stored = inflight.stored if step.headroom else data
+        return Step(
+            stored[: step.nbytes], step.offset, partial(self._run_stages, step, stored, data)
+        )
 
     async def _read(
         self,
@@ -157,16 +203,26 @@ class Transfer:
         *,
         is_checked: bool,
     ) -> None:
+        """Fill `buffer` with the batch's stored bytes, through the disk cache if there is one.
+
+        The reader may call `on_filled` on the thread that filled the buffer, or may not call it at
+        all. `is_checked` tells the cache that it can skip its own check, because the transfer will
+        verify every chunk.
+        """
         if cached := self._opened.cached.get(batch.source):
             await cached.read_into(buffer, batch.offset, on_filled, is_checked=is_checked)
         elif buffer:
             await self._opened.readers[batch.source].read_into(buffer, batch.offset, on_filled)
 
-    def _checks_by_chunk(self, batch: Batch) -> bool:
+    def _verifies_every_chunk(self, batch: Batch) -> bool:
         extents = (piece.extent for piece in batch.pieces if piece.nbytes)
         return bool(self._verifier) and all(extent.checksums is not None for extent in extents)
 
-    def _process_early(self, inflight: InflightBatch) -> None:
+    def _process_on_fetching_thread(self, inflight: InflightBatch) -> None:
+        """Process the batch now, unless it has to wait for the batch that it follows.
+
+        A reader's `on_filled` callback must not raise, so an error is kept for the finish task.
+        """
         if inflight.batch.follows in self._processed:
             try:
                 self._process(inflight)
@@ -174,21 +230,23 @@ class Transfer:
                 inflight.error = error.with_traceback(None)  # this thread's frames hold buffers
 
     async def _finish(self, inflight: InflightBatch) -> None:
+        """Process the batch if that is still to do, complete its targets, and release its lease."""
         batch = inflight.batch
         with error_context(self._opened.readers[batch.source].url):
             try:
                 await self._process_unless_done(inflight)
             except IntegrityError:
-                if not await self._fetch_anew(inflight):
+                if not await self._refetch_from_store(inflight):
                     raise
             self._processed.add(batch.number)
-            if batch.number in self._awaited:
-                self._awaited.pop(batch.number).set()
-            inflight.stored = inflight.data = _NOTHING  # or an idle stage would keep a tensor alive
+            if batch.number in self._processed_events:
+                self._processed_events.pop(batch.number).set()
+            # An idle task still refers to its last batch, whose views would keep a tensor alive.
+            inflight.stored = inflight.data = _EMPTY
             await self._complete_targets(batch)
         self._leases.remove(inflight.lease)
         self._budget.release(inflight.lease)
-        self._share.give_back(inflight.lease.nbytes)
+        self._quota.release(inflight.lease.nbytes)
         if self._pace:
             self._pace.end(self._flights.pop(batch.number))
         self._on_done(batch)
@@ -196,20 +254,25 @@ class Transfer:
     async def _process_unless_done(self, inflight: InflightBatch) -> None:
         if inflight.error:
             raise inflight.error
-        has_work = self._verifier or inflight.batch.headroom or not inflight.batch.in_place
+        batch = inflight.batch
+        has_work = self._verifier or batch.headroom or not batch.in_place
         if has_work and not inflight.is_processed:
-            # Many small pieces are all Python, and two threads would only fight over the GIL.
-            is_crowded = len(inflight.batch.pieces) * _CROWDED_BELOW_NBYTES > inflight.batch.nbytes
-            async with self._crowded if is_crowded else nullcontext():
+            # Batches of many small pieces run one at a time: they would only compete for the GIL.
+            is_python_bound = len(batch.pieces) * _SMALL_PIECE_NBYTES > batch.nbytes
+            async with self._python_bound_lock if is_python_bound else nullcontext():
                 await self._workers.run(self._process, inflight)
 
-    async def _fetch_anew(self, inflight: InflightBatch) -> bool:
-        """Whether the batch was mended by going round the cache."""
+    async def _refetch_from_store(self, inflight: InflightBatch) -> bool:
+        """Evict a damaged batch from the disk cache, then fetch and process it again.
+
+        Returns False if a second attempt is not possible, and raises if it fails too.
+        """
         batch, reader = inflight.batch, self._opened.readers[inflight.batch.source]
         if not (cached := self._opened.cached.get(batch.source)):
             return False
         if any(piece.extent.whole_checksum for piece in batch.pieces):
-            # Too late for this load, whose checksum has run over other batches, but not the next.
+            # The checksum spans other batches too, so this load cannot be repaired. Evict the whole
+            # object, so that the next load succeeds.
             await cached.forget(0, reader.source.size)
             return False
         await cached.forget(batch.offset, batch.nbytes)
@@ -220,9 +283,10 @@ class Transfer:
         return True
 
     async def _complete_targets(self, batch: Batch) -> None:
+        """Finish the targets that were waiting only for this batch, and mark them as ready."""
         for target in batch.targets:
-            target.pending -= 1
-        complete = [target for target in batch.targets if not target.pending]
+            target.pending_batches -= 1
+        complete = [target for target in batch.targets if not target.pending_batches]
         if complete and self._request.finish:
             await self._workers.run(self._request.finish, complete)
         for target in complete:
@@ -234,6 +298,7 @@ class Transfer:
         self._processed.add(inflight.batch.number)
 
     def _run_stages(self, batch: Batch, stored: memoryview, data: memoryview) -> None:
+        """Decrypt, verify and materialize a batch or a step. This never runs on the loop."""
         materializer = self._request.materializer
         if batch.headroom:
             with self._counters.timing("decrypt"):
@@ -247,10 +312,14 @@ class Transfer:
 
 
 def _is_light(batch: Batch) -> bool:
-    """Whether a reading thread may process it: little Python to run, and no device to wait for."""
+    """Return whether the thread that fetches the batch may also process it.
+
+    That thread must soon be free to read again. So the batch must need little Python code, no
+    decoding or casting, and no waiting for a device.
+    """
     pieces = batch.pieces
     return (
-        len(pieces) <= _PIECES_ON_A_READING_THREAD
+        len(pieces) <= _MAX_LIGHT_PIECES
         and not batch.decoded_nbytes
         and all(
             part.target.takes_raw_bytes and not part.tile
@@ -260,23 +329,26 @@ def _is_light(batch: Batch) -> bool:
     )
 
 
-async def _stage(
-    step: Callable[[InflightBatch], Awaitable[None]],
+async def _run_task_group(
+    handle: Callable[[InflightBatch], Awaitable[None]],
     width: int,
     inbox: _Queue,
     outbox: "_Queue | None",
 ) -> None:
-    """Apply `step` to `width` parcels at a time. None marks the end of a queue."""
-    await run_all(_work(step, inbox, outbox) for _ in range(width))
+    """Run `width` tasks that each take a batch from `inbox`, handle it, and put it in `outbox`.
+
+    None marks the end of a queue.
+    """
+    await run_all(_consume(handle, inbox, outbox) for _ in range(width))
     if outbox is not None:
         await outbox.put(None)
 
 
-async def _work(
-    step: Callable[[InflightBatch], Awaitable[None]], inbox: _Queue, outbox: "_Queue | None"
+async def _consume(
+    handle: Callable[[InflightBatch], Awaitable[None]], inbox: _Queue, outbox: "_Queue | None"
 ) -> None:
     while inflight := await inbox.get():
-        await step(inflight)
+        await handle(inflight)
         if outbox is not None:
             await outbox.put(inflight)
-    inbox.put_nowait(None)  # for the next of its siblings
+    inbox.put_nowait(None)  # put the end marker back, for the other tasks of the group

@@ -1,7 +1,25 @@
-"""The save pipeline, the mirror of a load: gather -> checksum -> encrypt -> write.
+"""Produces the bytes of one file, block by block: gather, checksum, encrypt.
 
-Bytes are hashed and encrypted in the staging buffer that they are written from. So the checksums
-match the file even if the caller changes a tensor meanwhile, and the tensors are only read.
+`FileProducer` cuts the encoder's placements into blocks. A worker fills each block in a staging
+buffer: it gathers (copies) the bytes from the tensors, computes the checksum of each chunk, and
+encrypts each chunk if the file has a key. The blocks are yielded in file order, and their checksums
+and authentication tags are collected for the file's tail.
+
+The cipher refuses overlapping input and output. So plaintext is gathered `headroom` bytes into the
+buffer, and each chunk is encrypted to a position that many bytes earlier:
+
+    after gathering    | headroom | chunk 0 | chunk 1 | chunk 2 |
+    after encrypting   | chunk 0 | chunk 1 | chunk 2 |
+
+Invariants:
+
+- The caller's tensors are only read.
+- Bytes are checksummed and encrypted in the staging buffer that they are written from. The
+  checksums therefore match the file, even if the application changes a tensor during the save.
+- A chunk never spans two tensors or two blocks, so blocks can be filled independently.
+- Chunks are numbered in file order, and each is encrypted once. The number is the cipher's nonce,
+  so it must never repeat within a file.
+- A yielded buffer is valid only until the next one is requested.
 """
 
 from collections.abc import AsyncGenerator, Sequence
@@ -21,57 +39,70 @@ from aiotensor.pipeline.progress import ProgressCallback
 from aiotensor.pipeline.resources import Resources
 
 BLOCK_NBYTES = 8 << 20
-_PARTS_PER_BLOCK = 1024
+"""The preferred size of a block. A small budget reduces it."""
+
+_MAX_PARTS_PER_BLOCK = 1024  # keeps a worker's job short when the tensors are tiny
+_ALIGNMENT = 64  # of the headroom, which also has this much extra, as room for a chunk's tag
 
 
 class TensorSource(Protocol):
-    """Where the tensors of a save come from."""
+    """Supplies the tensors of a save, from the caller's state or from another checkpoint."""
 
     tree: Tree
+    """What to save, with a `TensorEntry` in place of each tensor."""
     allocator: Allocator
+    """Creates the staging buffers, which are pinned if tensors come from a GPU."""
 
     def reading_pass(self, placements: Sequence[Placement]) -> AbstractAsyncContextManager[object]:
-        """Within it, each of these is copied out once, in about this order."""
+        """Return a context within which each placement is gathered once, in roughly this order."""
 
     async def ready(self, count: int) -> None:
-        """Wait until the first `count` tensors of the pass can be copied out."""
+        """Wait until the first `count` tensors of the pass can be gathered."""
 
     def gather(self, parts: Sequence["BlockPart"], buffer: memoryview, /) -> None:
-        """Blocks."""
+        """Copy each part to its `position` in `buffer`. Runs in several workers at once."""
 
-    def release(self, parts: Sequence["BlockPart"]) -> None: ...
+    def release(self, parts: Sequence["BlockPart"]) -> None:
+        """Record that the parts are gathered, so their tensors may be freed. Runs on the loop."""
 
     def check_unchanged(self) -> None:
-        """Blocks."""
+        """Raise `SourceChangedError` if a tensor is known to have changed. Runs in a worker."""
 
 
 class BlockPart(Struct, gc=False):
-    """Whole chunks of one tensor, and where in their block they go."""
+    """A run of whole chunks of one tensor, and where it goes in its block."""
 
     number: int
-    """Of its placement."""
+    """The index of the tensor among the placements of the current pass."""
     entry: TensorEntry
     start: int
+    """The offset within the tensor's bytes."""
     nbytes: int
     position: int
-    lead: bytes
+    """The offset within the block."""
+    prefix: bytes
+    """The format's bytes just before `position`, such as padding. Empty unless `start` is 0."""
 
 
 @dataclass(eq=False)
 class _Block:
-    """A stretch of the file."""
+    """A contiguous range of the file, and the `prefetch.Job` that fills it."""
 
     encoder: Encoder
     source: TensorSource
     resources: Resources
     first_chunk: int
+    """The number, within the file, of the block's first chunk."""
     parts: list[BlockPart] = field(default_factory=list)
     nbytes: int = 0
     data_nbytes: int = 0
+    """The bytes of tensor data, without prefixes. This is what the block adds to the progress."""
     headroom: int = 0
-    """Plaintext is gathered this far into the buffer, and encrypted towards its start."""
+    """How far into the buffer the plaintext is gathered. Zero if the file is not encrypted."""
     digests: bytes = b""
+    """The checksums of the chunks, concatenated. Set by `fill`."""
     tags: bytes = b""
+    """The authentication tags of the chunks, concatenated. Set by `fill`."""
 
     @property
     def lease_nbytes(self) -> int:
@@ -81,40 +112,49 @@ class _Block:
         await self.source.ready(self.parts[-1].number + 1)
 
     async def fill(self, buffer: memoryview) -> memoryview:
-        await self.resources.workers.run(self._fill, buffer)
+        await self.resources.workers.run(self._fill_in_worker, buffer)
         self.source.release(self.parts)
         return buffer[: self.nbytes]
 
-    def _fill(self, buffer: memoryview) -> None:
-        encoder, step = self.encoder, self.encoder.chunk_nbytes
-        plain = buffer[self.headroom :]
+    def _fill_in_worker(self, buffer: memoryview) -> None:
+        encoder, chunk_nbytes = self.encoder, self.encoder.chunk_nbytes
+        plaintext = buffer[self.headroom :]
         chunks = [
-            (part.position + start, part.position + min(start + step, part.nbytes))
+            (part.position + start, part.position + min(start + chunk_nbytes, part.nbytes))
             for part in self.parts
-            for start in range(0, part.nbytes, step)
+            for start in range(0, part.nbytes, chunk_nbytes)
         ]
         with self.resources.counters.timing("gather"):
-            self.source.gather(self.parts, plain)
+            self.source.gather(self.parts, plaintext)
             if algorithm := encoder.algorithm:
-                self.digests = b"".join(algorithm.digest(plain[a:b]) for a, b in chunks)
+                self.digests = b"".join(
+                    algorithm.digest(plaintext[start:stop]) for start, stop in chunks
+                )
         if encryptor := encoder.encryptor:
             tags = []
             with self.resources.counters.timing("encrypt"):
                 for number, (start, stop) in enumerate(chunks, self.first_chunk):
-                    encryptor.encrypt(number, plain[start:stop], buffer[start : stop + TAG_NBYTES])
+                    # The tag lands where the next chunk will go, so it is copied out at once.
+                    encryptor.encrypt(
+                        number, plaintext[start:stop], buffer[start : stop + TAG_NBYTES]
+                    )
                     tags.append(buffer[stop : stop + TAG_NBYTES].tobytes())
             self.tags = b"".join(tags)
         for part in self.parts:
-            buffer[part.position - len(part.lead) : part.position] = part.lead
+            buffer[part.position - len(part.prefix) : part.position] = part.prefix
 
 
 class FileProducer:
-    """Produces the bytes of one file."""
+    """Produces the bytes of one file, for a driver to write.
+
+    Use `whole_file` if all the tensors are known in advance. To write tensors as they arrive, call
+    `data` for each group of them, and then `tail`.
+    """
 
     def __init__(self, encoder: Encoder, resources: Resources) -> None:
         self._encoder = encoder
         self._resources = resources
-        self._depth = resources.workers.limit + 1
+        self._depth = resources.workers.limit + 1  # a block per worker, and one being written
         self._block_nbytes = resources.batch_nbytes(BLOCK_NBYTES, 2 * self._depth)
         self._chunk_count = 0
         self._digests = bytearray()
@@ -123,21 +163,25 @@ class FileProducer:
     async def whole_file(
         self, source: TensorSource, advance: ProgressCallback
     ) -> AsyncGenerator[memoryview]:
-        """Each chunk is valid until the next is requested."""
+        """Yield the head, the blocks and the tail. Each is valid until the next is requested.
+
+        A format that has checksums in its head needs two passes over the tensors. The first only
+        computes the checksums. If the second finds different ones, it raises `SourceChangedError`.
+        """
         encoder, run = self._encoder, self._resources.workers.run
-        promised = b""
+        head_digests = b""
         if encoder.head_has_checksums:
             first_pass = FileProducer(encoder, self._resources)
-            async with aclosing(first_pass.data(encoder.placements, source)) as chunks:
-                async for _ in chunks:
+            async with aclosing(first_pass.data(encoder.placements, source)) as buffers:
+                async for _ in buffers:
                     pass
-            promised = bytes(first_pass._digests)
-        if head := await run(encoder.head, promised):
+            head_digests = bytes(first_pass._digests)
+        if head := await run(encoder.head, head_digests):
             yield memoryview(head)
-        async with aclosing(self.data(encoder.placements, source, advance)) as chunks:
-            async for chunk in chunks:
-                yield chunk
-        if encoder.head_has_checksums and self._digests != promised:
+        async with aclosing(self.data(encoder.placements, source, advance)) as buffers:
+            async for buffer in buffers:
+                yield buffer
+        if encoder.head_has_checksums and self._digests != head_digests:
             raise SourceChangedError("a tensor was changed while it was being saved")
         if tail := await self.tail():
             yield tail
@@ -148,20 +192,22 @@ class FileProducer:
         source: TensorSource,
         advance: ProgressCallback = lambda nbytes: None,
     ) -> AsyncGenerator[memoryview]:
+        """Yield the blocks for `placements`. Each is valid until the next is requested."""
         run, budget = self._resources.workers.run, self._resources.budget
         blocks = await run(self._cut_into_blocks, placements, source)
         async with (
             source.reading_pass(placements),
             aclosing(prefetch.in_order(blocks, budget, source.allocator, self._depth)) as filled,
         ):
-            async for block, chunk in filled:
+            async for block, buffer in filled:
                 self._digests += block.digests
                 self._tags += block.tags
-                yield chunk
+                yield buffer
                 advance(block.data_nbytes)
         await run(source.check_unchanged)
 
     async def tail(self) -> memoryview:
+        """Return the end of the file, given the checksums and tags of all the blocks so far."""
         tail = self._encoder.tail
         return memoryview(
             await self._resources.workers.run(tail, bytes(self._digests), bytes(self._tags))
@@ -170,30 +216,40 @@ class FileProducer:
     def _cut_into_blocks(
         self, placements: Sequence[Placement], source: TensorSource
     ) -> list[_Block]:
-        step = self._encoder.chunk_nbytes
-        headroom = step + 64 if self._encoder.encryptor else 0
+        """Pack the placements into blocks, and number their chunks. This runs in a worker."""
+        chunk_nbytes = self._encoder.chunk_nbytes
+        headroom = chunk_nbytes + _ALIGNMENT if self._encoder.encryptor else 0
         blocks: list[_Block] = []
         is_full = True
-        for number, (lead, entry) in enumerate(placements):
+        for number, (prefix, entry) in enumerate(placements):
             start = 0
             while start < entry.nbytes:
                 if is_full:
                     blocks.append(_Block(self._encoder, source, self._resources, self._chunk_count))
-                block, rest = blocks[-1], entry.nbytes - start
-                room = self._block_nbytes - headroom - block.nbytes - len(lead)
-                nbytes = rest if rest <= room else max(room, 0) // step * step
+                block, remaining = blocks[-1], entry.nbytes - start
+                room = self._block_nbytes - headroom - block.nbytes - len(prefix)
+                # Take the rest of the tensor if it fits, otherwise as many whole chunks as fit.
+                nbytes = (
+                    remaining if remaining <= room else max(room, 0) // chunk_nbytes * chunk_nbytes
+                )
                 is_full = not nbytes and bool(block.parts)
                 if is_full:
                     continue
-                nbytes = nbytes or min(rest, step)
+                # An empty block takes one chunk even if that exceeds the block size.
+                nbytes = nbytes or min(remaining, chunk_nbytes)
                 block.parts.append(
-                    BlockPart(number, entry, start, nbytes, block.nbytes + len(lead), lead)
+                    BlockPart(number, entry, start, nbytes, block.nbytes + len(prefix), prefix)
                 )
-                block.nbytes += len(lead) + nbytes
+                block.nbytes += len(prefix) + nbytes
                 block.data_nbytes += nbytes
-                block.headroom = max(block.headroom, min(headroom, nbytes + 64 + -nbytes % 64))
-                self._chunk_count += count_chunks(nbytes, step)
-                start, lead = start + nbytes, b""
-                # No block has two large tensors, so a supply can drop one before it gets the next.
-                is_full = len(block.parts) == _PARTS_PER_BLOCK or entry.nbytes > self._block_nbytes
+                # A part that is shorter than a chunk needs less than the full headroom.
+                aligned_nbytes = nbytes + -nbytes % _ALIGNMENT
+                block.headroom = max(block.headroom, min(headroom, aligned_nbytes + _ALIGNMENT))
+                self._chunk_count += count_chunks(nbytes, chunk_nbytes)
+                start, prefix = start + nbytes, b""
+                # A large tensor ends its block. No block then needs two large tensors, so the
+                # source can free one before it loads the next.
+                is_full = (
+                    len(block.parts) == _MAX_PARTS_PER_BLOCK or entry.nbytes > self._block_nbytes
+                )
         return blocks

@@ -1,7 +1,29 @@
-"""Writing the files of a save, so that the last one commits them all."""
+"""Writes the files of a save in an order that makes the whole save all or nothing.
+
+A driver writes one object atomically, but a checkpoint may have several. `publish` therefore:
+
+1. Checks the destination for conflicts, and notes the files that the save will supersede.
+2. Writes any shards or data files. Their names contain a random token, so they do not replace the
+   files of an earlier save, and no reader knows of them yet.
+3. Writes the main file, which lists the others. This one write is the commit.
+4. Deletes the superseded files, if `prune` is set.
+
+Invariants:
+
+- Until the commit, readers see the earlier checkpoint, complete. Nothing of it is deleted before
+  the commit has succeeded.
+- A failed or cancelled save deletes the shards that it wrote, but only if it is sure that they were
+  not committed. A write can take effect and still report an error, so the main file is read back
+  first. In case of doubt the shards stay: unused files do less harm than missing ones.
+- A failure to delete a file is logged, and does not fail the save.
+
+A safetensors checkpoint has two forms with different URLs: the single file `x.safetensors`, and
+shards listed in `x.safetensors.index.json`. A load of `x.safetensors` prefers the single file. So a
+save in one form also looks for the *alternate* form, which could hide it or be left behind stale.
+"""
 
 import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
@@ -20,10 +42,7 @@ from aiotensor.core.tasks import run_shielded
 from aiotensor.format import shards
 from aiotensor.format.encoding import Encoder, OutputFiles
 from aiotensor.pipeline.open import ManifestLoader
-from aiotensor.pipeline.progress import (
-    ProgressCallback,
-    progress_reporter,
-)
+from aiotensor.pipeline.progress import ProgressCallback, progress_reporter
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.blocks import FileProducer, TensorSource
 from aiotensor.pipeline.save.options import SaveOptions
@@ -33,41 +52,63 @@ _log = logging.getLogger("aiotensor")
 
 @dataclass(frozen=True)
 class Receipt:
+    """Describes a checkpoint that has been written. `save`, `convert` and `rekey` return one.
+
+    Attributes:
+        url: The URL of the file to load, without credentials or query. For a sharded checkpoint,
+            this is the URL of its index.
+        nbytes: The total size of the files that the call wrote, including shards and indexes.
+        digest: `"blake3:<hex>"` for an `.aiot` checkpoint, and None for other formats. It equals
+            `Checkpoint.digest`. If the checkpoint was saved with `checksum="blake3"`, pass it as
+            `expect` to make a load refuse any other content.
+
+    Example:
+        ```python
+        receipt = await aiotensor.save(state, "model.aiot", checksum="blake3")
+        state = await aiotensor.load("model.aiot", expect=receipt.digest)
+        ```
+    """
+
     url: str
-    """Of the file to load, without credentials or query."""
     nbytes: int
-    """The size of all that was stored."""
     digest: str | None
-    """What `Checkpoint.digest` will be."""
 
 
 async def write_object(
     location: Location,
     url: str,
-    chunks: AsyncGenerator[memoryview],
+    buffers: AsyncGenerator[memoryview],
     *,
     size: int | None,
     overwrite: bool,
     durable: bool,
     if_version: str | None = None,
 ) -> None:
+    """Write `buffers` as one object, atomically, and close the generator.
+
+    Memory that the driver needs for its own buffers is reserved from the budget meanwhile. `size`
+    is None if the application supplies the data as it goes. With `if_version`, the write replaces
+    only that version of the object.
+    """
     budget = location.resources.budget
     with error_context(url):
-        room = location.store.write_buffer_nbytes(size, budget.limit // 2)
-    async with budget.room(room, waits=size is not None), aclosing(chunks):
+        buffer_nbytes = location.store.write_buffer_nbytes(size, budget.limit // 2)
+    async with budget.reserve(buffer_nbytes, may_wait=size is not None), aclosing(buffers):
         await location.store.write(
             url,
-            chunks,
+            buffers,
             size=size,
             overwrite=overwrite,
             durable=durable,
             if_version=if_version,
-            buffer_nbytes=room,
+            buffer_nbytes=buffer_nbytes,
         )
 
 
 async def publish(location: Location, save_options: SaveOptions, source: TensorSource) -> Receipt:
-    format, settings = save_options.format_for(location), await save_options.settings_for(location)
+    """Write the tensors of `source` as a checkpoint at `location`, and commit it."""
+    format = save_options.format_for(location)
+    settings = await save_options.settings_for(location)
     assert format.output
     with error_context(location.url):
         output = await location.resources.workers.run(format.output, source.tree, settings)
@@ -83,14 +124,19 @@ async def publish_index(
     index: Encoder,
     shard_names: Sequence[str],
 ) -> Receipt:
-    """Commit shards that others have written."""
+    """Commit shards that have already been written, by writing the index that lists them.
+
+    A distributed save uses this after each rank has written its shard. If the commit fails, the
+    shards are rolled back like those of any other save.
+    """
     written = [location.store.sibling(location.url, name) for name in shard_names]
-    return await _Publication(location, save_options, source, OutputFiles.single(index)).run(
-        written
-    )
+    publication = _Publication(location, save_options, source, OutputFiles.single(index))
+    return await publication.run(written)
 
 
 class _Publication:
+    """One attempt to write and commit the files of a save."""
+
     def __init__(
         self,
         location: Location,
@@ -102,115 +148,144 @@ class _Publication:
         self._save_options = save_options
         self._source = source
         self._output = output
-        # The same checkpoint in its other form: one file, or an index with a name of its own.
-        self._url, self._rival = location.url, None
+        # `_url` is where the main file goes. `_alternate_url` is where the main file of the other
+        # form (single file or shard index) would be, if the format has two forms.
+        self._url, self._alternate_url = location.url, None
         if urls.path_of(location.url).endswith(shards.INDEX_SUFFIX):
             if not output.suffix:
                 raise ValueError("a shard index needs max_shard_bytes, and the format safetensors")
         elif output.suffix:
-            self._url, self._rival = urls.appended(location.url, output.suffix), location.url
+            self._url, self._alternate_url = (
+                urls.appended(location.url, output.suffix),
+                location.url,
+            )
         elif urls.path_of(location.url).endswith(".safetensors") and location.store.has_folders:
-            self._rival = urls.appended(location.url, shards.INDEX_SUFFIX)
+            self._alternate_url = urls.appended(location.url, shards.INDEX_SUFFIX)
         try:
-            self._others = {
-                location.store.sibling(location.url, n): e for n, e in output.others.items()
+            # Every file but the main one, by URL. Data files are treated like shards.
+            self._shards = {
+                location.store.sibling(location.url, name): encoder
+                for name, encoder in output.others.items()
             }
-        except FormatError as error:
+        except FormatError as error:  # a file object has no siblings, so the arguments are wrong
             raise ValueError(*error.args) from None
 
     async def run(self, written: Sequence[str] = ()) -> Receipt:
+        """Write and commit the files. `written` are the URLs of shards that already exist."""
         save_options, workers = self._save_options, self._location.resources.workers
-        superseded = await self._survey()
-        main = None if self._others else await workers.run(self._output.main)
-        encoders = [main] if main else self._others.values()
-        total = await workers.run(lambda: sum(t.nbytes for e in encoders for _, t in e.placements))
-        begun = list(written)
+        superseded = await self._check_destination()
+        # An index may hold the digests of its shards, so it is laid out after they are written.
+        main = None if self._shards else await workers.run(self._output.main)
+        encoders = [main] if main else self._shards.values()
+        total = await workers.run(_data_nbytes, encoders)
+        started = list(written)
         try:
             async with progress_reporter(save_options.progress, total, workers) as advance:
-                for url, encoder in self._others.items():
-                    begun.append(url)
+                for url, encoder in self._shards.items():
+                    started.append(url)
                     await self._write(url, encoder, advance, overwrite=True)
                 with error_context(self._url):
                     main = main or await workers.run(self._output.main)
                 await self._write(self._url, main, advance, overwrite=save_options.overwrite)
         except BaseException as error:
-            if begun:
+            if started:
                 may_be_committed = main is not None and not isinstance(error, AlreadyExistsError)
-                await run_shielded(self._take_back(begun, may_be_committed))
+                await run_shielded(self._roll_back(started, may_be_committed))
             raise
         await self._delete(superseded)
-        nbytes = main.size + sum(encoder.size for encoder in self._others.values())
+        nbytes = main.size + sum(encoder.size for encoder in self._shards.values())
         return Receipt(urls.redact(self._url), nbytes, main.digest)
 
     async def _write(
         self, url: str, encoder: Encoder, advance: ProgressCallback, *, overwrite: bool
     ) -> None:
-        chunks = FileProducer(encoder, self._location.resources).whole_file(self._source, advance)
+        buffers = FileProducer(encoder, self._location.resources).whole_file(self._source, advance)
         durable = self._save_options.durable
         await write_object(
-            self._location, url, chunks, size=encoder.size, overwrite=overwrite, durable=durable
+            self._location, url, buffers, size=encoder.size, overwrite=overwrite, durable=durable
         )
 
-    async def _survey(self) -> list[str]:
-        """Refuse early what is in the way. Gives what to delete afterwards."""
+    async def _check_destination(self) -> list[str]:
+        """Raise if the destination conflicts with this save, or return the URLs to prune."""
         save_options, superseded = self._save_options, []
-        if save_options.prune or (self._others and not save_options.overwrite):
-            files = await self._files_of(self._url, save_options.prune and save_options.overwrite)
+        # The driver enforces `overwrite` at the commit. Checking here too saves writing the shards.
+        if save_options.prune or (self._shards and not save_options.overwrite):
+            will_prune = save_options.prune and save_options.overwrite
+            files = await self._files_of(self._url, list_files=will_prune)
             if files is not None and not save_options.overwrite:
                 with error_context(self._url):
                     raise already_exists()
             superseded += files or []
-        files = await self._files_of_rival()
-        if self._rival and files is not None:
-            is_index_of_ours = files == [self._location.store.sibling(self._url, self._name)]
-            if not (save_options.overwrite and (save_options.prune or is_index_of_ours)):
-                with error_context(self._rival):
+        files = await self._files_of_alternate()
+        if self._alternate_url and files is not None:
+            # An index that lists only the file being saved stays correct, so it is no conflict.
+            lists_only_this_file = files == [self._location.store.sibling(self._url, self._name)]
+            if not (save_options.overwrite and (save_options.prune or lists_only_this_file)):
+                with error_context(self._alternate_url):
                     raise AlreadyExistsError(
                         "is an earlier save of this name; prune=True replaces it"
                     )
-            superseded += [self._rival, *files] if save_options.prune else []
-        if superseded:  # an index may list the very file that is being saved
-            ours = {self._location.store.sibling(self._url, self._name), *self._others}
-            superseded = [url for url in superseded if url not in ours]
+            if save_options.prune:
+                superseded += [self._alternate_url, *files]
+        if superseded:  # an old index may list a file that this save writes, which must stay
+            new_files = {self._location.store.sibling(self._url, self._name), *self._shards}
+            superseded = [url for url in superseded if url not in new_files]
         return superseded
 
     @property
     def _name(self) -> str:
         return urls.name_of(self._url)
 
-    async def _files_of_rival(self) -> list[str] | None:
-        with suppress(AccessError):  # a writer need not be allowed to read
-            return await self._files_of(self._rival) if self._rival else None
+    async def _files_of_alternate(self) -> list[str] | None:
+        """Return `_files_of` the alternate form, or None if it is absent or may not be read."""
+        with suppress(AccessError):  # credentials may allow writing but not reading
+            return await self._files_of(self._alternate_url) if self._alternate_url else None
         return None
 
-    async def _files_of(self, url: str, is_needed: bool = True) -> list[str] | None:
-        """The other files of the checkpoint at `url`, or None if there is none."""
+    async def _files_of(self, url: str, *, list_files: bool = True) -> list[str] | None:
+        """Return the URLs of the files that the main file at `url` refers to.
+
+        Returns None if nothing is stored at `url`. If `list_files` is False, only existence is
+        checked, and the list is empty.
+        """
         store = self._location.store
         async with aclosing(
             ManifestLoader(store, self._location.resources, self._save_options.keys_for_pruning)
         ) as loader:
             try:
-                reader = await loader.object(url)
+                reader = await loader.open_object(url)
             except NotFoundError:
                 return None
             try:
-                names = await loader.companions(reader) if is_needed else ()
-            except FormatError:  # what is no checkpoint has no shards
+                names = await loader.referenced_names(reader) if list_files else ()
+            except FormatError:  # the object is not a checkpoint, so it has no shards
                 return []
             except WrongKeyError as error:
                 error.args = ("prune has to open the file that is there, and no key given does",)
                 raise
             return [store.sibling(url, name) for name in names]
 
-    async def _take_back(self, targets: list[str], may_be_committed: bool) -> None:
-        with suppress(AiotensorError):  # when in doubt they stay
-            if not may_be_committed or targets[0] not in (await self._files_of(self._url) or ()):
-                await self._delete(targets)
+    async def _roll_back(self, file_urls: list[str], may_be_committed: bool) -> None:
+        """Delete this save's shards, unless the main file in the store turns out to list them."""
+        with suppress(AiotensorError):  # if the main file cannot be read, the shards stay
+            if may_be_committed:
+                committed = await self._files_of(self._url) or ()
+                if file_urls[0] in committed:
+                    return
+            await self._delete(file_urls)
 
-    async def _delete(self, targets: list[str]) -> None:
-        for url in targets if self._location.store.can_delete else ():
+    async def _delete(self, file_urls: list[str]) -> None:
+        """Delete the files, if the store can. A failure is logged rather than raised."""
+        if not self._location.store.can_delete:
+            return
+        for url in file_urls:
             try:
                 with suppress(NotFoundError):
                     await self._location.store.delete(url)
             except AiotensorError as error:
                 _log.warning("could not delete %s", str(error))
+
+
+def _data_nbytes(encoders: Iterable[Encoder]) -> int:
+    """Return the total size of the tensors in these files."""
+    return sum(entry.nbytes for encoder in encoders for _, entry in encoder.placements)

@@ -1,4 +1,4 @@
-"""The options that say how to write a checkpoint."""
+"""Validates the options of a save, and turns them into a format and its write settings."""
 
 import secrets
 from collections.abc import Mapping
@@ -6,23 +6,22 @@ from dataclasses import dataclass, field
 
 from aiotensor.core import urls
 from aiotensor.core.checks import check_flags, checked_count
-from aiotensor.core.errors import (
-    error_context,
-)
+from aiotensor.core.errors import error_context
 from aiotensor.format import limits, registry, shards
 from aiotensor.format.checksums import ALGORITHMS
 from aiotensor.format.encoding import WriteSettings
 from aiotensor.pipeline.keys import Keys, checked_keys
-from aiotensor.pipeline.progress import (
-    Progress,
-    check_progress,
-)
+from aiotensor.pipeline.progress import Progress, check_progress
 from aiotensor.pipeline.resources import Location
 
 
 @dataclass
 class SaveOptions:
-    """The options that say how to write a checkpoint."""
+    """The caller's options for writing a checkpoint. docs/api.md describes each of them.
+
+    Validation adds two attributes. `keys` are the keys that will open the new checkpoint.
+    `keys_for_pruning` are tried on the checkpoint that is being replaced, to find its shards.
+    """
 
     metadata: Mapping[str, str] | None
     format: str | None
@@ -47,21 +46,23 @@ class SaveOptions:
             checked_count("max_shard_bytes", self.max_shard_bytes)
 
     def format_for(self, location: Location) -> registry.Format:
+        """Choose the format. Raises `ValueError` if it or the store cannot honour an option."""
         location.store.check_writable(location.url)
         if self.prune and not location.store.can_delete:
             raise ValueError("prune needs a store that can delete")
         format = registry.for_writing(urls.path_of(location.url), self.format)
-        asked = {
+        requested = {
             "key": self.keys,
             "checksum": self.checksum != "xxh3",
             "max_shard_bytes": self.max_shard_bytes,
         }
-        for option, value in asked.items():
+        for option, value in requested.items():
             if value and option not in format.save_options:
                 raise ValueError(f"the format {format.name} cannot honour {option}; .aiot can")
         return format
 
     async def settings_for(self, location: Location) -> WriteSettings:
+        """Return the settings for one save, with a new file key and a new token for shard names."""
         with error_context(location.url):
             file_key = (
                 await location.resources.keyring.file_key_for(self.keys) if self.keys else None
@@ -74,6 +75,7 @@ class SaveOptions:
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    """Validate the `metadata` option, and return a copy of it."""
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping):
@@ -81,4 +83,5 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     for key, value in metadata.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise TypeError(f"metadata must map strings to strings, but {key!r} does not")
+    # The round trip through UTF-8 rejects lone surrogates, and turns subclasses into `str`.
     return {str.encode(key).decode(): str.encode(text).decode() for key, text in metadata.items()}
