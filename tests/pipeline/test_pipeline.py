@@ -1,4 +1,4 @@
-"""The budget, streams, cancellation, and what a call leaves behind."""
+"""The pipeline through the public calls: the budget, streams, cancellation and leaked memory."""
 
 import asyncio
 import gc
@@ -25,12 +25,15 @@ URL = "test://model"
 
 @pytest.fixture
 def staging(monkeypatch):
-    """The size of the staging buffers that are alive: [now, at most]."""
-    sizes = [0, 0]
+    """The bytes of staging buffers that are alive: `current` now, and `peak` at most.
+
+    A test must assert that `peak` is above zero. Otherwise it would pass with nothing measured.
+    """
+    usage = SimpleNamespace(current=0, peak=0)
 
     def count(nbytes):
-        sizes[0] += nbytes
-        sizes[1] = max(sizes)
+        usage.current += nbytes
+        usage.peak = max(usage.peak, usage.current)
 
     class Counted(mmap.mmap):
         def __init__(self, fd, nbytes, **options):
@@ -43,12 +46,15 @@ def staging(monkeypatch):
                 self.free()
 
     monkeypatch.setattr(mmap, "mmap", Counted)
-    return sizes
+    return usage
 
 
 @pytest.fixture
 def allocated(monkeypatch):
-    """Weak references to the tensors that loads allocate."""
+    """Weak references to the tensors that loads allocate.
+
+    A test must assert that the list is not empty. Otherwise it would pass with nothing measured.
+    """
     references, empty = [], ops.empty_on_host
 
     def record(*args):
@@ -59,7 +65,17 @@ def allocated(monkeypatch):
     return references
 
 
+def count_alive(references):
+    return sum(reference() is not None for reference in references)
+
+
+def stall_if(condition):
+    """Return an awaitable that hangs until it is cancelled, or ends at once if not `condition`."""
+    return asyncio.sleep(3600 if condition else 0)
+
+
 async def until_quiet(store):
+    """Wait until the store has seen no new read for 0.1 seconds."""
     count = -1
     while count != len(store.reads):
         count = len(store.reads)
@@ -82,22 +98,25 @@ async def test_concurrent_calls_share_one_budget(store, staging):
         calls = [aiotensor.load(URL, client=client, dtype=d) for d in (None, "float64", None)]
         loaded = await asyncio.gather(*calls, aiotensor.verify(URL, client=client))
     assert_same(loaded[0], state)
-    assert store.peak_nbytes <= 4 * MIB + 2 * 4 * 65536  # the rest is heads and indexes
-    assert staging[1] <= 4 * MIB
-    assert staging[0] == 0
+    assert store.peak_nbytes <= 4 * MIB + 2 * 4 * 65536  # 4 calls also read heads and indexes
+    assert 0 < staging.peak <= 4 * MIB
+    assert staging.current == 0
 
 
 async def test_a_small_load_takes_little_of_a_large_budget(store, staging):
-    await aiotensor.save(blocks(1), URL)
+    await aiotensor.save(blocks(1), URL)  # 1 MiB is too small to be read in place, so it is staged
+    assert staging.peak <= 2 * MIB
+    assert staging.current == 0
+    staging.peak = 0  # the save's buffer must not count as proof that the load was measured
     async with aiotensor.Client(max_inflight_bytes=2048 * MIB) as client:
         await aiotensor.load(URL, client=client)
-    assert staging[1] <= 2 * MIB
+    assert 0 < staging.peak <= 2 * MIB
 
 
 async def test_a_stalled_load_leaves_room_for_others(store):
     await aiotensor.save(blocks(64), URL)
     await aiotensor.save({"w": torch.ones(3)}, "test://small")
-    store.before_read = lambda offset, nbytes: asyncio.sleep(3600 * (nbytes >= MIB))
+    store.before_read = lambda offset, nbytes: stall_if(nbytes >= MIB)
     async with aiotensor.Client(max_inflight_bytes=8 * MIB) as client:
         stalled = asyncio.create_task(aiotensor.load(URL, client=client))
         await until_quiet(store)
@@ -138,22 +157,23 @@ async def test_a_slow_consumer_holds_back_the_stream_but_not_the_client(store, a
             await anext(stream)
         await until_quiet(store)
         assert store.read_nbytes < 25 * MIB
-        assert sum(reference() is not None for reference in allocated) <= 5
+        assert len(allocated) >= 20
+        assert count_alive(allocated) <= 5
         assert_same(await aiotensor.load(URL, client=client), blocks(64))
 
 
 async def test_closing_the_checkpoint_stops_its_streams_and_gets(store):
     await aiotensor.save(blocks(40), URL)
-    store.before_read = lambda offset, nbytes: asyncio.sleep(3600 * (nbytes >= MIB < offset))
+    store.before_read = lambda offset, nbytes: stall_if(nbytes >= MIB and offset > MIB)
     async with aiotensor.open(URL) as checkpoint:
         stream = checkpoint.stream()
         await anext(stream)
         getting = asyncio.create_task(checkpoint.get("block.30"))
         await until_quiet(store)
     assert (store.active, store.opened) == (0, 0)
-    for late in (getting, anext(stream)):
+    for interrupted in (getting, anext(stream)):
         with pytest.raises(ValueError, match="closed"):
-            await late
+            await interrupted
 
 
 async def test_cancelling_at_every_step_leaves_nothing_behind(store):
@@ -177,7 +197,7 @@ async def test_cancelling_at_every_step_leaves_nothing_behind(store):
 
 async def test_a_timeout_around_a_load(store):
     await aiotensor.save(model(), URL)
-    store.before_read = lambda _, nbytes: asyncio.sleep(3600 * (nbytes > MIB))
+    store.before_read = lambda _, nbytes: stall_if(nbytes > MIB)
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(0.1):
             await aiotensor.load(URL)
@@ -214,21 +234,21 @@ async def test_a_kept_exception_holds_no_tensor(store, allocated, call, fault):
         pass
     gc.collect()
     assert kept.value and allocated
-    assert not any(reference() is not None for reference in allocated)
+    assert count_alive(allocated) == 0
 
 
 @pytest.mark.parametrize("nbytes", [2 * MIB, 20 * MIB])
-@pytest.mark.parametrize("place", ["file", "http"])
+@pytest.mark.parametrize("store_kind", ["file", "http"])
 async def test_damage_found_on_a_reading_thread_holds_no_tensor(
-    path, web, allocated, nbytes, place
+    path, web, allocated, nbytes, store_kind
 ):
     web.files["/model"] = flipped(saved(blocks(1, nbytes)), MIB)
     path.write_bytes(web.files["/model"])
     with pytest.raises(aiotensor.IntegrityError) as kept:
-        await aiotensor.load(path if place == "file" else f"{web.url}/model")
+        await aiotensor.load(path if store_kind == "file" else f"{web.url}/model")
     gc.collect()
     assert kept.value and allocated
-    assert not any(reference() is not None for reference in allocated)
+    assert count_alive(allocated) == 0
 
 
 async def test_a_kept_http_error_holds_no_tensor(web, http_options, allocated):
@@ -238,7 +258,7 @@ async def test_a_kept_http_error_holds_no_tensor(web, http_options, allocated):
         await aiotensor.load(f"{web.url}/model", storage_options=http_options)
     gc.collect()
     assert kept.value and allocated
-    assert not any(reference() is not None for reference in allocated)
+    assert count_alive(allocated) == 0
 
 
 async def test_the_result_is_all_that_holds_its_tensors(store, allocated):
@@ -248,36 +268,37 @@ async def test_the_result_is_all_that_holds_its_tensors(store, allocated):
         async with aiotensor.Client() as client:
             await aiotensor.load(URL, client=client)
             await asyncio.sleep(0.05)
-            assert not any(reference() is not None for reference in allocated)
+            assert allocated
+            assert count_alive(allocated) == 0
     finally:
         gc.enable()
 
 
 @pytest.mark.parametrize("url", [URL, "test://model.safetensors"])
-@pytest.mark.parametrize("counted", [True, False])
-async def test_a_tensor_changed_during_a_save(store, url, counted):
+@pytest.mark.parametrize("bumps_version", [True, False])
+async def test_a_tensor_changed_during_a_save(store, url, bumps_version):
     state = blocks(40)
 
     async def change(number):
         for tensor in state.values():
-            (tensor if counted else tensor.data).add_(1)
+            (tensor if bumps_version else tensor.data).add_(1)
 
     store.before_chunk = change
-    if counted or url != URL:
+    if bumps_version or url != URL:
         with pytest.raises(aiotensor.SourceChangedError, match="changed while"):
             await aiotensor.save(state, url)
         assert not store.objects
-    else:  # it leaves no trace, but the checksums still match what was written
+    else:  # a write through `.data` goes undetected, but the checksums still match the file
         await aiotensor.save(state, url)
         assert len((await aiotensor.verify(url)).checked) == 40
 
 
 @given(st.lists(st.integers(1, 5), max_size=4), st.data())
-def test_boxes_cover_exactly_their_run(shape, data):
+def test_strided_slices_cover_exactly_the_range(shape, data):
     numbers = torch.arange(torch.Size(shape).numel()).view(shape)
     start = data.draw(st.integers(0, numbers.numel()))
     stop = data.draw(st.integers(start, numbers.numel()))
-    parts = [numbers[box].flatten().tolist() for box in strided_slices(shape, start, stop)]
+    parts = [numbers[index].flatten().tolist() for index in strided_slices(shape, start, stop)]
     assert list(itertools.chain(*parts)) == list(range(start, stop))
     assert len(parts) <= max(1, 2 * len(shape))
 
@@ -295,7 +316,7 @@ async def test_a_drivers_transient_errors_are_retried_and_resumed(store):
     assert not faults
 
 
-async def test_a_stream_that_was_cancelled_does_not_pass_for_finished(store):
+async def test_a_cancelled_stream_is_not_mistaken_for_a_finished_one(store):
     await aiotensor.save(blocks(2), URL)
     async with aiotensor.open(URL) as checkpoint:
         store.before_read = lambda *_: asyncio.sleep(3600)
@@ -308,19 +329,23 @@ async def test_a_stream_that_was_cancelled_does_not_pass_for_finished(store):
 
 async def test_a_stream_that_is_dropped_stops_and_one_that_is_kept_holds_nothing(store, allocated):
     await aiotensor.save(blocks(40), URL)
-    store.before_read = lambda offset, nbytes: asyncio.sleep(3600 * (nbytes >= MIB < offset))
+    store.before_read = lambda offset, nbytes: stall_if(nbytes >= MIB and offset > MIB)
     async with aiotensor.open(URL) as checkpoint:
         async for _ in checkpoint.stream():
             del _
             break
         await until_quiet(store)
         assert not store.active
-        await anext(kept := checkpoint.stream())
+        allocated_by_first = len(allocated)
+        kept = checkpoint.stream()
+        await anext(kept)
+        assert 0 < allocated_by_first < len(allocated)
     gc.collect()
-    assert kept and not any(reference() is not None for reference in allocated)
+    assert kept and allocated
+    assert count_alive(allocated) == 0
 
 
-async def test_a_size_that_a_store_merely_claims(store):
+async def test_a_huge_size_claimed_by_a_store_is_refused(store):
     header = {"w": {"dtype": "U8", "shape": [1 << 50], "data_offsets": [0, 1 << 50]}}
     file = safetensors_file(header)
 
