@@ -4,7 +4,9 @@
 
 The folder holds `base/<version>.aiot` and `adapters/<name>.aiot`.
 
-    POST /predict/<name> with a JSON list of 16 numbers;  POST /swap/<version>
+    POST /predict/<name>    Run the model with an adapter, on a JSON list of 16 numbers.
+    POST /swap/<version>    Replace the base model's weights.
+    GET /stats              Return the client's counters.
 """
 
 import asyncio
@@ -20,25 +22,30 @@ WIDTH = 16
 
 
 class Server:
+    """The request handlers, and the model and the client that they share."""
+
     def __init__(self, folder):
         self._folder = folder
-        self._client = aiotensor.Client()  # one budget, however many requests come
-        self._using_model = asyncio.Lock()
+        # All requests share one client, so that one memory budget covers all their loads.
+        self._client = aiotensor.Client()
+        self._model_lock = asyncio.Lock()
         with aiotensor.empty_weights():
             self._model = torch.nn.Linear(WIDTH, WIDTH)
 
     async def _load_base(self, version):
-        # The new weights are fetched and verified while requests go on. Only the commit waits.
+        # The new weights are fetched and verified while requests continue. The lock is held only
+        # while they are put into the model.
         url = f"{self._folder}/base/{version}.aiot"
         await aiotensor.load_into(
-            self._model, url, atomic=True, lock=self._using_model, client=self._client
+            self._model, url, atomic=True, lock=self._model_lock, client=self._client
         )
 
     async def predict(self, request):
         inputs = torch.tensor(await request.json(), dtype=torch.float32)
         url = f"{self._folder}/adapters/{request.match_info['name']}.aiot"
-        adapter = await aiotensor.load(url, client=self._client)  # stops if the client leaves
-        async with self._using_model:
+        # If the HTTP client disconnects, aiohttp cancels this handler, which stops the load.
+        adapter = await aiotensor.load(url, client=self._client)
+        async with self._model_lock:
             with torch.no_grad():
                 outputs = self._model(inputs) + adapter["up"] @ (adapter["down"] @ inputs)
         return web.json_response(outputs.tolist())
@@ -50,7 +57,8 @@ class Server:
     async def stats(self, request):
         return web.json_response(asdict(self._client.stats))
 
-    async def running(self, application):
+    async def lifespan(self, application):
+        """Load the first base model at startup, and close the client at shutdown."""
         async with self._client:
             await self._load_base("initial")
             yield
@@ -58,6 +66,7 @@ class Server:
 
 @web.middleware
 async def storage_errors(request, handler):
+    """Answer 404 for a missing checkpoint, and 502 for any other aiotensor error."""
     try:
         return await handler(request)
     except aiotensor.NotFoundError:
@@ -68,7 +77,7 @@ async def storage_errors(request, handler):
 
 def application(folder):
     server, app = Server(folder), web.Application(middlewares=[storage_errors])
-    app.cleanup_ctx.append(server.running)
+    app.cleanup_ctx.append(server.lifespan)
     # The patterns keep a request from naming anything outside the folder.
     app.router.add_post(r"/predict/{name:[\w-]+}", server.predict)
     app.router.add_post(r"/swap/{version:[\w-]+}", server.swap)

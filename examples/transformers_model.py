@@ -1,4 +1,7 @@
-"""A transformers model, built empty and filled from a URL: python -m examples.transformers_model"""
+"""Build a transformers model without allocating its weights, and fill it from a URL.
+
+python -m examples.transformers_model
+"""
 
 import asyncio
 
@@ -13,7 +16,7 @@ async def load_model(url=f"hf://{MODEL}"):
     config = AutoConfig.from_pretrained(MODEL)
     with aiotensor.empty_weights():
         model = AutoModelForCausalLM.from_config(config)
-    # This old checkpoint also holds attention masks, which the model now computes.
+    # Skip the attention masks in this old checkpoint, because the model computes its own.
     await aiotensor.load_into(model, url, select=lambda name: not name.endswith(".attn.bias"))
     return model.eval()
 

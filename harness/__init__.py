@@ -1,1 +1,12 @@
-"""What the tests, the benchmarks and the demo share. Not part of the package."""
+"""Helpers that the tests, the benchmarks and the demo share. They are not part of the package.
+
+- `models`: random weights with realistic shapes.
+- `lag`, `memory`: measure event loop lag and resident memory.
+- `servers`, `stores`: start nginx, MinIO and Redis on loopback.
+- `proxy`: a TCP proxy that injects faults.
+- `ranks`: runs a function on several `torch.distributed` ranks.
+- `soak`: a long run of random operations, cancellations and faults.
+
+These modules may import aiotensor, but not the tests or the benchmarks. The demo imports this file,
+`lag` and `models`, so those three may need nothing but aiotensor's own dependencies.
+"""

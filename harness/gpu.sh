@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The CUDA tests and the GPU benchmark, stopped after at most 7.5 minutes in all.
+# Runs the CUDA tests and the GPU benchmarks. Timeouts keep the total under 7.5 minutes.
 # Uses $PYTHON, which needs a CUDA build of torch and the packages in docs/development.md.
 set -uo pipefail
 cd "$(dirname "$0")/.."

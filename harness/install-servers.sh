@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Installs, into .servers/, the servers that are not on the PATH.
+# Installs nginx, Redis and MinIO from conda-forge into .servers/, unless they are on the PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 prefix=$PWD/.servers
 PATH=$PATH:/usr/sbin:$prefix/bin
 
 missing=()
+# Each pair is program:package.
 for pair in nginx:nginx redis-server:redis-server minio:minio-server; do
   command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
 done

@@ -1,4 +1,4 @@
-"""This process's resident memory, on Linux."""
+"""Reads this process's resident memory from /proc. Linux only."""
 
 import re
 from pathlib import Path
@@ -15,10 +15,11 @@ def resident_nbytes() -> int:
 
 
 def peak_nbytes() -> int:
+    """Return the highest resident memory since the last `reset_peak`."""
     return _status_nbytes("VmHWM")
 
 
 def reset_peak() -> int:
-    """Gives what is resident now."""
-    Path("/proc/self/clear_refs").write_text("5")
+    """Reset the peak to the current resident memory, and return that amount in bytes."""
+    Path("/proc/self/clear_refs").write_text("5")  # see proc(5): 5 resets VmHWM
     return resident_nbytes()

@@ -1,50 +1,54 @@
-"""Made-up weights with the shapes of a real model."""
+"""Seeded random weights with the shapes of real models, and a hash to compare them by."""
 
 import torch
 import xxhash
 
 
 def llama_like(layers: int = 8) -> dict[str, torch.Tensor]:
-    """bfloat16 with random bits: 0.26 GB of embeddings and 0.09 GB a layer, so 8 make 1.02 GB."""
+    """Return random bfloat16 weights in the shapes of a small Llama.
+
+    The embeddings take 0.26 GB and each layer 0.09 GB, so 8 layers come to 1.02 GB.
+    """
     width, hidden, vocabulary = 2048, 5632, 32000
+    layer_shapes = {
+        "attention_norm": (width,),
+        "q": (width, width),
+        "k": (width // 2, width),
+        "v": (width // 2, width),
+        "o": (width, width),
+        "mlp_norm": (width,),
+        "gate": (hidden, width),
+        "up": (hidden, width),
+        "down": (width, hidden),
+    }
     shapes = {"embed.weight": (vocabulary, width)}
     for layer in range(layers):
-        shapes |= {
-            f"layers.{layer}.{name}.weight": shape
-            for name, shape in {
-                "attention_norm": (width,),
-                "q": (width, width),
-                "k": (width // 2, width),
-                "v": (width // 2, width),
-                "o": (width, width),
-                "mlp_norm": (width,),
-                "gate": (hidden, width),
-                "up": (hidden, width),
-                "down": (width, hidden),
-            }.items()
-        }
-    return _random(shapes | {"norm.weight": (width,), "head.weight": (vocabulary, width)})
+        for name, shape in layer_shapes.items():
+            shapes[f"layers.{layer}.{name}.weight"] = shape
+    return _random_state(shapes | {"norm.weight": (width,), "head.weight": (vocabulary, width)})
 
 
 def many_small(count: int = 30_000) -> dict[str, torch.Tensor]:
-    return _random({f"experts.{number}.weight": (2048,) for number in range(count)})
+    """Return `count` tensors of 4 KiB each."""
+    return _random_state({f"experts.{number}.weight": (2048,) for number in range(count)})
 
 
 def adapter() -> dict[str, torch.Tensor]:
-    """8 MiB, as LoRA of rank 16 on two projections of 16 layers."""
-    return _random({f"lora.{number}.weight": (16, 4096) for number in range(64)})
+    """Return 8 MiB of weights, like a LoRA adapter of rank 16 on two projections of 16 layers."""
+    return _random_state({f"lora.{number}.weight": (16, 4096) for number in range(64)})
 
 
-def _random(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
+def _random_state(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     state = {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
     for tensor in state.values():
-        # Without the top bit of each exponent, so that no value is NaN or infinite.
+        # Clear the sign and the exponent's top bit in each value, so that none is NaN or infinite.
         tensor.view(torch.int64).random_(generator=generator).bitwise_and_(0x3FFF3FFF3FFF3FFF)
     return state
 
 
 def as_module(state: dict[str, torch.Tensor]) -> torch.nn.Module:
+    """Return a module whose parameters have the flat names in `state` and share its memory."""
     module = torch.nn.Module()
     for name, tensor in state.items():
         *path, attribute = name.split(".")
@@ -58,8 +62,9 @@ def as_module(state: dict[str, torch.Tensor]) -> torch.nn.Module:
 
 
 def fingerprint(state: dict[str, torch.Tensor]) -> str:
-    total = xxhash.xxh3_128()
+    """Return a hash of the tensors' names and bytes. The order of `state` does not matter."""
+    hasher = xxhash.xxh3_128()
     for name in sorted(state):
-        total.update(name.encode())
-        total.update(state[name].detach().cpu().reshape(-1).view(torch.uint8).numpy())
-    return total.hexdigest()
+        hasher.update(name.encode())
+        hasher.update(state[name].detach().cpu().reshape(-1).view(torch.uint8).numpy())
+    return hasher.hexdigest()

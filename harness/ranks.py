@@ -1,4 +1,4 @@
-"""Real processes that form a gloo group on loopback."""
+"""Runs a function in several real processes that form a gloo process group on loopback."""
 
 import datetime
 import multiprocessing
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+# The ranks are forked from a server that has done the slow imports once.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch.distributed.checkpoint", "torch.distributed.fsdp", "aiotensor.modules.filling"]
@@ -15,29 +16,34 @@ _context.set_forkserver_preload(
 
 
 def run_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 60) -> list[Any]:
-    """What `work(rank, *args)` returns or raises on each rank, or None where the rank died."""
+    """Call `work(rank, *args)` on `count` ranks, and return a list with each rank's result.
+
+    A rank that raised has the pair (exception class name, message) as its result, and a rank that
+    died has None. `timeout` is the process group's, in seconds. The ranks are killed on return.
+    """
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         pipes = []
         for rank in range(count):
-            ours, theirs = _context.Pipe(duplex=False)
-            arguments = (rank, count, folder, timeout, dict(os.environ), theirs, work, args)
-            process = _context.Process(target=_serve, args=arguments)
+            receiver, sender = _context.Pipe(duplex=False)
+            arguments = (rank, count, folder, timeout, dict(os.environ), sender, work, args)
+            process = _context.Process(target=_rank_main, args=arguments)
             process.start()
-            theirs.close()
-            for step in (process.close, process.join, process.kill, ours.close):
+            sender.close()
+            # The callbacks run in reverse order.
+            for step in (process.close, process.join, process.kill, receiver.close):
                 cleanup.callback(step)
-            pipes.append(ours)
-        return [_outcome(pipe) for pipe in pipes]
+            pipes.append(receiver)
+        return [_receive_result(pipe) for pipe in pipes]
 
 
-def _outcome(pipe: Any) -> Any:
+def _receive_result(pipe: Any) -> Any:
     try:
         return pipe.recv()
     except EOFError:
         return None
 
 
-def _serve(
+def _rank_main(
     rank: int,
     count: int,
     folder: str,
@@ -57,4 +63,5 @@ def _serve(
         pipe.send(work(rank, *args))
     except BaseException as error:
         pipe.send((type(error).__name__, str(error)))
-    multiprocessing.Event().wait()  # leaving would break the others' last collective
+    # Wait to be killed. Exiting could break a collective that other ranks are still in.
+    multiprocessing.Event().wait()

@@ -1,8 +1,8 @@
-"""Concurrent loads, saves, cancellations and faults over every driver, through one client.
+"""A soak test: concurrent loads, saves, cancellations and faults on every driver and one client.
 
     python -m harness.soak --operations 10000
 
-The choice of operations is seeded; how they interleave is not.
+The random choices are seeded, but the way in which operations interleave is not.
 """
 
 import argparse
@@ -23,39 +23,53 @@ import aiotensor
 from harness import memory, servers, stores
 from harness.proxy import Link, Proxy
 
-_WORKERS = 12
-_VERSIONS = 6
+_CONCURRENT_OPERATIONS = 12
+_VERSION_COUNT = 6
 _KEY = bytes(range(32))
-_SECONDS_TO_A_HANG = 120
-_EXPECTED = (aiotensor.TransportError, aiotensor.SourceChangedError)
-_FILES = {"plain.aiot": {}, "sealed.aiot": {"key": _KEY}, "plain.safetensors": {}}
+_HANG_TIMEOUT_SECONDS = 120
+# A cut connection can use up the retries, and a save can replace an object during a load.
+_EXPECTED_ERRORS = (aiotensor.TransportError, aiotensor.SourceChangedError)
+_OPTIONS_BY_FILE = {
+    "plaintext.aiot": {},
+    "encrypted.aiot": {"key": _KEY},
+    "plaintext.safetensors": {},
+}
 
 
-def _version(number: int) -> dict[str, torch.Tensor]:
-    """All have one size, so that only the store's versions and the checksums tell them apart."""
+def _model_version(number: int) -> dict[str, torch.Tensor]:
+    """Return one version of the model. Its tensor "number" says which version it is.
+
+    All versions have the same size, so that only the store's object versions and the checksums can
+    reveal that an object was replaced during a load.
+    """
     generator = torch.Generator().manual_seed(number)
     shapes = {"large": (600, 1024), "medium": (100, 700), "small": (3, 5)}
     state = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
     return state | {"number": torch.tensor(number)}
 
 
-def _usage() -> dict[str, int]:
+def _resource_usage() -> dict[str, int]:
     gc.collect()
     resident = memory.resident_nbytes()
     threads = sum(thread.name.startswith("aiotensor") for thread in threading.enumerate())
     return {"MiB": resident >> 20, "threads": threads, "descriptors": len(os.listdir("/dev/fd"))}
 
 
-class Soak:
+class SoakTest:
+    """The servers, proxies and client of one soak test. Closing `cleanup` stops the servers.
+
+    `outcomes` counts the operations that succeeded by kind, and the others by how they ended.
+    """
+
     def __init__(self, folder: Path, cleanup: ExitStack, seed: int) -> None:
         def scratch(name: str) -> Path:
             (folder / name).mkdir()
             return folder / name
 
         self.outcomes: Counter[str] = Counter()
-        self._random, self._faults = random.Random(seed), random.Random(seed)
-        self._versions = [_version(number) for number in range(_VERSIONS)]
-        self._is_faulty = False
+        self._random, self._fault_random = random.Random(seed), random.Random(seed)
+        self._versions = [_model_version(number) for number in range(_VERSION_COUNT)]
+        self._faults_enabled = False
         nginx = cleanup.enter_context(servers.nginx(scratch("www"), scratch("nginx")))
         minio = cleanup.enter_context(stores.minio(scratch("minio")))
         redis = cleanup.enter_context(stores.redis_server(scratch("redis")))
@@ -63,7 +77,7 @@ class Soak:
         ports = (int(nginx.url.rpartition(":")[2]), minio.port, redis.port)
         to_nginx, to_minio, to_redis = (cleanup.enter_context(Proxy(port)) for port in ports)
         for proxy in (to_nginx, to_minio, to_redis):
-            proxy.on_request = proxy.on_reply = self._now_and_then_cut
+            proxy.on_request = proxy.on_reply = self._cut_at_random
         self._writable = [
             str(nginx.root),
             "memory://soak",
@@ -72,8 +86,11 @@ class Soak:
             f"redis://{to_redis.address}",
             cluster.url,
         ]
-        self._served = scratch("www/fixed"), scratch("www/org"), f"http://{to_nginx.address}"
-        self._readable = [*self._writable, f"{self._served[2]}/fixed", "hf://org/repo"]
+        # nginx serves two read-only folders: one by its HTTP URL, and one as a model hub.
+        self._http_folder = scratch("www/fixed")
+        self._hub_folder = scratch("www/org") / "repo/resolve/main"
+        nginx_url = f"http://{to_nginx.address}"
+        self._readable = [*self._writable, f"{nginx_url}/fixed", "hf://org/repo"]
         self.client = aiotensor.Client(
             max_inflight_bytes=16 << 20,
             cache_dir=folder / "cache",
@@ -81,51 +98,57 @@ class Soak:
             storage_options={
                 "s3://": {"endpoint_url": f"http://{to_minio.address}"},
                 "redis://": {"grace": 0.5},
-                "hf://": {"endpoint": self._served[2], "token": ""},
+                "hf://": {"endpoint": nginx_url, "token": ""},
             },
         )
 
-    def _now_and_then_cut(self, link: Link, data: bytes) -> bytes:
-        return link.cut() if self._is_faulty and self._faults.random() < 0.005 else data
+    def _cut_at_random(self, link: Link, data: bytes) -> bytes:
+        return link.cut() if self._faults_enabled and self._fault_random.random() < 0.005 else data
 
-    async def seed(self) -> None:
-        fixed, organization, _ = self._served
-        (hub := organization / "repo/resolve/main").mkdir(parents=True)
-        for folder in (*self._writable, fixed, hub):
-            for name, options in _FILES.items():
+    async def populate(self) -> None:
+        """Save the first version of each file in every store, and then turn the faults on."""
+        self._hub_folder.mkdir(parents=True)
+        for folder in (*self._writable, self._http_folder, self._hub_folder):
+            for name, options in _OPTIONS_BY_FILE.items():
                 await aiotensor.save(
                     self._versions[0], f"{folder}/{name}", client=self.client, **options
                 )
-        self._is_faulty = True
+        self._faults_enabled = True
 
     async def run(self, operations: int) -> None:
-        async def work(waiting: Any) -> None:
-            for _ in waiting:
-                await self._one()
+        async def work(remaining: Any) -> None:
+            for _ in remaining:
+                await self._run_random_operation()
 
-        waiting = iter(range(operations))
-        await asyncio.gather(*(work(waiting) for _ in range(_WORKERS)))
+        remaining = iter(range(operations))
+        await asyncio.gather(*(work(remaining) for _ in range(_CONCURRENT_OPERATIONS)))
 
-    async def _one(self) -> None:
+    async def _run_random_operation(self) -> None:
+        """Run one operation, cancel it one time in five, and count how it ended."""
         choose = self._random.choice
         kind = choose(["load", "load", "load", "slice", "stream", "into", "save", "save", "create"])
-        name = choose(list(_FILES)[: 2 if kind == "create" else 3])
-        url = f"{choose(self._writable if kind in ('save', 'create') else self._readable)}/{name}"
-        operation = getattr(self, f"_{kind}")(url, client=self.client, **_FILES[name])
+        names = list(_OPTIONS_BY_FILE)
+        if kind == "create":
+            names = [name for name in names if name.endswith(".aiot")]
+        name = choose(names)
+        folder = choose(self._writable if kind in ("save", "create") else self._readable)
+        url = f"{folder}/{name}"
+        operation = getattr(self, f"_{kind}")(url, client=self.client, **_OPTIONS_BY_FILE[name])
         task = asyncio.create_task(operation)
         if self._random.random() < 0.2:
             asyncio.get_running_loop().call_later(self._random.random() * 0.1, task.cancel)
-        await asyncio.wait([task], timeout=_SECONDS_TO_A_HANG)
+        await asyncio.wait([task], timeout=_HANG_TIMEOUT_SECONDS)
         assert task.done(), f"{kind} of {url} hangs"
         if task.cancelled():
             self.outcomes["cancelled"] += 1
-        elif isinstance(error := task.exception(), _EXPECTED):
+        elif isinstance(error := task.exception(), _EXPECTED_ERRORS):
             self.outcomes[type(error).__name__] += 1
         else:
             task.result()
             self.outcomes[kind] += 1
 
     def _check(self, state: dict[str, torch.Tensor], rows: slice = slice(None)) -> None:
+        """Assert that `state` is exactly one saved version, with "large" sliced to `rows`."""
         for name, tensor in self._versions[int(state["number"])].items():
             assert torch.equal(state[name], tensor[rows] if name == "large" else tensor), name
 
@@ -138,7 +161,7 @@ class Soak:
 
     async def _stream(self, url: str, **options: Any) -> None:
         async with aiotensor.open(url, **options) as checkpoint:
-            await anext(checkpoint.stream())  # and left
+            await anext(checkpoint.stream())  # abandon a stream after its first tensor
             self._check({name: tensor async for name, tensor in checkpoint.stream()})
 
     async def _into(self, url: str, **options: Any) -> None:
@@ -158,14 +181,14 @@ class Soak:
 
 
 async def soak(operations: int, seed: int = 0) -> tuple[Counter[str], list[dict[str, int]]]:
-    """The outcomes, and what the process used after each fifth of them."""
+    """Run a soak test. Returns the outcome counts, and the resource usage after each fifth."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-        run, usages = Soak(Path(folder), cleanup, seed), []
+        run, usages = SoakTest(Path(folder), cleanup, seed), []
         async with run.client:
-            await run.seed()
+            await run.populate()
             for _ in range(5):
                 await run.run(operations // 5)
-                usages.append(_usage())
+                usages.append(_resource_usage())
         run.outcomes["retried requests"] = run.client.stats.retries
         return run.outcomes, usages
 

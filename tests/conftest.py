@@ -1,3 +1,5 @@
+"""Settings and fixtures for all tests. Importing this file keeps AWS clients on loopback."""
+
 import asyncio
 import gc
 import os
@@ -45,11 +47,13 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # so that tests which collect garbage do not wade through torch's objects
+    # Tests that call gc.collect() would otherwise scan all of torch's objects each time.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def no_thread_survives():
+    """Fail any test that leaves one of aiotensor's threads running."""
     yield
     assert not [t.name for t in threading.enumerate() if t.name.startswith("aiotensor")]
 
@@ -61,28 +65,31 @@ def path(tmp_path):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Files that are saved get 64-byte chunks, so that small tensors have several."""
+    """Save files with 64-byte chunks, so that even small tensors span several chunks."""
     monkeypatch.setattr(checksums, "CHUNK_NBYTES", 64)
 
 
 @pytest.fixture
 def store():
+    """A `MemoryStore` that serves `test://` URLs."""
     return MemoryStore.register()
 
 
 @pytest.fixture
 def web():
+    """A running HTTP server whose replies the test controls."""
     with Web() as server:
         yield server
 
 
 @pytest.fixture(params=["in place", "aiohttp"])
 def http_options(request):
-    """Every HTTP test runs over both ways of sending a request."""
+    """Storage options that run a test twice: with in-place HTTP reads, and through aiohttp."""
     return {"in_place": request.param == "in place"}
 
 
 def start_or_skip(server):
+    """Start a server and yield it. If it is not installed, skip the test, or fail it in CI."""
     try:
         with server as started:
             yield started
@@ -94,8 +101,8 @@ def start_or_skip(server):
 
 @pytest.fixture(scope="session")
 def nginx(tmp_path_factory):
-    make = tmp_path_factory.mktemp
-    yield from start_or_skip(servers.nginx(make("www"), make("nginx")))
+    mktemp = tmp_path_factory.mktemp
+    yield from start_or_skip(servers.nginx(mktemp("www"), mktemp("nginx")))
 
 
 @pytest.fixture(scope="session")
@@ -115,13 +122,13 @@ def redis_cluster(tmp_path_factory):
 
 @pytest.fixture
 def name():
-    """For an object on a server that the tests share."""
+    """A unique object name, because tests share their servers."""
     return f"model-{secrets.token_hex(6)}"
 
 
 @pytest.fixture(params=["file", "memory", "s3", "redis", "cluster"])
 def folder(request, tmp_path, name, monkeypatch):
-    """The URL of an empty folder, on each store that can be written."""
+    """The URL of an empty folder. The test runs once for each kind of writable store."""
     match request.param:
         case "file":
             return str(tmp_path)

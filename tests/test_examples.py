@@ -1,3 +1,8 @@
+"""Runs the LoRA server, the transformers model, the training loop and the notebook in examples/.
+
+The other examples are tested beside the features that they show.
+"""
+
 import asyncio
 import subprocess
 import sys
@@ -32,6 +37,7 @@ async def test_the_server_swaps_under_traffic_and_cancels_for_a_client_that_leav
         async def predict():
             return (await (await client.post("/predict/a", json=[1] * 16)).json())[0]
 
+        # The base model outputs 17 before the swap and 34 after it. The adapter adds 16.
         swap, *outputs = await asyncio.gather(
             client.post("/swap/next"), *(predict() for _ in range(30))
         )
@@ -40,6 +46,7 @@ async def test_the_server_swaps_under_traffic_and_cancels_for_a_client_that_leav
         assert (await client.post("/predict/b", json=[1] * 16)).status == 404
         assert await predict() == 34 + 16
 
+        # When the HTTP client gives up, the server must cancel the load and close its source.
         store.before_read = lambda *_: asyncio.sleep(3600)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(predict(), 0.2)
@@ -61,11 +68,11 @@ aiotensor.sync.verify(f"hf://{MODEL}", module=theirs, select="*.mlp.c_fc.bias")
 
 
 def test_training_resumes_bit_for_bit(tmp_path):
-    straight = training.train(tmp_path / "straight", 20)
+    uninterrupted = training.train(tmp_path / "uninterrupted", 20)
     training.train(tmp_path / "resumed", 12)
     assert aiotensor.sync.load(tmp_path / "resumed")["step"] == 10
-    assert_same(training.train(tmp_path / "resumed", 20).state_dict(), straight.state_dict())
-    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "straight").read_bytes()
+    assert_same(training.train(tmp_path / "resumed", 20).state_dict(), uninterrupted.state_dict())
+    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "uninterrupted").read_bytes()
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

@@ -1,3 +1,5 @@
+"""Runs a short soak test (see harness/soak.py), and checks its outcomes and resource usage."""
+
 import os
 
 import pytest
@@ -15,4 +17,5 @@ async def test_a_short_soak():
         pytest.skip(str(error))
     assert min(outcomes[kind] for kind in ("load", "save", "cancelled", "retried requests")) > 0
     assert outcomes["TransportError"] + outcomes["SourceChangedError"] < 50
-    assert usages[-1]["descriptors"] < 300 and usages[-1]["threads"] < 120  # the pools' sizes
+    # These bounds come from the sizes of the connection and thread pools.
+    assert usages[-1]["descriptors"] < 300 and usages[-1]["threads"] < 120

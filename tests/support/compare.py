@@ -1,3 +1,5 @@
+"""Compares tensors and trees bit for bit, so that NaNs and signed zeros are checked too."""
+
 import hashlib
 import struct
 
@@ -6,9 +8,9 @@ import torch
 
 
 def raw(tensor):
-    """The stored form of a tensor, by another route than the package's."""
+    """Return the bytes that a file should store for `tensor`, computed without aiotensor."""
     tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
-    if tensor.element_size() == 16:
+    if tensor.element_size() == 16:  # complex128: no integer type is as wide
         return tensor.clone().numpy().tobytes()
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return tensor.view(integers[tensor.element_size()]).clone().numpy().tobytes()
@@ -19,10 +21,11 @@ def sha256(tensor):
 
 
 def assert_same(found, expected, where="state"):
-    """Equal in type, order and every bit."""
+    """Assert that two trees have the same types, order and bits. A failure names `where`."""
     if isinstance(expected, torch.Tensor):
         assert type(found) is torch.Tensor, where
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
+        # Compared outside the assert, so that pytest does not print or diff megabytes.
         is_equal = raw(found) == raw(expected)
         assert is_equal, where
         return

@@ -1,10 +1,21 @@
+"""An in-memory driver with which tests observe, delay or fail reads and writes."""
+
 from contextlib import asynccontextmanager
 
 import aiotensor
 
 
 class MemoryStore:
-    """A driver for `test://` that records its reads, and lets a test step in."""
+    """A driver for `test://` URLs. Replace `before_read` or `before_chunk` to delay or fail I/O.
+
+    - `objects`: the stored bytes, by URL.
+    - `reads`: the (offset, nbytes) of every read that was started.
+    - `options`: the storage options of each request to create the driver.
+    - `active`, `inflight_nbytes`: the number and total size of the reads in flight.
+    - `peak_active`, `peak_nbytes`: the highest values of `active` and `inflight_nbytes`.
+    - `opened`: how many sources are open now.
+    - `closed`: how many times the driver was closed.
+    """
 
     def __init__(self):
         self.objects = {}
@@ -15,15 +26,21 @@ class MemoryStore:
 
     @classmethod
     def register(cls):
+        """Create a store, register it as the driver for `test://`, and return it."""
         store = cls()
-        aiotensor.register_driver("test", lambda **options: store.options.append(options) or store)
+
+        def create_driver(**options):
+            store.options.append(options)
+            return store
+
+        aiotensor.register_driver("test", create_driver)
         return store
 
     async def before_read(self, offset, nbytes):
-        pass
+        """Awaited in every read, before the buffer is filled."""
 
     async def before_chunk(self, number):
-        pass
+        """Awaited in a write before each chunk is stored. `number` counts from 0."""
 
     @property
     def read_nbytes(self):

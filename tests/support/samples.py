@@ -1,3 +1,5 @@
+"""Seeded random tensors and models for tests."""
+
 import math
 
 import torch
@@ -11,7 +13,7 @@ PACKED = getattr(torch, "float4_e2m1fn_x2", torch.uint8)  # older torch lacks it
 
 
 def noise(shape, dtype=torch.uint8, seed=0):
-    """Random bits, NaN patterns included."""
+    """Return a tensor of random bits, NaN patterns included. `shape` may be a single int."""
     shape = (shape,) if isinstance(shape, int) else shape
     nbytes = math.prod(shape) * dtype.itemsize
     if not nbytes:
@@ -23,7 +25,7 @@ def noise(shape, dtype=torch.uint8, seed=0):
 
 
 def model(seed=0):
-    """12 MiB, with tensors that are received in place, staged, and both."""
+    """Return 12 MiB of tensors, sized so that loads read some in place, some staged, some both."""
     sizes = {"embed": 9 * MIB + 100, "norm": 4096, "layers.0": 2 * MIB, "layers.1": MIB, "bias": 12}
     return {
         name: noise(nbytes // 4, torch.float32, seed * 10 + number)
@@ -32,10 +34,12 @@ def model(seed=0):
 
 
 def blocks(count, nbytes=MIB):
+    """Return `count` different uint8 tensors of `nbytes` each."""
     return {f"block.{number}": noise(nbytes, seed=number) for number in range(count)}
 
 
 def flipped(data, position, bit=0):
+    """Return a copy of `data` with one bit flipped in the byte at `position`."""
     changed = bytearray(data)
     changed[position] ^= 1 << bit
     return bytes(changed)
