@@ -1,7 +1,6 @@
-"""Run benchmarks: contenders interleaved, each in a fresh process, and print Markdown tables."""
+"""Run benchmarks and print Markdown tables. Cases take turns, each run in a fresh process."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -10,73 +9,82 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks import gil
-from benchmarks.results import Entry, Result
-from benchmarks.scenario import Params, Scenario
-from benchmarks.scenarios import BY_NAME, SCENARIOS
-from benchmarks.workshop import Workshop
+from benchmarks import launch
+from benchmarks.fixtures import Fixtures
+from benchmarks.results import CaseResult, ScenarioResult
+from benchmarks.scenario import Case, Params, Scenario
+from benchmarks.scenarios import SCENARIOS, SCENARIOS_BY_NAME
 from harness import servers
 
 
 def run_once(
-    scenario: Scenario, entry: Entry, params: Params, folder: Path, profile: Path | None = None
+    scenario: Scenario, case: Case, params: Params, folder: Path, gil_profile: Path | None = None
 ) -> dict[str, Any]:
-    task = json.dumps([scenario.name, scenario.contenders.index(entry.contender), params])
-    command = [sys.executable, "-m", "benchmarks.measure", task]
-    output = subprocess.check_output(
-        gil.sampling(command, profile) if profile else command,
-        env=os.environ | params.get("environment", {}),
-        timeout=600,
-    )
+    """Run one case once, delete any files that it saved in `folder`, and return its figures."""
+    figures = launch.run_case(scenario.name, scenario.cases.index(case), params, gil_profile)
     if written := list(folder.glob("output.*")):
         for path in written:
             path.unlink()
         os.sync()
-    return json.loads([line for line in output.splitlines() if line.startswith(b"{")][-1])
+    return figures
 
 
-def run(scenario: Scenario, shop: Workshop, arguments: argparse.Namespace) -> Result:
-    params = scenario.set_up(shop) | {"ticking": False}
-    entries = [Entry(one) for one in scenario.contenders if arguments.only in one.name]
-    for number in range(min(arguments.rounds, scenario.most_rounds)):
-        for entry in entries[:: -1 if number % 2 else 1]:
-            entry.runs.append(run_once(scenario, entry, params, shop.folder))
-    # The ticker and the sampler cost time that peers do not pay, so they have runs of their own.
-    for entry in (entry for entry in entries if entry.contender.role == "ours"):
-        for _ in range(min(arguments.lag_runs, scenario.most_rounds)):
-            figures = run_once(scenario, entry, params | {"ticking": True}, shop.folder)
-            entry.lateness += figures["lateness"]
-        for _ in range(min(arguments.gil_runs, scenario.most_rounds)):
-            run_once(scenario, entry, params, shop.folder, shop.folder / "profile")
-            entry.gil_seconds.append(gil.seconds_held(shop.folder / "profile"))
-    return Result(scenario, entries)
+def run_scenario(
+    scenario: Scenario, fixtures: Fixtures, arguments: argparse.Namespace
+) -> ScenarioResult:
+    """Do a scenario's timed runs, and then the lag and GIL runs of its aiotensor cases."""
+    params = scenario.setup(fixtures) | {"measure_lag": False}
+    folder = fixtures.folder
+    rows = [CaseResult(case) for case in scenario.cases if arguments.only in case.name]
+    for round_number in range(min(arguments.rounds, scenario.max_rounds)):
+        # The order alternates, so that a drift in the machine's speed favours no case.
+        ordered = rows[::-1] if round_number % 2 else rows
+        for row in ordered:
+            row.runs.append(run_once(scenario, row.case, params, folder))
+
+    # The lag ticker and py-spy cost time that peers do not pay, so they get separate runs.
+    for row in rows:
+        if row.case.role != "ours":
+            continue
+        for _ in range(min(arguments.lag_runs, scenario.max_rounds)):
+            figures = run_once(scenario, row.case, params | {"measure_lag": True}, folder)
+            row.lags_ms += figures["lags_ms"]
+        for _ in range(min(arguments.gil_runs, scenario.max_rounds)):
+            run_once(scenario, row.case, params, folder, gil_profile=folder / "profile")
+            row.gil_seconds.append(launch.gil_seconds(folder / "profile"))
+    return ScenarioResult(scenario, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="scenario", help=", ".join(BY_NAME))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--lag-runs", type=int, default=3, help="further runs, for loop lag")
-    parser.add_argument("--gil-runs", type=int, default=0, help="further runs, under py-spy")
+    parser.add_argument("names", nargs="*", metavar="scenario", help=", ".join(SCENARIOS_BY_NAME))
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each case")
+    parser.add_argument("--lag-runs", type=int, default=3, help="extra runs, for event loop lag")
+    parser.add_argument("--gil-runs", type=int, default=0, help="extra runs, for GIL time")
     parser.add_argument("--chart", help="an image file to draw the load times in")
-    parser.add_argument("--only", default="", help="just the contenders with this in their name")
-    parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
+    parser.add_argument("--only", default="", help="run only the cases with this in their name")
     parser.add_argument(
-        "--idle-servers", action="store_true", help="servers get only the CPU time left over"
+        "--folder", help="a folder on the disk to measure; default: the temporary folder"
+    )
+    parser.add_argument(
+        "--idle-servers", action="store_true", help="give servers only the spare CPU time"
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BY_NAME):
+    if unknown := set(arguments.names) - set(SCENARIOS_BY_NAME):
         parser.error(f"no such scenario: {', '.join(unknown)}")
-    chosen = [BY_NAME[name] for name in arguments.names] or [s for s in SCENARIOS if s.by_default]
+    chosen = [SCENARIOS_BY_NAME[name] for name in arguments.names]
+    if not chosen:
+        chosen = [scenario for scenario in SCENARIOS if scenario.run_by_default]
     servers.keep_clients_on_loopback()
     results, failed = [], []
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, ExitStack() as cleanup:
-        shop = Workshop(Path(folder), cleanup, arguments.idle_servers)
+        fixtures = Fixtures(Path(folder), cleanup, arguments.idle_servers)
         for scenario in chosen:
             try:
-                results.append(run(scenario, shop, arguments))
+                results.append(run_scenario(scenario, fixtures, arguments))
                 print(results[-1].as_markdown(), flush=True)
-            except subprocess.SubprocessError:  # it has printed why, and the others can still run
+            except subprocess.SubprocessError:
+                # The run's process has printed its error. The other scenarios can still run.
                 failed.append(scenario.name)
     if arguments.chart:
         from benchmarks import chart  # matplotlib is not needed otherwise
@@ -86,4 +94,5 @@ def main() -> None:
         sys.exit(f"failed: {', '.join(failed)}")
 
 
-main()
+if __name__ == "__main__":
+    main()

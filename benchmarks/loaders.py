@@ -1,4 +1,7 @@
-"""The ways to load. Each takes a scenario's parameters and gives the function to time."""
+"""The load cases that several scenarios share: aiotensor, other libraries, and the probes.
+
+A probe does the least work that could move the same bytes, to show the limit of the machine.
+"""
 
 import http.client
 import importlib
@@ -14,27 +17,39 @@ from urllib.parse import urlsplit
 
 import torch
 
-from benchmarks.scenario import Contender, Params
+from benchmarks.scenario import Case, Params, TimedCall
 
-Job = Callable[[], Any]
+# aiotensor imports these modules, and its drivers, only when a call first needs them.
+_LAZY_MODULES = [
+    "aiotensor.tensors.select_state",
+    "aiotensor.modules.filling",
+    "aiotensor.tensors.mapped",
+    "aiotensor.format.native.encryption",
+]
 
-_PUT_OFF = ["tensors.select_state", "modules.filling", "tensors.mapped", "format.native.encryption"]
 
+def import_aiotensor(params: Params) -> Any:
+    """Import aiotensor with its lazily imported modules, and return the package.
 
-def import_ours(params: Params) -> Any:
-    """Imports are outside the timing for every contender, so also those that we put off.
-
-    A run that measures loop lag, and not speed, leaves those to the call.
+    No case is timed on its imports. A lag run is the exception: it leaves the lazy imports to the
+    call, so that any stall that they cause on the event loop is counted.
     """
-    drivers = [f"drivers.{name}" for name in params.get("drivers", ["file.driver"])]
-    for module in [] if params["ticking"] else [*_PUT_OFF, *drivers]:
-        importlib.import_module(f"aiotensor.{module}")
+    if not params["measure_lag"]:
+        drivers = [f"aiotensor.drivers.{name}.driver" for name in params.get("drivers", ["file"])]
+        for module in [*_LAZY_MODULES, *drivers]:
+            importlib.import_module(module)
     return importlib.import_module("aiotensor")
 
 
-def ours(name: str, suffix: str, **options: Any) -> Contender:
-    def prepare(params: Params) -> Job:
-        aiotensor = import_ours(params)
+def tensorizer_case_name(readers: int) -> str:
+    return "tensorizer, 1 reader" if readers == 1 else f"tensorizer, {readers} readers"
+
+
+def aiotensor_load(name: str, suffix: str, **options: Any) -> Case:
+    """Return a case that calls `aiotensor.load` on `<stem>.<suffix>`, with `options`."""
+
+    def prepare(params: Params) -> TimedCall:
+        aiotensor = import_aiotensor(params)
         return partial(
             aiotensor.load,
             f"{params['stem']}.{suffix}",
@@ -43,33 +58,35 @@ def ours(name: str, suffix: str, **options: Any) -> Contender:
             **options,
         )
 
-    return Contender(name, "ours", prepare)
+    return Case(name, "ours", prepare)
 
 
-def tensorizer(readers: int) -> Contender:
-    def prepare(params: Params) -> Job:
+def tensorizer(readers: int) -> Case:
+    def prepare(params: Params) -> TimedCall:
         from tensorizer import TensorDeserializer
 
         url, device = f"{params['stem']}.tensors", params.get("device", "cpu")
         return lambda: dict(TensorDeserializer(url, device=device, num_readers=readers))
 
-    return Contender(f"tensorizer, {readers} reader{'s' * (readers > 1)}", "peer", prepare)
+    return Case(tensorizer_case_name(readers), "peer", prepare)
 
 
-def safetensors(backend: str) -> Contender:
-    def prepare(params: Params) -> Job:
+def safetensors(backend: str) -> Case:
+    def prepare(params: Params) -> TimedCall:
         from safetensors.torch import load_file
 
         path, device = f"{params['stem']}.safetensors", params.get("device", "cpu")
         load = partial(load_file, path, device=device, backend=backend)
-        if backend == "mmap" and device == "cpu":  # mapped tensors do not own their memory
+        if (
+            backend == "mmap" and device == "cpu"
+        ):  # clone, so that the tensors per_thread their memory
             return lambda: {name: tensor.clone() for name, tensor in load().items()}
         return load
 
-    return Contender(f"safetensors, {backend}", "peer", prepare)
+    return Case(f"safetensors, {backend}", "peer", prepare)
 
 
-def _runai(params: Params) -> Job:
+def _prepare_runai(params: Params) -> TimedCall:
     os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
     if params["stem"].startswith("s3:"):
         importlib.import_module("runai_model_streamer_s3")
@@ -78,80 +95,94 @@ def _runai(params: Params) -> Job:
     def load() -> dict[str, torch.Tensor]:
         with SafetensorsStreamer() as streamer:
             streamer.stream_file(f"{params['stem']}.safetensors")
-            # Its tensors are views of a buffer that it reuses.
+            # The streamer's tensors are views of a buffer that it reuses.
             return {name: tensor.clone() for name, tensor in streamer.get_tensors()}
 
     return load
 
 
-RUNAI = Contender("Run:ai streamer", "peer", _runai)
+RUNAI = Case("Run:ai streamer", "peer", _prepare_runai)
 
 
-def torch_load(suffix: str) -> Contender:
-    def prepare(params: Params) -> Job:
+def torch_load(suffix: str) -> Case:
+    def prepare(params: Params) -> TimedCall:
         device = params.get("device", "cpu")
         return partial(torch.load, f"{params['stem']}.{suffix}", map_location=device)
 
-    return Contender("torch.load", "peer", prepare)
+    return Case("torch.load", "peer", prepare)
 
 
 TORCH_LOAD = torch_load("pt")
 
 
-def fill_huge_pages(nbytes: int, threads: int, read: Callable[[memoryview, int], Any]) -> Any:
-    """The limit probes: bare bytes into one block, with no tensors, checks or event loop."""
+def _fill_huge_pages(nbytes: int, threads: int, read: Callable[[memoryview, int], Any]) -> Any:
+    """Fill one buffer of huge pages by calling `read(view, offset)` from several threads.
+
+    The file and HTTP probes are built on this: raw bytes, with no tensors, checks or event loop.
+    """
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
-    view, step = memoryview(memory), 8 << 20
+    view, read_nbytes = memoryview(memory), 8 << 20
+
+    def read_at(offset: int) -> Any:
+        return read(view[offset : offset + read_nbytes], offset)
+
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda at: read(view[at : at + step], at), range(0, nbytes, step)))
+        list(pool.map(read_at, range(0, nbytes, read_nbytes)))
     return memory
 
 
-def _file_probe(flags: int, threads: int, params: Params) -> Job:
+def _prepare_file_probe(flags: int, threads: int, params: Params) -> TimedCall:
     fd = os.open(f"{params['stem']}.aiot", os.O_RDONLY | flags)
     return partial(
-        fill_huge_pages, params["nbytes"], threads, lambda view, at: os.preadv(fd, [view], at)
+        _fill_huge_pages,
+        params["nbytes"],
+        threads,
+        lambda view, offset: os.preadv(fd, [view], offset),
     )
 
 
 _CORES = len(os.sched_getaffinity(0))
-FILE_PROBE = Contender("limit probe: preadv", "probe", partial(_file_probe, 0, _CORES))
-DISK_PROBE = Contender("limit probe: direct I/O", "probe", partial(_file_probe, os.O_DIRECT, 8))
+FILE_PROBE = Case("limit probe: preadv", "probe", partial(_prepare_file_probe, 0, _CORES))
+DISK_PROBE = Case("limit probe: direct I/O", "probe", partial(_prepare_file_probe, os.O_DIRECT, 8))
 
 
-def _tensors_probe(params: Params) -> Job:
+def _prepare_tensors_probe(params: Params) -> TimedCall:
+    """Probe the cost of only creating 4 KiB tensors, from bytes that are already in memory."""
     rows = torch.zeros(params["nbytes"] // 4096, 2048, dtype=torch.bfloat16)
     return partial(torch.unbind_copy, rows)
 
 
-TENSORS_PROBE = Contender("limit probe: making the tensors", "probe", _tensors_probe)
+TENSORS_PROBE = Case("limit probe: making the tensors", "probe", _prepare_tensors_probe)
 
 
-def http_probe(connections: int) -> Contender:
-    def prepare(params: Params) -> Job:
+def http_probe(connections: int) -> Case:
+    """Return a probe that reads ranges with `http.client`, on one connection per thread."""
+
+    def prepare(params: Params) -> TimedCall:
         url = urlsplit(params.get("probe_url") or f"{params['stem']}.aiot")
         connect: Any = http.client.HTTPConnection
         if url.scheme == "https":
             context = ssl.create_default_context(cafile=params["storage_options"]["ca_file"])
             connect = partial(http.client.HTTPSConnection, context=context)
-        own = threading.local()
+        per_thread = threading.local()
 
         def read(view: memoryview, offset: int) -> None:
-            if not hasattr(own, "connection"):
-                own.connection = connect(url.netloc)
-            span = {"Range": f"bytes={offset}-{offset + len(view) - 1}"}
-            own.connection.request("GET", f"{url.path}?{url.query}", headers=span)
-            assert own.connection.getresponse().readinto(view) == len(view)
+            if not hasattr(per_thread, "connection"):
+                per_thread.connection = connect(url.netloc)
+            headers = {"Range": f"bytes={offset}-{offset + len(view) - 1}"}
+            per_thread.connection.request("GET", f"{url.path}?{url.query}", headers=headers)
+            assert per_thread.connection.getresponse().readinto(view) == len(view)
 
-        return partial(fill_huge_pages, params["nbytes"], connections, read)
+        return partial(_fill_huge_pages, params["nbytes"], connections, read)
 
-    return Contender(f"limit probe: {connections} sockets", "probe", prepare)
+    return Case(f"limit probe: {connections} sockets", "probe", prepare)
 
 
-def _pinned_probe(params: Params) -> Job:
+def _prepare_pinned_probe(params: Params) -> TimedCall:
+    """Probe the cost of one copy from pinned memory to the GPU."""
     pinned = torch.empty(params["nbytes"], dtype=torch.uint8, pin_memory=True)
     return lambda: pinned.to("cuda", non_blocking=True)
 
 
-PINNED_PROBE = Contender("limit probe: pinned copy", "probe", _pinned_probe)
+PINNED_PROBE = Case("limit probe: pinned copy", "probe", _prepare_pinned_probe)

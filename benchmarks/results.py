@@ -1,10 +1,10 @@
-"""The runs of one scenario, and the table that shows them."""
+"""Collects the runs of one scenario, and formats them as a Markdown table."""
 
 from dataclasses import dataclass, field
 from statistics import mean, median
 from typing import Any
 
-from benchmarks.scenario import Contender, Scenario
+from benchmarks.scenario import Case, Role, Scenario
 from harness import lag
 
 _COLUMNS = [
@@ -19,43 +19,53 @@ _COLUMNS = [
 
 
 @dataclass
-class Entry:
-    contender: Contender
+class CaseResult:
+    """Everything that was measured for one case."""
+
+    case: Case
     runs: list[dict[str, Any]] = field(default_factory=list)
-    lateness: list[float] = field(default_factory=list)
+    """The figures of each timed run, as `measure.measure` returns them."""
+    lags_ms: list[float] = field(default_factory=list)
+    """How late each tick was, over all the lag runs."""
     gil_seconds: list[float] = field(default_factory=list)
+    """How long the GIL was held in each py-spy run."""
 
     @property
-    def seconds(self) -> float:
+    def median_seconds(self) -> float:
         return median(run["seconds"] for run in self.runs)
 
 
 @dataclass
-class Result:
-    scenario: Scenario
-    entries: list[Entry]
+class ScenarioResult:
+    """The results of one scenario, with a row for each case that ran."""
 
-    def best(self, role: str) -> Entry | None:
-        entries = (entry for entry in self.entries if entry.contender.role == role)
-        return min(entries, key=lambda entry: entry.seconds, default=None)
+    scenario: Scenario
+    rows: list[CaseResult]
+
+    def fastest(self, role: Role) -> CaseResult | None:
+        rows = (row for row in self.rows if row.case.role == role)
+        return min(rows, key=lambda row: row.median_seconds, default=None)
 
     def as_markdown(self) -> str:
+        """Return a heading and a table, or a list if the cases returned text summaries."""
         lines = ["", f"### {self.scenario.title} (`{self.scenario.name}`)", ""]
-        if findings := [entry for entry in self.entries if entry.runs[0]["finding"]]:
-            lines += [f"- {one.contender.name}: {one.runs[0]['finding']}" for one in findings]
+        if summarized := [row for row in self.rows if row.runs[0]["summary"]]:
+            lines += [f"- {row.case.name}: {row.runs[0]['summary']}" for row in summarized]
         else:
-            rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(self._cells, self.entries)]
-            lines += [f"| {' | '.join(row)} |" for row in rows]
+            table = [_COLUMNS, ["---"] * len(_COLUMNS), *map(self._cells, self.rows)]
+            lines += [f"| {' | '.join(cells)} |" for cells in table]
         return "\n".join(lines)
 
-    def _cells(self, entry: Entry) -> list[str]:
-        times, late, peer = [r["seconds"] for r in entry.runs], entry.lateness, self.best("peer")
+    def _cells(self, row: CaseResult) -> list[str]:
+        times = [run["seconds"] for run in row.runs]
+        peer = self.fastest("peer")
+        lags = row.lags_ms
         return [
-            entry.contender.name,
-            f"{entry.seconds:.3f} ({min(times):.3f}-{max(times):.3f})",
-            f"{peer.seconds / entry.seconds:.2f}" if peer else "",
-            f"{median(run['cpu_seconds'] for run in entry.runs):.2f}",
-            f"{mean(entry.gil_seconds):.2f}" if entry.gil_seconds else "",
-            f"{max(run['peak_nbytes'] for run in entry.runs) >> 20}",
-            f"{lag.percentile(late, 0.99):.1f} / {max(late):.0f}" if late else "",
+            row.case.name,
+            f"{row.median_seconds:.3f} ({min(times):.3f}-{max(times):.3f})",
+            f"{peer.median_seconds / row.median_seconds:.2f}" if peer else "",
+            f"{median(run['cpu_seconds'] for run in row.runs):.2f}",
+            f"{mean(row.gil_seconds):.2f}" if row.gil_seconds else "",
+            f"{max(run['peak_nbytes'] for run in row.runs) >> 20}",
+            f"{lag.percentile(lags, 0.99):.1f} / {max(lags):.0f}" if lags else "",
         ]

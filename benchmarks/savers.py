@@ -1,5 +1,6 @@
-"""The ways to save durably: a peer's own call, then fsync."""
+"""The save cases. aiotensor saves durably by default, so every other case ends with fsync."""
 
+import importlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -8,32 +9,38 @@ from typing import Any
 
 import torch
 
-from benchmarks.loaders import Job, import_ours
-from benchmarks.scenario import Contender, Params, Role
-from benchmarks.workshop import MODELS
+from benchmarks.fixtures import MODELS
+from benchmarks.loaders import import_aiotensor
+from benchmarks.scenario import Case, Params, Role, TimedCall
 
 
-def state_for(params: Params) -> dict[str, torch.Tensor]:
+def _create_state(params: Params) -> dict[str, torch.Tensor]:
     device = params.get("device", "cpu")
     return {name: tensor.to(device) for name, tensor in MODELS[params["model"]]().items()}
 
 
-def ours(name: str, suffix: str, **options: Any) -> Contender:
-    def prepare(params: Params) -> Job:
-        aiotensor = import_ours(params)
+def aiotensor_save(name: str, suffix: str, **options: Any) -> Case:
+    """Return a case that calls `aiotensor.save` on `<output>.<suffix>`, with `options`."""
+
+    def prepare(params: Params) -> TimedCall:
+        aiotensor = import_aiotensor(params)
         url = f"{params['output']}.{suffix}"
         storage = params.get("storage_options")
-        return partial(aiotensor.save, state_for(params), url, storage_options=storage, **options)
+        return partial(
+            aiotensor.save, _create_state(params), url, storage_options=storage, **options
+        )
 
-    return Contender(name, "ours", prepare)
+    return Case(name, "ours", prepare)
 
 
-def then_fsync(
+def with_fsync(
     name: str, module: str, write: Callable[[Any, Path], Any], role: Role = "peer"
-) -> Contender:
-    def prepare(params: Params) -> Job:
-        __import__(module)
-        state, path = state_for(params), Path(f"{params['output']}.peer")
+) -> Case:
+    """Return a case that times `write(state, path)` and an fsync, after importing `module`."""
+
+    def prepare(params: Params) -> TimedCall:
+        importlib.import_module(module)
+        state, path = _create_state(params), Path(f"{params['output']}.peer")
 
         def save() -> None:
             write(state, path)
@@ -42,10 +49,11 @@ def then_fsync(
 
         return save
 
-    return Contender(f"{name} + fsync", role, prepare)
+    return Case(f"{name} + fsync", role, prepare)
 
 
-def write_bare(state: dict[str, torch.Tensor], path: Path) -> None:
+def write_raw_bytes(state: dict[str, torch.Tensor], path: Path) -> None:
+    """Write only the tensors' bytes, with no index or checksums. This is the probe for saves."""
     with path.open("wb") as file:
         for tensor in state.values():
             file.write(tensor.cpu().view(torch.uint8).numpy())

@@ -1,4 +1,4 @@
-"""How soon a cancelled load returns."""
+"""Measures how soon a load returns after it is cancelled."""
 
 import asyncio
 import socket
@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from benchmarks.loaders import Job, import_ours
-from benchmarks.scenario import Contender, Params, Scenario
+from benchmarks.loaders import import_aiotensor
+from benchmarks.scenario import Case, Params, Scenario, TimedCall
 
 
-async def _seconds_to_cancel(load: Any, due: asyncio.Event) -> float:
+async def _seconds_to_cancel(load: Any, should_cancel: asyncio.Event) -> float:
+    """Start `load`, cancel it when `should_cancel` is set, and return how long it took to end."""
     task = asyncio.create_task(load)
-    await due.wait()
+    await should_cancel.wait()
     start = time.perf_counter()
     task.cancel()
     await asyncio.wait([task])
@@ -22,24 +23,29 @@ async def _seconds_to_cancel(load: Any, due: asyncio.Event) -> float:
     return time.perf_counter() - start
 
 
-def cancelled_half_way(name: str, stem: str) -> Contender:
-    def prepare(params: Params) -> Job:
-        aiotensor = import_ours(params)
+def _cancel_half_way(name: str, stem_key: str) -> Case:
+    """Return a case that cancels a load from `params[stem_key]` when it is half done."""
+
+    def prepare(params: Params) -> TimedCall:
+        aiotensor = import_aiotensor(params)
 
         async def cancel() -> float:
-            half = asyncio.Event()
-            load = aiotensor.load(
-                f"{params[stem]}.aiot", progress=lambda done, total: done > total / 2 and half.set()
-            )
-            return await _seconds_to_cancel(load, half)
+            half_done = asyncio.Event()
+
+            def on_progress(done: int, total: int) -> None:
+                if done > total / 2:
+                    half_done.set()
+
+            load = aiotensor.load(f"{params[stem_key]}.aiot", progress=on_progress)
+            return await _seconds_to_cancel(load, half_done)
 
         return cancel
 
-    return Contender(name, "ours", prepare)
+    return Case(name, "ours", prepare)
 
 
-def _stalling_server(path: Path) -> str:
-    """Answers small ranges, and sends only the first megabyte of large ones."""
+def _start_stalling_server(path: Path) -> str:
+    """Serve `path`, but stall after the first MiB of any longer range. Returns the URL."""
     listener = socket.create_server(("127.0.0.1", 0))
     size = path.stat().st_size
 
@@ -55,15 +61,16 @@ def _stalling_server(path: Path) -> str:
 
     def accept() -> None:
         while True:
-            threading.Thread(target=serve, args=listener.accept()[:1], daemon=True).start()
+            connection, _ = listener.accept()
+            threading.Thread(target=serve, args=(connection,), daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
     return f"http://127.0.0.1:{listener.getsockname()[1]}/model.aiot"
 
 
-def _cancel_stalled(params: Params) -> Job:
-    aiotensor = import_ours(params)
-    url = _stalling_server(Path(f"{params['stem']}.aiot"))
+def _prepare_cancel_stalled(params: Params) -> TimedCall:
+    aiotensor = import_aiotensor(params)
+    url = _start_stalling_server(Path(f"{params['stem']}.aiot"))
 
     async def cancel() -> float:
         stalled = asyncio.Event()
@@ -73,18 +80,20 @@ def _cancel_stalled(params: Params) -> Job:
     return cancel
 
 
-STALLED = Contender("from a stalled server", "ours", _cancel_stalled)
+_CANCEL_STALLED = Case("from a stalled server", "ours", _prepare_cancel_stalled)
 
 SCENARIOS = [
     Scenario(
         "cancel",
         "Cancel a load of 1 GB: the time until it returns",
-        lambda shop: shop.files("1GB", "aiot") | {"served": f"{shop.nginx.url}/1GB"},
+        lambda fixtures: (
+            fixtures.files("1GB", "aiot") | {"nginx_stem": f"{fixtures.nginx.url}/1GB"}
+        ),
         [
-            cancelled_half_way("from a file, half way", "stem"),
-            cancelled_half_way("from nginx, half way", "served"),
-            STALLED,
+            _cancel_half_way("from a file, half way", "stem"),
+            _cancel_half_way("from nginx, half way", "nginx_stem"),
+            _CANCEL_STALLED,
         ],
-        most_rounds=3,
+        max_rounds=3,
     )
 ]

@@ -1,4 +1,8 @@
-"""Other projects' formats, against their own libraries. Burn's cannot be called from Python."""
+"""Loads other projects' formats, compared with those projects' own libraries.
+
+Burnpack has no peer, because Burn cannot be called from Python. `convert` and `inspect` are
+measured here too.
+"""
 
 import subprocess
 import sys
@@ -9,21 +13,22 @@ import torch
 
 import aiotensor
 from benchmarks import loaders
-from benchmarks.loaders import Job, import_ours
-from benchmarks.scenario import Contender, Params, Scenario
+from benchmarks.loaders import import_aiotensor
+from benchmarks.scenario import Case, Params, Scenario, TimedCall
 
 
-def _verifying_tensorizer(readers: int) -> Contender:
-    def prepare(params: Params) -> Job:
+def _verifying_tensorizer(readers: int) -> Case:
+    def prepare(params: Params) -> TimedCall:
         from tensorizer import TensorDeserializer
 
-        path, options = f"{params['stem']}.tensors", {"num_readers": readers, "verify_hash": True}
+        path = f"{params['stem']}.tensors"
+        options = {"num_readers": readers, "verify_hash": True}
         return lambda: dict(TensorDeserializer(path, device="cpu", **options))
 
-    return Contender(f"tensorizer, {readers} readers", "peer", prepare)
+    return Case(f"tensorizer, {readers} readers", "peer", prepare)
 
 
-def _tvm(params: Params) -> Job:
+def _prepare_tvm(params: Params) -> TimedCall:
     from tvm.runtime import load_param_dict_from_file
 
     def load() -> dict[str, Any]:
@@ -33,61 +38,66 @@ def _tvm(params: Params) -> Job:
     return load
 
 
-def _onnx(params: Params) -> Job:
+def _prepare_onnx(params: Params) -> TimedCall:
     import onnx
 
     return lambda: [onnx.load(f"{params['stem']}.onnx")]
 
 
-def _pair(name: str, title: str, suffix: str, *peers: Contender, **options: Any) -> Scenario:
-    ours = loaders.ours("aiotensor", suffix, **options)
+def _format_scenario(name: str, title: str, suffix: str, *peers: Case, **options: Any) -> Scenario:
+    """Return a scenario in which aiotensor, with `options`, and the peers load the same file."""
+    ours = loaders.aiotensor_load("aiotensor", suffix, **options)
     return Scenario(
         name,
         f"Load 1 GB from a cached {title}",
-        lambda shop: shop.files("1GB", suffix),
+        lambda fixtures: fixtures.files("1GB", suffix),
         [ours, *peers],
     )
 
 
-def _convert(params: Params) -> Job:
-    import_ours(params)
+def _prepare_convert(params: Params) -> TimedCall:
+    import_aiotensor(params)
     source, output = f"{params['stem']}.safetensors", f"{params['output']}.aiot"
     return partial(aiotensor.convert, source, output)
 
 
-def _inspect(params: Params) -> Job:
+def _prepare_inspect(params: Params) -> TimedCall:
     command = [sys.executable, "-m", "aiotensor", "inspect", f"{params['stem']}.aiot"]
     return partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
 
 
 SCENARIOS = [
-    _pair(
+    _format_scenario(
         "pytorch", "torch.save file, its CRCs checked by aiotensor only", "pt", loaders.TORCH_LOAD
     ),
-    _pair(
+    _format_scenario(
         "legacy", "torch.save file of the old layout", "legacy.pt", loaders.torch_load("legacy.pt")
     ),
-    _pair("tensors", ".tensors file, unverified", "tensors", loaders.tensorizer(2), verify=False),
-    _pair(
+    _format_scenario(
+        "tensors", ".tensors file, unverified", "tensors", loaders.tensorizer(2), verify=False
+    ),
+    _format_scenario(
         "tensors-verified",
         ".tensors file, verified",
         "tensors",
         *map(_verifying_tensorizer, (2, 4)),
     ),
-    _pair("tvm", "TVM file", "params", Contender("TVM", "peer", _tvm)),
-    _pair("onnx", "ONNX model with external data", "onnx", Contender("onnx.load", "peer", _onnx)),
-    _pair("burnpack", "Burnpack file", "bpk"),
+    _format_scenario("tvm", "TVM file", "params", Case("TVM", "peer", _prepare_tvm)),
+    _format_scenario(
+        "onnx", "ONNX model with external data", "onnx", Case("onnx.load", "peer", _prepare_onnx)
+    ),
+    _format_scenario("burnpack", "Burnpack file", "bpk"),
     Scenario(
         "convert",
         "Convert 4 GB from safetensors to .aiot; the largest tensor has 125 MiB",
-        lambda shop: shop.files("4GB", "safetensors") | shop.saving("4GB"),
-        [Contender("aiotensor", "ours", _convert)],
-        most_rounds=1,
+        lambda fixtures: fixtures.files("4GB", "safetensors") | fixtures.save_params("4GB"),
+        [Case("aiotensor", "ours", _prepare_convert)],
+        max_rounds=1,
     ),
     Scenario(
         "inspect",
         "Run `aiotensor inspect`, from the interpreter's start to its exit",
-        lambda shop: shop.files("1GB", "aiot"),
-        [Contender("aiotensor", "reference", _inspect)],
+        lambda fixtures: fixtures.files("1GB", "aiot"),
+        [Case("aiotensor", "reference", _prepare_inspect)],
     ),
 ]

@@ -1,4 +1,4 @@
-"""nginx, MinIO and Redis, on the same machine."""
+"""Loads from and saves to nginx, MinIO and Redis, which run on the same machine."""
 
 import asyncio
 import os
@@ -8,57 +8,75 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import loaders, savers
-from benchmarks.loaders import Job, import_ours
-from benchmarks.scenario import Contender, Params, Scenario
-from benchmarks.workshop import Workshop
+from benchmarks.fixtures import Fixtures
+from benchmarks.loaders import import_aiotensor
+from benchmarks.scenario import Case, Params, Scenario, TimedCall
 from harness.stores import BUCKET
 
-_OURS = loaders.ours("aiotensor", "aiot")
-_ADAPTERS = 200
+_AIOTENSOR = loaders.aiotensor_load("aiotensor", "aiot")
+_ADAPTER_COUNT = 200
 
 
-def _on_nginx(shop: Workshop, url: str, model: str = "1GB") -> Params:
-    files = shop.files(model, "aiot", "tensors")
-    return files | {"stem": f"{url}/{model}", "drivers": ["http.driver"]}
+def _setup_nginx(fixtures: Fixtures, url: str, model: str = "1GB") -> Params:
+    files = fixtures.files(model, "aiot", "tensors")
+    return files | {"stem": f"{url}/{model}", "drivers": ["http"]}
 
 
-def _over_tls(shop: Workshop) -> Params:
-    ca_file = str(shop.nginx.ca_file)
-    return _on_nginx(shop, shop.nginx.https_url) | {"storage_options": {"ca_file": ca_file}}
+def _setup_https(fixtures: Fixtures) -> Params:
+    ca_file = str(fixtures.nginx.ca_file)
+    return _setup_nginx(fixtures, fixtures.nginx.https_url) | {
+        "storage_options": {"ca_file": ca_file}
+    }
 
 
-def _at_minio(shop: Workshop) -> Params:
-    return {"environment": {"AWS_ENDPOINT_URL": shop.minio.url}, "drivers": ["s3.driver"]}
+def _minio_params(fixtures: Fixtures) -> Params:
+    """Start MinIO, and return the params that point S3 clients at it."""
+    return {"environment": {"AWS_ENDPOINT_URL": fixtures.minio.url}, "drivers": ["s3"]}
 
 
-def _on_minio(shop: Workshop, model: str = "1GB") -> Params:
-    files, s3 = shop.files(model, "aiot", "tensors", "safetensors"), shop.minio.client
-    for path in map(Path, files["warm"]):
+def _setup_minio(fixtures: Fixtures, model: str = "1GB") -> Params:
+    """Upload the model to MinIO in each format. The probe reads it through a presigned URL."""
+    files, s3 = fixtures.files(model, "aiot", "tensors", "safetensors"), fixtures.minio.client
+    for path in map(Path, files["cached_paths"]):
         with path.open("rb") as file:
             s3.put_object(Bucket=BUCKET, Key=path.name, Body=file)
     os.sync()
-    stored = [str(p) for p in shop.folder.glob(f"minio/data/{BUCKET}/{model}.*/*/part.*")]
-    signed = s3.generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": f"{model}.aiot"})
-    places = {"stem": f"s3://{BUCKET}/{model}", "probe_url": signed, "warm": stored}
-    return files | _at_minio(shop) | places
+    # MinIO's own files are the ones that must be in the page cache.
+    part_files = [
+        str(part) for part in fixtures.folder.glob(f"minio/data/{BUCKET}/{model}.*/*/part.*")
+    ]
+    signed_url = s3.generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": f"{model}.aiot"})
+    locations = {
+        "stem": f"s3://{BUCKET}/{model}",
+        "probe_url": signed_url,
+        "cached_paths": part_files,
+    }
+    return files | _minio_params(fixtures) | locations
 
 
-def _on_redis(shop: Workshop, model: str = "1GB") -> Params:
+def _setup_redis(fixtures: Fixtures, model: str = "1GB") -> Params:
     from tensorizer import TensorDeserializer
 
     import aiotensor
 
-    files = shop.files(model, "aiot", "tensors")
-    aiotensor.sync.convert(f"{files['stem']}.aiot", f"{shop.redis.url}/{model}.aiot")
+    files = fixtures.files(model, "aiot", "tensors")
+    aiotensor.sync.convert(f"{files['stem']}.aiot", f"{fixtures.redis.url}/{model}.aiot")
     with TensorDeserializer(f"{files['stem']}.tensors", lazy_load=True, device="cpu") as source:
-        source.to_redis(shop.redis.client, f"{model}.tensors")
-    return files | {"stem": f"{shop.redis.url}/{model}", "drivers": ["redis.driver"], "warm": []}
+        source.to_redis(fixtures.redis.client, f"{model}.tensors")
+    return files | {
+        "stem": f"{fixtures.redis.url}/{model}",
+        "drivers": ["redis"],
+        "cached_paths": [],
+    }
 
 
-def _tensorizer(readers: int) -> Contender:
-    """Through its own streams, which take the endpoint and the certificates."""
+def _tensorizer_from_stream(readers: int) -> Case:
+    """Return a tensorizer case for HTTPS or S3.
 
-    def prepare(params: Params) -> Job:
+    It opens the stream itself, because `open_stream` takes the certificates and the S3 endpoint.
+    """
+
+    def prepare(params: Params) -> TimedCall:
         from tensorizer import TensorDeserializer, stream_io
 
         if "storage_options" in params:
@@ -72,46 +90,53 @@ def _tensorizer(readers: int) -> Contender:
                 "s3_signature_version": "s3v4",
                 "force_http": True,
             }
-        opener = partial(stream_io.open_stream, f"{params['stem']}.tensors", **options)
-        return lambda: dict(TensorDeserializer(opener(), device="cpu", num_readers=readers))
+        open_stream = partial(stream_io.open_stream, f"{params['stem']}.tensors", **options)
+        return lambda: dict(TensorDeserializer(open_stream(), device="cpu", num_readers=readers))
 
-    return Contender(f"tensorizer, {readers} readers", "peer", prepare)
+    return Case(f"tensorizer, {readers} readers", "peer", prepare)
 
 
-def _many(name: str, store: str) -> Contender:
-    def prepare(params: Params) -> Job:
-        aiotensor, url = import_ours(params), f"{params[store]}.aiot"
+def _concurrent_adapter_loads(name: str, store: str) -> Case:
+    """Return a case that loads the adapter at `params[store]` many times at once."""
+
+    def prepare(params: Params) -> TimedCall:
+        aiotensor, url = import_aiotensor(params), f"{params[store]}.aiot"
 
         async def load_all() -> list[Any]:
             async with aiotensor.Client() as client:
-                loads = (aiotensor.load(url, client=client) for _ in range(_ADAPTERS))
+                loads = (aiotensor.load(url, client=client) for _ in range(_ADAPTER_COUNT))
                 return await asyncio.gather(*loads)
 
         return load_all
 
-    return Contender(name, "ours", prepare)
+    return Case(name, "ours", prepare)
 
 
-def _adapters(shop: Workshop) -> Params:
-    stems = {"redis": _on_redis(shop, "adapter")["stem"], "http": f"{shop.nginx.url}/adapter"}
-    params = _on_minio(shop, "adapter")
-    drivers = ["http.driver", "s3.driver", "redis.driver"]
+def _setup_adapters(fixtures: Fixtures) -> Params:
+    stems = {
+        "redis": _setup_redis(fixtures, "adapter")["stem"],
+        "http": f"{fixtures.nginx.url}/adapter",
+    }
+    params = _setup_minio(fixtures, "adapter")
+    drivers = ["http", "s3", "redis"]
     return params | stems | {"s3": params["stem"], "drivers": drivers, "nbytes": 1 << 30}
 
 
-def _beside_a_large_load(params: Params) -> Job:
-    aiotensor = import_ours(params)
+def _prepare_small_beside_large(params: Params) -> TimedCall:
+    """Time a small load that starts while the same client is busy with a large one."""
+    aiotensor = import_aiotensor(params)
 
     async def load_small() -> float:
-        busy = asyncio.Event()
+        large_started = asyncio.Event()
+
+        def on_progress(done: int, total: int) -> None:
+            if done:
+                large_started.set()
+
         async with aiotensor.Client() as client:
-            loading = aiotensor.load(
-                f"{params['stem']}.aiot",
-                client=client,
-                progress=lambda done, _: done and busy.set(),
-            )
-            large = asyncio.create_task(loading)
-            await busy.wait()
+            url = f"{params['stem']}.aiot"
+            large = asyncio.create_task(aiotensor.load(url, client=client, progress=on_progress))
+            await large_started.wait()
             start = time.perf_counter()
             await aiotensor.load(f"{params['small']}.aiot", client=client)
             seconds = time.perf_counter() - start
@@ -121,67 +146,75 @@ def _beside_a_large_load(params: Params) -> Job:
     return load_small
 
 
-def _small_and_large(shop: Workshop) -> Params:
-    small = _on_nginx(shop, shop.nginx.url, "adapter")["stem"]
-    return _on_nginx(shop, shop.nginx.url) | {"small": small}
+def _setup_small_and_large(fixtures: Fixtures) -> Params:
+    small = _setup_nginx(fixtures, fixtures.nginx.url, "adapter")["stem"]
+    return _setup_nginx(fixtures, fixtures.nginx.url) | {"small": small}
 
 
 SCENARIOS = [
     Scenario(
         "http",
         "Load 1 GB from nginx",
-        lambda shop: _on_nginx(shop, shop.nginx.url),
-        [_OURS, *map(loaders.tensorizer, (2, 4)), loaders.http_probe(4)],
+        lambda fixtures: _setup_nginx(fixtures, fixtures.nginx.url),
+        [_AIOTENSOR, *map(loaders.tensorizer, (2, 4)), loaders.http_probe(4)],
     ),
     Scenario(
         "capped",
         "Load 1 GB from nginx at 50 MB/s a connection",
-        lambda shop: _on_nginx(shop, shop.nginx.capped_url),
-        [_OURS, *map(loaders.tensorizer, (8, 32)), loaders.http_probe(32)],
+        lambda fixtures: _setup_nginx(fixtures, fixtures.nginx.capped_url),
+        [_AIOTENSOR, *map(loaders.tensorizer, (8, 32)), loaders.http_probe(32)],
     ),
     Scenario(
         "https",
         "Load 1 GB from nginx over TLS",
-        _over_tls,
-        [_OURS, *map(_tensorizer, (2, 4)), loaders.http_probe(4)],
+        _setup_https,
+        [_AIOTENSOR, *map(_tensorizer_from_stream, (2, 4)), loaders.http_probe(4)],
     ),
     Scenario(
         "s3",
         "Load 1 GB from MinIO",
-        _on_minio,
-        [_OURS, *map(_tensorizer, (2, 4)), loaders.RUNAI, loaders.http_probe(4)],
+        _setup_minio,
+        [_AIOTENSOR, *map(_tensorizer_from_stream, (2, 4)), loaders.RUNAI, loaders.http_probe(4)],
     ),
-    Scenario("redis", "Load 1 GB from Redis", _on_redis, [_OURS, loaders.tensorizer(1)]),
+    Scenario("redis", "Load 1 GB from Redis", _setup_redis, [_AIOTENSOR, loaders.tensorizer(1)]),
     Scenario(
         "adapters",
         "200 loads of 8 MB at once through one client: 1,600 MiB of tensors",
-        _adapters,
-        [_many("nginx", "http"), _many("MinIO", "s3"), _many("Redis", "redis")],
-        most_rounds=1,
+        _setup_adapters,
+        [
+            _concurrent_adapter_loads("nginx", "http"),
+            _concurrent_adapter_loads("MinIO", "s3"),
+            _concurrent_adapter_loads("Redis", "redis"),
+        ],
+        max_rounds=1,
     ),
     Scenario(
         "fairness",
         "Load 8 MB from nginx while the same client loads 1 GB",
-        _small_and_large,
-        [Contender("the small load", "ours", _beside_a_large_load)],
-        most_rounds=3,
+        _setup_small_and_large,
+        [Case("the small load", "ours", _prepare_small_beside_large)],
+        max_rounds=3,
     ),
     Scenario(
         "save-s3",
         "Save 4 GB to MinIO",
-        lambda shop: shop.saving("4GB") | _at_minio(shop) | {"output": f"s3://{BUCKET}/output"},
-        [savers.ours("aiotensor", "aiot")],
-        most_rounds=1,
+        lambda fixtures: (
+            fixtures.save_params("4GB")
+            | _minio_params(fixtures)
+            | {"output": f"s3://{BUCKET}/output"}
+        ),
+        [savers.aiotensor_save("aiotensor", "aiot")],
+        max_rounds=1,
     ),
     Scenario(
         "save-redis",
         "Save 4 GB to Redis",
-        lambda shop: (
-            shop.saving("4GB")
-            | {"output": f"{shop.redis.url}/output", "storage_options": {"grace": 0}}
-            | {"drivers": ["redis.driver"]}
+        lambda fixtures: (
+            fixtures.save_params("4GB")
+            | {"output": f"{fixtures.redis.url}/output", "storage_options": {"grace": 0}}
+            | {"drivers": ["redis"]}
         ),
-        [savers.ours("aiotensor", "aiot")],
-        most_rounds=1,
+        [savers.aiotensor_save("aiotensor", "aiot")],
+        max_rounds=1,
     ),
 ]

@@ -1,4 +1,4 @@
-"""Filling modules, mapping files, and streaming more than is held."""
+"""Fills an existing module, memory-maps a file, and streams a checkpoint tensor by tensor."""
 
 import mmap
 from functools import partial
@@ -8,18 +8,20 @@ import torch
 
 import aiotensor
 from benchmarks import loaders
-from benchmarks.loaders import Job, import_ours
-from benchmarks.scenario import Contender, Params, Scenario
-from benchmarks.workshop import MODELS, Workshop
+from benchmarks.fixtures import MODELS, Fixtures
+from benchmarks.loaders import import_aiotensor
+from benchmarks.scenario import Case, Params, Scenario, TimedCall
 from harness import models
 
 _STREAMED_NBYTES = 125_000_000
 _STREAMED_COUNT = 80
 
 
-def _load_into(params: Params) -> Job:
-    import_ours(params)
-    module = models.as_module({n: t.zero_() for n, t in MODELS[params["model"]]().items()})
+def _prepare_load_into(params: Params) -> TimedCall:
+    import_aiotensor(params)
+    # The weights are zeroed, so that the fingerprint matches only if the load fills them.
+    state = MODELS[params["model"]]()
+    module = models.as_module({name: tensor.zero_() for name, tensor in state.items()})
 
     async def fill() -> dict[str, torch.Tensor]:
         await aiotensor.load_into(module, f"{params['stem']}.aiot")
@@ -28,15 +30,16 @@ def _load_into(params: Params) -> Job:
     return fill
 
 
-def _touched(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _touch_every_page(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Read one byte of each page, which makes the kernel map it. Returns `state`."""
     for tensor in state.values():
         tensor.view(-1).view(torch.uint8)[:: mmap.PAGESIZE].max()
     return state
 
 
-def _mapped(name: str, suffix: str, touch: Any) -> Contender:
-    def prepare(params: Params) -> Job:
-        import_ours(params)
+def _aiotensor_mmap(name: str, suffix: str, touch: Any) -> Case:
+    def prepare(params: Params) -> TimedCall:
+        import_aiotensor(params)
 
         async def load() -> Any:
             return touch(
@@ -45,24 +48,25 @@ def _mapped(name: str, suffix: str, touch: Any) -> Contender:
 
         return load
 
-    return Contender(name, "ours", prepare)
+    return Case(name, "ours", prepare)
 
 
-def _mapped_by_safetensors(touch: Any, params: Params) -> Job:
+def _prepare_safetensors_mmap(touch: Any, params: Params) -> TimedCall:
     from safetensors.torch import load_file
 
     return lambda: touch(load_file(f"{params['stem']}.safetensors", backend="mmap"))
 
 
-def _mapping(name: str, title: str, touch: Any) -> Scenario:
+def _mmap_scenario(name: str, title: str, touch: Any) -> Scenario:
+    """Return a scenario that times mapping a file and then calling `touch(state)`."""
     return Scenario(
         name,
         title,
-        lambda shop: shop.files("1GB", "aiot", "safetensors"),
+        lambda fixtures: fixtures.files("1GB", "aiot", "safetensors"),
         [
-            _mapped("aiotensor, .aiot", "aiot", touch),
-            _mapped("aiotensor, .safetensors", "safetensors", touch),
-            Contender("safetensors", "peer", partial(_mapped_by_safetensors, touch)),
+            _aiotensor_mmap("aiotensor, .aiot", "aiot", touch),
+            _aiotensor_mmap("aiotensor, .safetensors", "safetensors", touch),
+            Case("safetensors", "peer", partial(_prepare_safetensors_mmap, touch)),
         ],
     )
 
@@ -81,35 +85,40 @@ async def _read_stream(path: str) -> None:
             assert tensor[-1] == int(name)
 
 
-def _streaming(name: str, work: Any) -> Contender:
-    def prepare(params: Params) -> Job:
-        import_ours(params)
+def _stream_case(name: str, work: Any) -> Case:
+    def prepare(params: Params) -> TimedCall:
+        import_aiotensor(params)
         return partial(work, params["path"])
 
-    return Contender(name, "ours", prepare)
+    return Case(name, "ours", prepare)
 
 
-def _large_file(shop: Workshop) -> Params:
-    return {"path": str(shop.scratch("stream") / "10GB.aiot"), "nbytes": 1 << 28, "warm": []}
+def _setup_stream(fixtures: Fixtures) -> Params:
+    """Choose the path that the `create` case writes and the `stream` case then reads."""
+    return {
+        "path": str(fixtures.scratch("stream") / "10GB.aiot"),
+        "nbytes": 1 << 28,
+        "cached_paths": [],
+    }
 
 
 SCENARIOS = [
     Scenario(
         "into",
         "Fill an allocated 1 GB module from a cached file",
-        lambda shop: shop.files("1GB", "aiot"),
+        lambda fixtures: fixtures.files("1GB", "aiot"),
         [
-            Contender("load_into", "ours", _load_into),
-            Contender("load", "peer", loaders.ours("", "aiot").prepare),
+            Case("load_into", "ours", _prepare_load_into),
+            Case("load", "peer", loaders.aiotensor_load("", "aiot").prepare),
         ],
     ),
-    _mapping("mmap", "Map 1 GB unverified, and touch every page", _touched),
-    _mapping("mmap-only", "Map 1 GB unverified, and touch nothing", lambda state: state),
+    _mmap_scenario("mmap", "Map 1 GB unverified, and touch every page", _touch_every_page),
+    _mmap_scenario("mmap-only", "Map 1 GB unverified, and touch nothing", lambda state: state),
     Scenario(
         "stream",
         "Stream 10 GB in tensors of 119 MiB",
-        _large_file,
-        [_streaming("create", _write_stream), _streaming("stream", _read_stream)],
-        most_rounds=1,
+        _setup_stream,
+        [_stream_case("create", _write_stream), _stream_case("stream", _read_stream)],
+        max_rounds=1,
     ),
 ]

@@ -1,4 +1,4 @@
-"""The files and servers of one benchmark run, each made when first asked for."""
+"""The model files and servers that scenarios need. Each is created on first use, then reused."""
 
 import os
 from collections.abc import Callable
@@ -47,6 +47,8 @@ def write_encrypted_tensorizer(state: dict[str, torch.Tensor], path: Path) -> No
     write_tensorizer(state, path, encryption=EncryptionParams(KEY))
 
 
+# How to write a model, by file suffix. "ours.safetensors" is a safetensors file written by
+# aiotensor, which adds checksums.
 WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
     "aiot": aiotensor.sync.save,
     "ours.safetensors": aiotensor.sync.save,
@@ -60,41 +62,62 @@ WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
 }
 
 
-class Workshop:
+class Fixtures:
+    """The files and servers that all the scenarios of one command share.
+
+    Files are written in `folder`, which nginx also serves. Closing `cleanup` stops the servers.
+    With `idle_servers`, the servers get only the CPU time that no other process wants.
+    """
+
     def __init__(self, folder: Path, cleanup: ExitStack, idle_servers: bool = False) -> None:
         self.folder = folder
         self.cleanup = cleanup
         self._idle_servers = idle_servers
-        self._facts: dict[str, Params] = {}
+        self._model_params: dict[str, Params] = {}
 
     def files(self, model: str, *suffixes: str) -> Params:
-        """Write `<stem>.<suffix>` for each suffix."""
+        """Write `<stem>.<suffix>` for each suffix that is missing, and return a load's params."""
         stem = self.folder / model
         missing = [suffix for suffix in suffixes if not Path(f"{stem}.{suffix}").exists()]
-        if missing or model not in self._facts:
+        if missing or model not in self._model_params:
             state = MODELS[model]()
             for suffix in missing:
                 WRITERS[suffix](state, Path(f"{stem}.{suffix}"))
-            os.sync()  # or write-back would compete with the first contenders
-            self._facts[model] = {
+            os.sync()  # otherwise write-back would compete with the first runs
+            self._model_params[model] = {
                 "model": model,
                 "stem": str(stem),
                 "nbytes": sum(tensor.nbytes for tensor in state.values()),
                 "fingerprint": models.fingerprint(state),
             }
-        data = map(str, self.folder.glob(f"{model}-*.data")) if "onnx" in suffixes else ()
-        return self._facts[model] | {"warm": [*(f"{stem}.{suffix}" for suffix in suffixes), *data]}
+        paths = [f"{stem}.{suffix}" for suffix in suffixes]
+        if "onnx" in suffixes:  # the tensors are in external data files
+            paths += map(str, self.folder.glob(f"{model}-*.data"))
+        return self._model_params[model] | {"cached_paths": paths}
 
-    def saving(self, model: str) -> Params:
-        return {"model": model, "nbytes": 1 << 30, "warm": [], "output": f"{self.folder}/output"}
+    def save_params(self, model: str) -> Params:
+        """Return a save's params. The run creates the model, in its own process."""
+        return {
+            "model": model,
+            "nbytes": 1 << 30,
+            "cached_paths": [],
+            "output": f"{self.folder}/output",
+        }
 
     def scratch(self, name: str) -> Path:
+        """Create an empty subfolder, and return its path."""
         (self.folder / name).mkdir()
         return self.folder / name
 
-    def _started(self, server: AbstractContextManager[T]) -> T:
+    def _start(self, server: AbstractContextManager[T]) -> T:
+        """Start a server from a temporary thread.
+
+        A process inherits the scheduling policy of the thread that starts it, and the main thread
+        must keep its normal policy.
+        """
+
         def start() -> T:
-            if self._idle_servers:  # a process inherits this from the thread that starts it
+            if self._idle_servers:
                 os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
             return self.cleanup.enter_context(server)
 
@@ -103,12 +126,12 @@ class Workshop:
 
     @cached_property
     def nginx(self) -> servers.Nginx:
-        return self._started(servers.nginx(self.folder, self.scratch("nginx")))
+        return self._start(servers.nginx(self.folder, self.scratch("nginx")))
 
     @cached_property
     def minio(self) -> stores.Service:
-        return self._started(stores.minio(self.scratch("minio")))
+        return self._start(stores.minio(self.scratch("minio")))
 
     @cached_property
     def redis(self) -> stores.Service:
-        return self._started(stores.redis_server(self.scratch("redis")))
+        return self._start(stores.redis_server(self.scratch("redis")))
