@@ -1,4 +1,4 @@
-"""The commands. Their docstrings are their help."""
+"""The commands. A command has the name of its function, and the docstring is its help text."""
 
 import importlib
 import json
@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -20,54 +21,69 @@ from aiotensor.pipeline.keys import generate_key
 from aiotensor.pipeline.save.commit import Receipt
 from aiotensor.pipeline.selection import Rename
 
-_WIDEST_COLUMN = 100
-_METADATA_CHARS = 200
+_MAX_COLUMN_WIDTH = 100
+_MAX_METADATA_CHARS = 200
+_SIZE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
-def _reaching(arguments: Namespace) -> dict[str, Any]:
-    return {"key": keys.given(arguments), "storage_options": dict(arguments.option)}
+def _access_options(arguments: Namespace) -> dict[str, Any]:
+    """Return the keys and the storage options that open the command's URL."""
+    return {"key": keys.read_keys(arguments), "storage_options": dict(arguments.option)}
 
 
-def _human(nbytes: float) -> str:
-    nbytes = float(f"{nbytes:.3g}")
-    power = min(4, (len(str(int(nbytes))) - 1) // 3)
-    return f"{nbytes / 1000**power:.3g} {' kMGT'[power].strip()}B"
+def _format_size(nbytes: float) -> str:
+    """Format a size with three significant digits, such as "12.6 MB"."""
+    rounded = float(f"{nbytes:.3g}")  # first, so that 999,999 becomes 1 MB and not 1e+03 kB
+    power = min(len(_SIZE_UNITS) - 1, (len(str(int(rounded))) - 1) // 3)
+    return f"{rounded / 1000**power:.3g} {_SIZE_UNITS[power]}"
 
 
 def inspect(arguments: Namespace) -> None:
     """List the tensors of a checkpoint, reading only its index."""
-    with sync.open(arguments.url, **_reaching(arguments)) as checkpoint:
-        infos = checkpoint.tensors
-        facts = {"format": checkpoint.format, "digest": checkpoint.digest}
-        metadata, nbytes = checkpoint.metadata, sum(info.nbytes for info in infos.values())
-    if arguments.json:
-        tensors = {
-            name: {
-                key: value
-                for key, value in msgspec.structs.asdict(info).items()
-                if value is not None
-            }
-            for name, info in infos.items()
+    with sync.open(arguments.url, **_access_options(arguments)) as checkpoint:
+        summary = {
+            "format": checkpoint.format,
+            "digest": checkpoint.digest,
+            "count": len(checkpoint.tensors),
+            "nbytes": sum(info.nbytes for info in checkpoint.tensors.values()),
+            "metadata": checkpoint.metadata,
         }
-        totals = {"count": len(infos), "nbytes": nbytes}
-        return print(
-            json.dumps(facts | totals | {"metadata": metadata, "tensors": tensors}, indent=2)
-        )
-    rows = [("name", "dtype", "shape", "size"), *(_row(*item) for item in infos.items())]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    if arguments.json:
+        tensors = {name: _fields_of(info) for name, info in checkpoint.tensors.items()}
+        print(json.dumps(summary | {"tensors": tensors}, indent=2))
+    else:
+        _print_table(checkpoint.tensors)
+        _print_summary(summary)
+
+
+def _fields_of(info: TensorInfo) -> dict[str, Any]:
+    """Return the fields of `info` that have a value."""
+    fields = msgspec.structs.asdict(info)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    nbytes = summary["nbytes"]
+    print(f"\n{summary['count']:,} tensors, {_format_size(nbytes)} ({nbytes:,} bytes)")
+    lines = {"format": summary["format"], "digest": summary["digest"]}
+    lines |= {f"metadata {key}": text for key, text in summary["metadata"].items()}
+    for label, text in lines.items():
+        if text is not None:
+            ellipsis = "..." if len(text) > _MAX_METADATA_CHARS else ""
+            print(printable(f"{label}: {text[:_MAX_METADATA_CHARS]}{ellipsis}"))
+
+
+def _print_table(infos: Mapping[str, TensorInfo]) -> None:
+    rows = [("name", "dtype", "shape", "size")]
+    rows += [_table_row(name, info) for name, info in infos.items()]
+    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     for *cells, size in rows:
         print(*map(str.ljust, cells, widths), size.rjust(widths[-1]), sep="  ")
-    print(f"\n{len(infos):,} tensors, {_human(nbytes)} ({nbytes:,} bytes)")
-    for key, text in [*facts.items(), *((f"metadata {k}", v) for k, v in metadata.items())]:
-        if text is not None:
-            print(
-                printable(f"{key}: {text[:_METADATA_CHARS]}{'...' * (len(text) > _METADATA_CHARS)}")
-            )
 
 
-def _row(name: str, info: TensorInfo) -> tuple[str, str, str, str]:
+def _table_row(name: str, info: TensorInfo) -> tuple[str, str, str, str]:
     dtype = f"{info.dtype} (raw {printable(info.raw_dtype)})" if info.raw_dtype else info.dtype
-    return printable(name), dtype, str(list(info.shape)), _human(info.nbytes)
+    return printable(name), dtype, str(list(info.shape)), _format_size(info.nbytes)
 
 
 def verify(arguments: Namespace) -> None:
@@ -79,7 +95,7 @@ def verify(arguments: Namespace) -> None:
         expect=arguments.expect,
         verify="required" if arguments.required else True,
         progress=sys.stderr.isatty(),
-        **_reaching(arguments),
+        **_access_options(arguments),
     )
     unchecked = f"; {len(report.unchecked):,} have no checksums" if report.unchecked else ""
     print(f"{len(report.checked):,} tensors verified{unchecked}")
@@ -87,8 +103,10 @@ def verify(arguments: Namespace) -> None:
 
 def convert(arguments: Namespace) -> None:
     """Copy a checkpoint to another format or store."""
-    key, new_key = keys.given(arguments), keys.given(arguments, "new_")
-    if bool(new_key) == arguments.decrypt and (key or new_key):
+    key, new_key = keys.read_keys(arguments), keys.read_keys(arguments, "new_")
+    has_both = new_key and arguments.decrypt
+    has_neither = not new_key and not arguments.decrypt
+    if has_both or (key and has_neither):
         raise ValueError("give either new keys for the destination, or --decrypt")
     replaces_metadata = arguments.metadata or arguments.no_metadata
     receipt = sync.convert(
@@ -98,7 +116,7 @@ def convert(arguments: Namespace) -> None:
         select=arguments.select,
         expect=arguments.expect,
         flat=arguments.flat,
-        rename=_rename(dict(arguments.rename or ()), arguments.strip_prefix or ""),
+        rename=_rename_option(dict(arguments.rename or ()), arguments.strip_prefix or ""),
         dtype=arguments.dtype,
         u16_as_bfloat16=arguments.u16_as_bfloat16,
         verify=not arguments.no_verify,
@@ -117,29 +135,31 @@ def convert(arguments: Namespace) -> None:
     _print_receipt(receipt)
 
 
-def _rename(names: dict[str, str], prefix: str) -> Rename:
-    return (lambda name: names.get(name, name.removeprefix(prefix))) if names or prefix else None
+def _rename_option(names: dict[str, str], prefix: str) -> Rename:
+    """Combine `--rename` and `--strip-prefix`. A name that is renamed is not stripped too."""
+    if not names and not prefix:
+        return None
+    return lambda name: names.get(name, name.removeprefix(prefix))
 
 
 def _print_receipt(receipt: Receipt) -> None:
-    print(
-        f"{receipt.url}: {_human(receipt.nbytes)}"
-        + (f", {receipt.digest}" if receipt.digest else "")
-    )
+    digest = f", {receipt.digest}" if receipt.digest else ""
+    print(f"{receipt.url}: {_format_size(receipt.nbytes)}{digest}")
 
 
 def rekey(arguments: Namespace) -> None:
     """Replace the keys that open an encrypted file."""
-    new_key, progress = keys.given(arguments, "new_"), sys.stderr.isatty()
+    new_key, progress = keys.read_keys(arguments, "new_"), sys.stderr.isatty()
     _print_receipt(
-        sync.rekey(arguments.url, new_key=new_key, progress=progress, **_reaching(arguments))
+        sync.rekey(arguments.url, new_key=new_key, progress=progress, **_access_options(arguments))
     )
 
 
 def keygen(arguments: Namespace) -> None:
-    """Make a key, as 64 hexadecimal digits. An existing file is never replaced."""
+    """Generate a key, as 64 hexadecimal digits. An existing file is never replaced."""
     if arguments.path is None:
-        return print(generate_key().hex())
+        print(generate_key().hex())
+        return
     with (
         error_context(arguments.path),
         translate_os_errors(),
@@ -150,21 +170,25 @@ def keygen(arguments: Namespace) -> None:
 
 
 def bench(arguments: Namespace) -> None:
-    """Read a checkpoint, and say how fast that was and which stage limits it."""
+    """Read a checkpoint, and report the throughput and the stage that limits it."""
     importlib.import_module("aiotensor.tensors.request")  # so that importing torch is not timed
     with sync.Client() as client:
         start = time.perf_counter()
-        with sync.open(arguments.url, client=client, **_reaching(arguments)) as checkpoint:
-            opening = time.perf_counter() - start
+        with sync.open(arguments.url, client=client, **_access_options(arguments)) as checkpoint:
+            open_seconds = time.perf_counter() - start
             for _ in checkpoint.stream(device=arguments.device, progress=sys.stderr.isatty()):
                 pass
         seconds = time.perf_counter() - start
     stats, cores = client.stats, available_cores()
-    print(f"{_human(stats.bytes_read)} in {seconds:.2f} s: {_human(stats.bytes_read / seconds)}/s")
+    throughput = _format_size(stats.bytes_read / seconds)
+    print(f"{_format_size(stats.bytes_read)} in {seconds:.2f} s: {throughput}/s")
     print(f"{stats.requests:,} requests, {stats.retries:,} retries")
-    # Computing is spread over the cores, and whatever time is left was spent getting bytes.
-    shares = {s: stats.seconds[s] / cores for s in ("decrypt", "verify", "materialize")}
-    shares = {"open": opening, "fetch": max(0, seconds - opening - sum(shares.values())), **shares}
-    for stage, share in shares.items():
-        print(f"{stage:<12}{share / seconds:>5.0%}")
-    print(f"limited by: {max(shares, key=shares.__getitem__)}")
+    # The computing stages are spread over the cores. Whatever time is left counts as fetching.
+    computing = {
+        stage: stats.seconds[stage] / cores for stage in ("decrypt", "verify", "materialize")
+    }
+    fetch_seconds = max(0, seconds - open_seconds - sum(computing.values()))
+    by_stage = {"open": open_seconds, "fetch": fetch_seconds, **computing}
+    for stage, stage_seconds in by_stage.items():
+        print(f"{stage:<12}{stage_seconds / seconds:>5.0%}")
+    print(f"limited by: {max(by_stage, key=by_stage.__getitem__)}")

@@ -1,4 +1,8 @@
-"""Keys from files and the environment. Arguments would show in the list of processes."""
+"""Reads keys and passphrases from files and environment variables.
+
+Keys are never command-line arguments, because those are visible in the list of processes. Error
+messages name the flag and never its value, which may be a key that was put there by mistake.
+"""
 
 import argparse
 import os
@@ -7,46 +11,55 @@ from pathlib import Path
 
 from aiotensor.pipeline.keys import Key, Passphrase
 
-
-def given(arguments: argparse.Namespace, prefix: str = "") -> list[Key] | None:
-    def contents(kind: str) -> list[tuple[str, bytes]]:
-        files, variables = (
-            getattr(arguments, f"{prefix}{kind}_{place}") for place in ("file", "env")
-        )
-        flag = f"--{prefix.replace('_', '-')}{kind}"
-        return [(f"{flag}-file", _file(f"{flag}-file", path)) for path in files] + [
-            (f"{flag}-env", _variable(f"{flag}-env", name)) for name in variables
-        ]
-
-    keys: list[Key] = [_raw_key(*found) for found in contents("key")]
-    return keys + [_passphrase(*found) for found in contents("passphrase")] or None
+_MAX_FILE_NBYTES = 1 << 16  # in case a flag names a checkpoint or a device by mistake
 
 
-# Messages name the flag, never its value: that may be a key, put there by mistake.
-def _file(flag: str, path: str) -> bytes:
+def read_keys(arguments: argparse.Namespace, prefix: str = "") -> list[Key] | None:
+    """Return the keys that the flags name, or None. The prefix "new_" reads the `--new-` flags."""
+    keys: list[Key] = []
+    for flag, content in _read_flags(arguments, f"{prefix}key"):
+        keys.append(_parse_key(flag, content))
+    for flag, content in _read_flags(arguments, f"{prefix}passphrase"):
+        keys.append(_parse_passphrase(flag, content))
+    return keys or None
+
+
+def _read_flags(arguments: argparse.Namespace, stem: str) -> list[tuple[str, bytes]]:
+    """Return `(flag, content)` for each use of `--<stem>-file` and `--<stem>-env`."""
+    contents = []
+    for origin, read in [("file", _read_file), ("env", _read_variable)]:
+        flag = f"--{stem.replace('_', '-')}-{origin}"
+        for value in getattr(arguments, f"{stem}_{origin}"):
+            contents.append((flag, read(flag, value)))
+    return contents
+
+
+def _read_file(flag: str, path: str) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            return file.read(1 << 16)
+            return file.read(_MAX_FILE_NBYTES)
     except OSError as error:
         raise ValueError(f"the file of {flag} cannot be read: {error.strerror}") from None
 
 
-def _variable(flag: str, name: str) -> bytes:
+def _read_variable(flag: str, name: str) -> bytes:
     if name not in os.environ:
         raise ValueError(f"the variable that {flag} names is not set")
     return os.fsencode(os.environ[name])
 
 
-def _raw_key(flag: str, content: bytes) -> bytes:
+def _parse_key(flag: str, content: bytes) -> bytes:
     with suppress(ValueError):
-        if len(key := bytes.fromhex(content.decode("utf-8-sig"))) == 32:
+        key = bytes.fromhex(content.decode("utf-8-sig"))  # Windows editors may add a BOM
+        if len(key) == 32:
             return key
+    # Random bytes are almost never all ASCII, so 32 ASCII bytes are text and not a raw key.
     if len(content) == 32 and not content.isascii():
         return content
     raise ValueError(f"{flag} needs 64 hexadecimal digits in UTF-8, or 32 raw bytes")
 
 
-def _passphrase(flag: str, content: bytes) -> Passphrase:
+def _parse_passphrase(flag: str, content: bytes) -> Passphrase:
     try:
         return Passphrase(content.decode("utf-8-sig").rstrip("\r\n"))
     except UnicodeDecodeError:

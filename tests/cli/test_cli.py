@@ -1,3 +1,5 @@
+"""The command line: its output, its exit codes, and how it reads keys."""
+
 import json
 import subprocess
 import sys
@@ -13,6 +15,8 @@ from tests.support.samples import MIB, flipped, model
 
 @pytest.fixture
 def run(capsys):
+    """A function that runs a command and returns its exit code and all of its output."""
+
     def run(*words):
         try:
             code = main(list(map(str, words)))
@@ -52,7 +56,7 @@ def test_inspect_loads_no_heavy_library(tmp_path):
 
 
 def test_keys_from_files_and_the_environment(run, tmp_path, path, monkeypatch):
-    key, plain = tmp_path / "key", tmp_path / "plain.safetensors"
+    key, plaintext = tmp_path / "key", tmp_path / "plaintext.safetensors"
     assert run("keygen", key)[0] == 0 and key.stat().st_mode & 0o777 == 0o600
     assert run("keygen", key)[0] == 9
     key.write_text(key.read_text(), "utf-8-sig", newline="\r\n")
@@ -64,14 +68,19 @@ def test_keys_from_files_and_the_environment(run, tmp_path, path, monkeypatch):
     assert run("rekey", path, "--key-file", key, "--new-passphrase-env", "PHRASE")[0] == 0
     assert run("verify", path, "--key-file", key)[0] == 8
     assert run("verify", path, "--passphrase-env=PHRASE") == (0, "5 tensors verified\n")
-    assert run("convert", path, plain, "--passphrase-env=PHRASE")[0] == 2
+    assert run("convert", path, plaintext, "--passphrase-env=PHRASE")[0] == 2
     assert (
         run(
-            "convert", path, plain, "--passphrase-env=PHRASE", "--decrypt", "--max-shard-bytes=2MB"
+            "convert",
+            path,
+            plaintext,
+            "--passphrase-env=PHRASE",
+            "--decrypt",
+            "--max-shard-bytes=2MB",
         )[0]
         == 0
     )
-    assert_same(aiotensor.sync.load(plain), model())
+    assert_same(aiotensor.sync.load(plaintext), model())
     for flag in ("--key", "--key-env", "--key-file", "--passphrase"):
         code, message = run("verify", path, flag, "hunter2")
         assert code == 2 and "hunter2" not in message
