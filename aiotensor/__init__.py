@@ -1,6 +1,18 @@
 """Save and load verified model weights with asyncio.
 
-The names here, and those of `sync`, `distributed` and `testing`, are the public interface.
+    save, start_save, create    Write a checkpoint: at once, in the background, or tensor by tensor.
+    load, load_into, open       Read a checkpoint: into new tensors, into a module, or in parts.
+    verify, convert, rekey      Check a checkpoint, copy it, or change its keys.
+    Client                      Share connections and a memory budget between calls.
+
+`aiotensor.sync` has a blocking version of every call. `aiotensor.distributed` is for many ranks,
+and `aiotensor.testing` is for the authors of drivers. The names in these three modules and in
+`aiotensor` itself are the public interface. All other modules are private.
+
+Example:
+    model = torch.nn.Linear(8, 4)
+    await aiotensor.save(model, "model.aiot")
+    await aiotensor.load_into(model, "model.aiot")
 """
 
 import logging as _logging
@@ -10,6 +22,7 @@ from aiotensor._version import __version__
 from aiotensor.api.client import Client
 from aiotensor.api.convert import convert
 from aiotensor.api.create import Writer, create
+from aiotensor.api.docstrings import set_public_module as _set_public_module
 from aiotensor.api.load import load
 from aiotensor.api.load_into import LoadReport, load_into
 from aiotensor.api.module_helpers import empty_weights, from_burn, to_burn
@@ -85,3 +98,5 @@ __all__ = [
     "to_burn",
     "verify",
 ]
+
+_set_public_module(__name__, *(globals()[name] for name in __all__))

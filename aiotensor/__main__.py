@@ -1,4 +1,4 @@
-"""`python -m aiotensor`."""
+"""Runs the command line for `python -m aiotensor`."""
 
 import sys
 

@@ -1,4 +1,31 @@
-"""The bridge from blocking callers to the async calls. `aiotensor.sync` lists the names."""
+"""The bridge that lets blocking code use the async calls. `aiotensor.sync` applies it to each call.
+
+A blocking call runs its async twin as a task on a `LoopThread`, an event loop on another thread,
+and waits for the result. The calling thread never runs a loop itself, so blocking calls also work
+where a loop is already running, such as in a notebook. A call without a client starts a loop thread
+of its own. A call with a `sync.Client` shares that client's loop thread.
+
+There is a wrapper for each shape of async API:
+
+    blocking            A coroutine function becomes a function.
+    blocking_context    An async context manager becomes a context manager that yields a `Handle`.
+    blocking_method     An async method becomes a method of a `Handle`.
+    blocking_stream     A method that returns a `Stream` becomes one that returns an iterator.
+
+Invariants:
+
+- Every `loop_for` is paired with one `close` of the loop thread. The thread counts its users and
+  ends with the last, so no thread outlives its call, `with` block or client.
+- Coroutines are created and awaited on the loop thread only. The caller passes a function that
+  starts the work, so an interrupt cannot leave behind a coroutine that was never awaited.
+- Ctrl-C cancels the task, and is raised only after the task has cleaned up (`LoopThread.run`).
+- The current CUDA device and streams are per thread. `run_for_caller` carries the caller's over to
+  the task, so `device="cuda"` means the same as it does in an async call.
+- A forked child inherits loop objects but not their threads, so waiting on an inherited loop would
+  hang. In a child, handles raise an error, and leaving a `with` block does not touch the loop.
+- A stored exception must not keep tensors or keys alive. The wrappers' frames are still running
+  when frames are cleared, so the wrappers of the calls delete their arguments by hand.
+"""
 
 import sys
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,6 +39,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aiotensor.api.client import BlockingClient
+from aiotensor.api.docstrings import blocking_docstring
 from aiotensor.api.stream import Stream
 from aiotensor.core.loop_thread import LoopThread
 from aiotensor.core.tracebacks import clear_frames
@@ -22,11 +50,14 @@ from aiotensor.tensors.options import (
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_Wrapped = TypeVar("_Wrapped")
+_Inner = TypeVar("_Inner")
 
 
 def loop_for(options: dict[str, Any]) -> LoopThread:
-    """A loop for one call to close. Puts the async client in the place of a blocking one."""
+    """Return the loop thread for a call with these keyword arguments. The caller must close it.
+
+    If `options` has a blocking client, this replaces it with the async client that it wraps.
+    """
     client = options.get("client")
     if client is None:
         return LoopThread()
@@ -37,7 +68,10 @@ def loop_for(options: dict[str, Any]) -> LoopThread:
 
 
 def run_for_caller(loop: LoopThread, start: Callable[[], Awaitable[_T]]) -> _T:
-    """The work inherits this thread's context, and with it the CUDA streams current here."""
+    """Run `start()` on the loop thread, with this thread's CUDA device and streams, and wait.
+
+    The task inherits this thread's context variables, one of which carries the CUDA context.
+    """
     token = bridged_cuda_context.set(thread_cuda_context())
     try:
         return loop.run(start)
@@ -46,27 +80,33 @@ def run_for_caller(loop: LoopThread, start: Callable[[], Awaitable[_T]]) -> _T:
 
 
 def blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
+    """Turn a coroutine function into a blocking function with the same arguments."""
+
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        callers_own = sys.exception()
+        already_handling = sys.exception()
         start = None
         try:
             with closing(loop_for(kwargs)) as loop:
                 start = partial(function, *args, **kwargs)
                 return run_for_caller(loop, start)
         except BaseException as error:
-            clear_frames(error, up_to=callers_own)
+            clear_frames(error, up_to=already_handling)
             del args, kwargs, start
             raise
 
+    call.__doc__ = blocking_docstring(function.__doc__)
     return call
 
 
 class Handle:
-    """An object that lives on a loop thread, for the length of a `with` block."""
+    """The blocking face of an async object that lives on a loop thread.
+
+    A handle works only inside its `with` block, and only in the process that opened it.
+    """
 
     def __init__(self, loop: LoopThread, inner: Any) -> None:
-        self._loop: LoopThread | None = loop
+        self._loop: LoopThread | None = loop  # None once the `with` block has ended
         self._inner = inner
 
     def _run(self, start: Callable[[], Awaitable[_T]]) -> _T:
@@ -84,15 +124,21 @@ _H = TypeVar("_H", bound=Handle)
 def blocking_context(
     function: Callable[_P, AbstractAsyncContextManager[Any]], handle_type: type[_H]
 ) -> Callable[_P, AbstractContextManager[_H]]:
+    """Turn an async context manager into a blocking one that yields a `handle_type`.
+
+    An exception from the block is passed to the async exit, but is never suppressed.
+    """
+
     @contextmanager
     def enter(
-        make: Callable[..., AbstractAsyncContextManager[Any]], client: object
+        create_context: Callable[..., AbstractAsyncContextManager[Any]], client: object
     ) -> Iterator[_H]:
         options = {"client": client}
         loop = loop_for(options)
         try:
-            context = make(**options)
-            del make  # it holds the keys, and this frame is in the traceback of any error
+            context = create_context(**options)
+            # Its arguments may be keys, and this frame is in the traceback of any error.
+            del create_context
             handle = handle_type(loop, loop.run(context.__aenter__))
             try:
                 yield handle
@@ -108,20 +154,28 @@ def blocking_context(
     def call(*args: _P.args, **kwargs: _P.kwargs) -> AbstractContextManager[_H]:
         return enter(partial(function, *args, **kwargs), kwargs.get("client"))
 
+    call.__doc__ = blocking_docstring(function.__doc__)
     return call
 
 
 def blocking_method(
-    method: Callable[Concatenate[_Wrapped, _P], Awaitable[_T]],
+    method: Callable[Concatenate[_Inner, _P], Awaitable[_T]],
 ) -> Callable[Concatenate[Handle, _P], _T]:
+    """Turn an async method into a blocking method for the `Handle` of its class."""
+
     def call(self: Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         return self._run(partial(method, self._inner, *args, **kwargs))
 
-    return wraps(method)(call)
+    twin = wraps(method)(call)
+    twin.__doc__ = blocking_docstring(method.__doc__)
+    return twin
 
 
-class _Stream(Iterator[tuple[str, Any]]):
-    """Dropping it drops the async one, which stops the transfer without blocking."""
+class _BlockingStream(Iterator[tuple[str, Any]]):
+    """A blocking iterator over a `Stream`.
+
+    Dropping it drops the `Stream`, which stops the transfer without blocking.
+    """
 
     def __init__(self, handle: Handle, inner: Stream) -> None:
         self._handle = handle
@@ -134,14 +188,20 @@ class _Stream(Iterator[tuple[str, Any]]):
             raise StopIteration from None
 
     def close(self) -> None:
-        if (loop := self._handle._loop) and not loop.is_inherited:
+        """Stop the transfer and wait for it to end."""
+        loop = self._handle._loop
+        if loop and not loop.is_inherited:
             loop.run(self._inner.aclose)
 
 
 def blocking_stream(
-    method: Callable[Concatenate[_Wrapped, _P], Stream],
-) -> Callable[Concatenate[Handle, _P], _Stream]:
-    def call(self: Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _Stream:
-        return _Stream(self, method(self._inner, *args, **kwargs))
+    method: Callable[Concatenate[_Inner, _P], Stream],
+) -> Callable[Concatenate[Handle, _P], _BlockingStream]:
+    """Turn a method that returns a `Stream` into a `Handle` method that returns an iterator."""
 
-    return wraps(method)(call)
+    def call(self: Handle, /, *args: _P.args, **kwargs: _P.kwargs) -> _BlockingStream:
+        return _BlockingStream(self, method(self._inner, *args, **kwargs))
+
+    twin = wraps(method)(call)
+    twin.__doc__ = blocking_docstring(method.__doc__)
+    return twin

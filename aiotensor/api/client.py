@@ -1,4 +1,10 @@
-"""`Client`: what calls can share."""
+"""The clients, which hold what calls can share, and the steps from a URL to an open checkpoint.
+
+`Client` serves async calls, and `BlockingClient` wraps one for blocking calls. Every public call
+reaches its store through `locate`. Calls that read tensors use `open_session`, which builds on it.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import io
@@ -8,7 +14,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Self, TypeAlias, cast
+from typing import IO, Any, NamedTuple, Self, TypeAlias, cast
 
 from aiotensor.api.options import URL, StorageOptions
 from aiotensor.core.checks import checked_count
@@ -29,15 +35,31 @@ _DEFAULT_CACHE_BYTES = 100 * 10**9
 
 
 class Client:
-    """Connections, worker threads and one memory budget, for any number of calls on one loop.
+    """Connections, worker threads and one memory budget, shared by any number of calls.
 
-    `max_inflight_bytes` bounds the bytes on their way between stores and tensors, over all
-    calls; memory is taken only as needed. `storage_options` maps URL prefixes to driver
-    settings, so that one store's secrets never reach another. With `cache_dir`, what is read from
-    other machines is kept there, up to `cache_bytes`, for all processes that use that folder.
+    Pass a client as the `client` option of a call. A call without one creates its own. Close the
+    client when it is no longer needed, or use it as a context manager. An async client belongs to
+    the first event loop that uses it.
 
-        async with aiotensor.Client() as client:
+    Args:
+        max_inflight_bytes: The budget: how many bytes may be in staging buffers between
+            stores and tensors, over all calls. Memory is allocated only when it is needed.
+            The tensors themselves do not count. The default is 256 MiB.
+        storage_options: Settings for stores by URL prefix, such as
+            `{"https://host/": {"timeout": 10}}`, so that one store's secrets never reach
+            another. The longest matching prefix applies. A call's own settings override it.
+        cache_dir: A local folder in which to keep what is read from other machines. All
+            processes that use the folder share its contents. By default, nothing is cached.
+        cache_bytes: The size limit of `cache_dir`. The default is 100 GB.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong.
+
+    Example:
+        async with aiotensor.Client(max_inflight_bytes=64 << 20) as client:
+            await aiotensor.save(torch.nn.Linear(8, 4), "model.aiot", client=client)
             state = await aiotensor.load("model.aiot", client=client)
+        print(client.stats.bytes_read)
     """
 
     def __init__(
@@ -56,15 +78,15 @@ class Client:
             self._resources.add_cache(Path(cache_dir).expanduser().absolute(), limit)
         elif cache_bytes is not None:
             raise ValueError("cache_bytes needs cache_dir")
-        self._options = _checked_by_prefix(storage_options or {})
+        self._options_by_prefix = _checked_options_by_prefix(storage_options or {})
         self._stores = DriverPool(self._resources.workers, self._resources.counters)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._calls = 0
+        self._active_calls = 0
         self._closed = self._released = False
 
     @property
     def stats(self) -> Stats:
-        """The totals so far. May be read from any thread, and after closing."""
+        """A snapshot of the client's totals. It can be read from any thread, and after closing."""
         return self._resources.counters.snapshot()
 
     async def __aenter__(self) -> Self:
@@ -75,7 +97,11 @@ class Client:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Refuse new calls. Connections and threads go now, or with the last running call."""
+        """Close the client, so that it refuses new calls.
+
+        Calls that are running can finish. The connections and threads are released when the last
+        of them ends, or at once if there are none.
+        """
         self._closed = True
         await self._release_if_unused()
 
@@ -84,11 +110,12 @@ class Client:
             async with aclosing(self._resources):
                 await self._stores.aclose()
 
-        if self._closed and not self._calls and not self._released:
+        if self._closed and not self._active_calls and not self._released:
             self._released = True
             await run_shielded(release())
 
     def _check_usable(self) -> None:
+        """Raise if the client is closed or on the wrong loop. The first use binds it to a loop."""
         if self._closed:
             raise ValueError("the Client is closed")
         self._loop = self._loop or asyncio.get_running_loop()
@@ -97,24 +124,33 @@ class Client:
 
     @asynccontextmanager
     async def _in_use(self) -> AsyncIterator[None]:
+        """Count a running call, which keeps the resources alive even if the client is closed."""
         self._check_usable()
-        self._calls += 1
+        self._active_calls += 1
         try:
             yield
         finally:
-            self._calls -= 1
+            self._active_calls -= 1
             await self._release_if_unused()
 
     def _options_for(self, url: str) -> dict[str, Any]:
-        """Those of the longest prefix that covers the URL."""
-        covering = [prefix for prefix in self._options if is_under(url, prefix)]
-        return self._options[max(covering, key=len)] if covering else {}
+        """Return the storage options of the longest prefix that covers the URL."""
+        covering = [prefix for prefix in self._options_by_prefix if is_under(url, prefix)]
+        return self._options_by_prefix[max(covering, key=len)] if covering else {}
+
+
+class _LoopAndClient(NamedTuple):
+    loop: LoopThread
+    client: Client
 
 
 class BlockingClient:
-    """`aiotensor.Client` for blocking calls, from any number of threads.
+    """The implementation of `aiotensor.sync.Client`: a `Client` on a loop thread of its own.
 
-    In a forked child it starts afresh, with its own connections and budget.
+    It is defined here because `distributed`, which is below `sync`, accepts it too.
+
+    A fork does not copy threads, so each process creates its own loop thread and `Client` on first
+    use. A child never closes the pair that it inherited, whose connections belong to the parent.
     """
 
     def __init__(
@@ -132,9 +168,10 @@ class BlockingClient:
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
         )
-        self._unused = self._new_client()  # checks the arguments now
+        # Never runs a call. It validates the arguments, and has the stats before the first call.
+        self._idle_client = self._new_client()
         self._locks: dict[int, threading.Lock] = {}
-        self._by_process: dict[int, tuple[LoopThread, Client]] = {}
+        self._by_process: dict[int, _LoopAndClient] = {}
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -145,36 +182,44 @@ class BlockingClient:
 
     @property
     def stats(self) -> Stats:
+        """A snapshot of the client's totals in this process. It can be read after closing."""
         running = self._by_process.get(os.getpid())
-        return (running[1] if running else self._unused).stats
+        return (running.client if running else self._idle_client).stats
 
     def _lock(self) -> threading.Lock:
-        # One for each process, as a fork may have copied a lock while it was held.
+        # Each process has its own lock, because a fork may have copied a lock while it was held.
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _borrow(self) -> tuple[LoopThread, Client]:
+        """Return this process's loop thread and client. The caller must close the loop thread."""
         with self._lock():
             if self._closed:
                 raise ValueError("the Client is closed")
             if os.getpid() not in self._by_process:
-                self._by_process[os.getpid()] = (LoopThread(), self._new_client())
+                self._by_process[os.getpid()] = _LoopAndClient(LoopThread(), self._new_client())
             loop, client = self._by_process[os.getpid()]
             return loop.share(), client
 
     def close(self) -> None:
-        """Refuse new calls. Connections and threads go now, or with the last running call."""
+        """Close the client, so that it refuses new calls.
+
+        Calls that are running can finish. The connections and threads are released when the last
+        of them ends, or at once if there are none.
+        """
         with self._lock():
             was_closed, self._closed = self._closed, True
             running = None if was_closed else self._by_process.get(os.getpid())
         if running:
-            with closing(running[0]) as loop:
-                loop.run(running[1].aclose)
+            with closing(running.loop) as loop:
+                loop.run(running.client.aclose)
 
 
 AnyClient: TypeAlias = Client | BlockingClient | None
 
 
-def _checked_by_prefix(options: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+def _checked_options_by_prefix(
+    options: Mapping[str, Mapping[str, Any]],
+) -> dict[str, dict[str, Any]]:
     if not isinstance(options, Mapping):
         raise TypeError(f"storage_options must be a mapping, not {type(options).__name__}")
     for prefix, settings in options.items():
@@ -189,6 +234,10 @@ def _checked_by_prefix(options: Mapping[str, Mapping[str, Any]]) -> dict[str, di
 
 @asynccontextmanager
 async def locate(url: URL, client: AnyClient, options: StorageOptions) -> AsyncIterator[Location]:
+    """Find the store for `url`, and keep it and the client in use for the length of the block.
+
+    Without a client, this creates one and closes it afterwards.
+    """
     if not isinstance(client, Client | None):
         raise TypeError("client must be an aiotensor.Client; a sync.Client is for sync calls")
     if not isinstance(options, Mapping | None):
@@ -197,19 +246,19 @@ async def locate(url: URL, client: AnyClient, options: StorageOptions) -> AsyncI
         client = client or await stack.enter_async_context(Client())
         await stack.enter_async_context(client._in_use())
         if isinstance(url, str | os.PathLike):
-            text = os.fsdecode(url)
-            if not text:
+            url_text = os.fsdecode(url)
+            if not url_text:
                 raise ValueError("the URL is empty")
-            if not scheme_of(text):
-                check_not_mangled(text)
-            settings = {**client._options_for(text), **(options or {})}
-            borrowed = client._stores.borrow(scheme_of(text) or "file", settings)
+            if not scheme_of(url_text):
+                check_not_mangled(url_text)
+            settings = {**client._options_for(url_text), **(options or {})}
+            borrowed = client._stores.borrow(scheme_of(url_text) or "file", settings)
             store = await stack.enter_async_context(borrowed)
         else:
-            text = _describe_file_object(url)
+            url_text = _describe_file_object(url)
             store = Store(FileObjectDriver(cast(IO[bytes], url)), 0, client._resources.counters)
             stack.push_async_callback(store.aclose)
-        yield Location(text, store, client._resources)
+        yield Location(url_text, store, client._resources)
 
 
 @asynccontextmanager
@@ -232,6 +281,7 @@ async def open_session(
 
 
 def _describe_file_object(file: object) -> str:
+    """Check that `file` is a binary file object, and return a name for it to use in messages."""
     if isinstance(file, io.TextIOBase):
         raise TypeError("the file object must be opened in binary mode")
     if not hasattr(file, "read") and not hasattr(file, "write"):

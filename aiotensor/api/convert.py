@@ -1,4 +1,6 @@
-"""`convert`."""
+"""`convert`, which copies a checkpoint by feeding a stream of its tensors into a save."""
+
+from __future__ import annotations
 
 import asyncio
 import ctypes
@@ -9,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiotensor.api.client import AnyClient, Client, locate, open_session
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, DType, StorageOptions
 from aiotensor.api.stream import Stream
 from aiotensor.core.checks import check_flags
@@ -34,9 +37,15 @@ if TYPE_CHECKING:
 
 
 class _Default(Enum):
+    """The default of `new_key`, where None has a meaning: do not encrypt the copy."""
+
     NOT_GIVEN = "not given"
 
+    def __repr__(self) -> str:
+        return "<not given>"
 
+
+@with_option_docs
 @clears_frames
 async def convert(
     source: URL,
@@ -64,12 +73,39 @@ async def convert(
     source_options: StorageOptions = None,
     destination_options: StorageOptions = None,
 ) -> Receipt:
-    """Copy a checkpoint to any store and writable format, within the budget and one tensor.
+    """Copy a checkpoint to another store or format, without loading all of it.
 
-    `key` opens the source, and `new_key` encrypts the destination; with `key` it must be given,
-    as None to decrypt. `format` is the destination's. What that cannot hold is an error.
+    The source is verified as it is read, and the copy is published all or nothing. Memory use is
+    at most the client's budget plus one tensor. If the destination's format cannot hold something,
+    the call raises an error that names it. Writing safetensors reads the source twice.
 
-        await aiotensor.convert("pytorch_model.bin", "model.aiot", dtype="bfloat16")
+    Args:
+        source: The checkpoint to read: a local path, a URL or a binary file object.
+        destination: Where to write the copy. It may be the same as `source`.
+        flat: If true, write `{flat name: tensor}` and leave out all other values. A flat
+            name is a tensor's path joined with dots. `select` and `rename` also flatten.
+        select: The tensors to copy, by flat name. Pass a name, a glob, a compiled pattern,
+            a list of these, or a function of the name. Other tensors are not fetched.
+        key: The key that opens the source: 32 bytes, a `Passphrase`, a `KeyProvider`, or a
+            list of candidates.
+        new_key: The key, or list of keys, to encrypt the copy with. It is required with
+            `key`, so that nothing is decrypted by accident. Pass None for a plaintext copy.
+        metadata: Strings to store instead of the source's metadata, which is copied by
+            default. Passing any mapping, even `{}`, also drops Burn's parameter ids.
+        source_options: The `storage_options` of the source's store.
+        destination_options: The `storage_options` of the destination's store.
+
+    Returns:
+        A `Receipt` with the URL, the size and the digest of the copy.
+
+    Raises:
+        AiotensorError: Reading or writing failed. `load` and `save` list the errors.
+        TypeError, ValueError: An argument is wrong, or the copy would lose part of the
+            source. With `flat=True`, values that are not tensors are left out instead.
+
+    Example:
+        await aiotensor.save(torch.nn.Linear(8, 4), "model.safetensors")
+        await aiotensor.convert("model.safetensors", "model.aiot", dtype="bfloat16")
     """
     check_flags(flat=flat)
     if new_key is _Default.NOT_GIVEN:
@@ -82,11 +118,12 @@ async def convert(
     save_options = SaveOptions(
         metadata, format, new_keys, checksum, max_shard_bytes, prune, overwrite, durable, progress
     )
+    # When a checkpoint is converted in place, `key` opens the old index that lists its shards.
     save_options.keys_for_pruning += checked_keys(key)
     async with AsyncExitStack() as stack:
         client = client or await stack.enter_async_context(Client())
         location = await stack.enter_async_context(locate(destination, client, destination_options))
-        save_options.format_for(location)
+        save_options.format_for(location)  # rejects a bad destination before reading anything
         open_options = OpenOptions(root, verify, expect, key, None, u16_as_bfloat16)
         session = await stack.enter_async_context(
             open_session(source, open_options, client, source_options)
@@ -99,63 +136,73 @@ async def convert(
             raise ValueError("this would replace a model by its bare weights; flat=True allows it")
         if metadata is None:
             save_options.metadata = session.opened.manifest.metadata
-        relay = _Relay(session, keeps_ids=metadata is None)
-        await session.run_in_worker(relay.choose, flat, select, rename, dtype)
-        return await publish(location, save_options, relay)
+        tensor_source = _StreamSource(session, keep_ids=metadata is None)
+        await session.run_in_worker(tensor_source.build_tree, flat, select, rename, dtype)
+        return await publish(location, save_options, tensor_source)
 
 
-class _Relay:
-    """Supplies a save from a stream, holding each tensor only until it has been copied out."""
+class _StreamSource:
+    """The `TensorSource` of a conversion: it supplies a save with tensors from a `Stream`.
+
+    Each tensor is held only until the save has copied all of its bytes into blocks. An "output"
+    entry describes a tensor as the destination will store it.
+    """
 
     allocator: Allocator = staticmethod(allocate_pageable)
 
-    def __init__(self, session: ReadSession, *, keeps_ids: bool) -> None:
+    def __init__(self, session: ReadSession, *, keep_ids: bool) -> None:
         self.tree: Tree = None
         self._session = session
-        self._keeps_ids = keeps_ids
+        self._keep_ids = keep_ids
         self._tensor_options = TensorOptions()
         self._read_ahead_nbytes = session.resources.budget.limit // 4
+        # Output entries by source entry and dtype, so that tied tensors stay tied.
         self._outputs: dict[tuple[TensorEntry, str], TensorEntry] = {}
+        # The name and the source entry behind each output entry.
         self._origins: dict[TensorEntry, tuple[str, TensorEntry]] = {}
         self._stream: Stream
+        # Both are keyed by the position of the tensor in the current reading pass.
         self._held: dict[int, Any] = {}
-        self._copied: dict[int, int] = {}
-        self._count = 0
-        self._dropped = asyncio.Event()
+        self._copied_nbytes: dict[int, int] = {}
+        self._num_received = 0
+        self._tensor_released = asyncio.Event()
 
-    def choose(self, flat: bool, select: Select, rename: Rename, dtype: DType) -> None:
+    def build_tree(self, flat: bool, select: Select, rename: Rename, dtype: DType) -> None:
+        """Set `tree` to what will be saved, or raise if data would be lost. Runs in a worker."""
         from aiotensor.tensors.casting import DtypeRule  # imports torch, so only in a worker
 
         catalog = self._session.catalog
         is_flat = flat or select is not None or rename is not None
-        chosen = renamed(catalog.select(select), rename) if is_flat else catalog.tree
-        for name, leaf in tree.leaves(chosen):
+        selected = renamed(catalog.select(select), rename) if is_flat else catalog.tree
+        for name, leaf in tree.leaves(selected):
             if not isinstance(leaf, TensorEntry | None | bool | int | float | str | bytes):
                 raise TypeError(
                     f"{name!r} is {leaf!r}, which cannot be stored; flat=True leaves it out"
                 )
         omitted = self._session.opened.manifest.omitted
-        if omitted and (not (flat or select is not None) or not catalog.entries):
+        may_omit = (flat or select is not None) and bool(catalog.entries)
+        if omitted and not may_omit:
             advice = "; flat=True leaves that out" if catalog.entries else ""
             raise TypeError(f"{', '.join(omitted[:5])} cannot be converted{advice}")
         self.tree = tree.replace_leaves(
-            chosen, TensorEntry, partial(self._output, DtypeRule(dtype))
+            selected, TensorEntry, partial(self._output_entry, DtypeRule(dtype))
         )
 
-    def _output(self, dtype_rule: "DtypeRule", name: str, entry: TensorEntry) -> TensorEntry:
+    def _output_entry(self, dtype_rule: DtypeRule, name: str, entry: TensorEntry) -> TensorEntry:
         dtype = dtype_rule.dtype_for(name, entry) if entry.kind == "tensor" else entry.dtype
         if (entry, dtype) not in self._outputs:
             nbytes = entry.nbytes // dtypes.ITEMSIZE[entry.dtype] * dtypes.ITEMSIZE[dtype]
             notes = entry.notes
-            if notes and not self._keeps_ids:
+            if notes and not self._keep_ids:
                 notes = Notes(notes.raw_dtype, notes.raw_shape) if notes.raw_dtype else None
             output = TensorEntry(
                 dtype, entry.shape, nbytes, kind=entry.kind, is_meta=entry.is_meta, notes=notes
             )
-            self._outputs[entry, dtype], self._origins[output] = output, (name, entry)
+            self._outputs[entry, dtype] = output
+            self._origins[output] = (name, entry)
         return self._outputs[entry, dtype]
 
-    def _request(self, placements: Sequence[Placement]) -> "TensorRequest":
+    def _build_request(self, placements: Sequence[Placement]) -> TensorRequest:
         request = self._tensor_options.new_request()
         for _, output in placements:
             request.add_tensor(*self._origins[output], dtype=output.dtype, is_shared=False)
@@ -163,11 +210,12 @@ class _Relay:
 
     @asynccontextmanager
     async def reading_pass(self, placements: Sequence[Placement]) -> AsyncIterator[None]:
-        build_request = partial(self._request, placements)
+        """Stream the tensors of `placements`, in that order, for the length of the block."""
+        build_request = partial(self._build_request, placements)
         self._stream = Stream(
             self._session, build_request, None, self._read_ahead_nbytes, in_given_order=True
         )
-        self._count = 0
+        self._num_received = 0
         try:
             async with aclosing(self._stream):
                 yield
@@ -175,27 +223,31 @@ class _Relay:
             self._held.clear()
 
     async def ready(self, count: int) -> None:
+        """Wait until the first `count` tensors of the pass have arrived."""
         large_nbytes = max(self._read_ahead_nbytes, BLOCK_NBYTES)
-        while self._count < count:
-            while getattr(self._held.get(self._count - 1), "nbytes", 0) > large_nbytes:
-                self._dropped.clear()
-                await self._dropped.wait()
-            _, self._held[self._count] = await anext(self._stream)
-            self._copied[self._count] = 0
-            self._count += 1
+        while self._num_received < count:
+            # Wait until a large tensor is released, so that two are never in memory at once.
+            while getattr(self._held.get(self._num_received - 1), "nbytes", 0) > large_nbytes:
+                self._tensor_released.clear()
+                await self._tensor_released.wait()
+            _, self._held[self._num_received] = await anext(self._stream)
+            self._copied_nbytes[self._num_received] = 0
+            self._num_received += 1
 
     def gather(self, parts: Sequence[BlockPart], buffer: memoryview, /) -> None:
+        """Copy the parts into a block's buffer. Runs in a worker."""
         address = address_of(buffer)
         for part in parts:
             source = self._held[part.number].data_ptr() + part.start
             ctypes.memmove(address + part.position, source, part.nbytes)
 
     def release(self, parts: Sequence[BlockPart]) -> None:
+        """Count the parts as copied, and drop each tensor that has been copied completely."""
         for part in parts:
-            self._copied[part.number] += part.nbytes
-            if self._copied[part.number] == part.entry.nbytes:
-                del self._held[part.number], self._copied[part.number]
-                self._dropped.set()
+            self._copied_nbytes[part.number] += part.nbytes
+            if self._copied_nbytes[part.number] == part.entry.nbytes:
+                del self._held[part.number], self._copied_nbytes[part.number]
+                self._tensor_released.set()
 
     def check_unchanged(self) -> None:
-        pass
+        """Do nothing, because no other code can reach the streamed tensors."""

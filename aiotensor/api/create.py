@@ -1,4 +1,12 @@
-"""`create`, the streaming writer."""
+"""`create` and `Writer`, which write an .aiot file one tensor at a time.
+
+A driver writes an object by pulling chunks from a generator, but the caller pushes tensors. A queue
+connects the two. One task runs the driver's write for the whole life of the writer. `Writer.write`
+queues a tensor and waits until the task has consumed it. None on the queue ends the data: the task
+then writes the index, and the driver publishes the file. Cancelling the task publishes nothing.
+"""
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -7,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from aiotensor.api.client import AnyClient, locate
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, Framework, StorageOptions
 from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import cancel_and_wait
@@ -28,16 +37,21 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Addition:
+class _PendingWrite:
+    """The tensors of one `Writer.write` call, and their places in the file."""
+
     placements: list[Placement]
-    state: "StateSource"
-    is_written: asyncio.Future[None] = field(
+    state: StateSource
+    written: asyncio.Future[None] = field(
         default_factory=lambda: asyncio.get_running_loop().create_future()
     )
 
 
 class Writer:
-    """A native file in the making, from `create`."""
+    """An .aiot file that is being written, from `create`.
+
+    Concurrent calls of `write` run one after another.
+    """
 
     def __init__(
         self, location: Location, save_options: SaveOptions, encoder: NativeEncoder, framework: str
@@ -46,9 +60,9 @@ class Writer:
         self._encoder = encoder
         self._framework = framework
         self._tree: dict[str, Tree] = {}
-        self._due: asyncio.Queue[_Addition | None] = asyncio.Queue()
-        self._turn = asyncio.Lock()
-        self._is_started = asyncio.get_running_loop().create_future()
+        self._queue: asyncio.Queue[_PendingWrite | None] = asyncio.Queue()
+        self._lock = asyncio.Lock()
+        self._started = asyncio.get_running_loop().create_future()
         self._receipt: Receipt | None = None
         self._task = asyncio.create_task(
             write_object(
@@ -63,78 +77,102 @@ class Writer:
 
     @property
     def receipt(self) -> Receipt:
-        """Available once the `with` block has ended well."""
+        """The `Receipt` of the file, available once the `with` block has ended without an error.
+
+        Raises:
+            ValueError: The file has not been published.
+        """
         if self._receipt is None:
             raise ValueError("the file has not been published")
         return self._receipt
 
     @clears_frames
     async def write(self, name: str, tensor: object) -> None:
-        """Add a tensor, or any other value that `save` takes. On return it is the caller's again.
+        """Add a tensor to the file.
 
-        A value that is refused leaves the writer as it was. After any other error, or a
+        When the call returns, the caller may change or free the tensor. For that reason, tensors
+        from different calls are never tied.
+
+        If the name or the value is refused, the writer stays usable. After any other error, or a
         cancellation, nothing will be published.
+
+        Args:
+            name: The key of the value in the saved dict. Each name can be written once.
+            tensor: A tensor, or any other value or tree that `save` can store.
+
+        Raises:
+            TypeError, ValueError: The name or the value is refused, or the writer is closed.
+            TransportError: The store failed or was out of reach.
+
+        Example:
+            async with aiotensor.create("model.aiot") as writer:
+                await writer.write("weight", torch.ones(4, 8))
+                await writer.write("config", {"layers": 1})
         """
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         tensor_options = TensorOptions(framework=self._framework)
         workers = self._location.resources.workers
-        async with self._turn:
+        async with self._lock:
             self._check_running()
             if name in self._tree:
                 raise ValueError(f"{name!r} has already been written")
             with error_context(self._location.url):
-                state = await workers.run(_state_of, {name: tensor}, tensor_options)
+                state = await workers.run(_source_for, {name: tensor}, tensor_options)
                 try:
-                    due = _Addition(await workers.run(self._add, state), state)
-                    self._due.put_nowait(due)
-                    await self._until(due.is_written)
+                    pending = _PendingWrite(await workers.run(self._place, state), state)
+                    self._queue.put_nowait(pending)
+                    await self._wait_for(pending.written)
                 except BaseException:
                     await cancel_and_wait([self._task])
                     raise
 
-    def _add(self, state: "StateSource") -> list[Placement]:
+    def _place(self, state: StateSource) -> list[Placement]:
+        """Add the values to the tree, and place their tensors in the file. Runs in a worker."""
         self._tree |= state.tree
         entries = (leaf for _, leaf in tree.leaves(state.tree) if isinstance(leaf, TensorEntry))
         return [placement for entry in entries for placement in self._encoder.add(entry)]
 
     def _check_running(self) -> None:
+        """Raise if the writing task has ended: its own error if it failed, otherwise ValueError."""
         if self._task.done():
             if not self._task.cancelled():
                 self._task.result()
-            raise ValueError(
-                "the writer is closed" + ("" if self._receipt else ", and nothing was published")
-            )
+            if self._receipt:
+                raise ValueError("the writer is closed")
+            raise ValueError("the writer is closed, and nothing was published")
 
-    async def _until(self, step: asyncio.Future[None]) -> None:
+    async def _wait_for(self, step: asyncio.Future[None]) -> None:
+        """Wait until the writing task completes `step`. Raise if the task ends instead."""
         await asyncio.wait([step, self._task], return_when=asyncio.FIRST_COMPLETED)
         self._check_running()
 
     async def _chunks(self) -> AsyncGenerator[memoryview]:
+        """Yield the bytes of the file: the header, each queued tensor, and then the index."""
         producer = FileProducer(self._encoder, self._location.resources)
         yield memoryview(self._encoder.head(b""))
-        self._is_started.set_result(None)
-        while due := await self._due.get():
-            async with aclosing(producer.data(due.placements, due.state)) as chunks:
+        self._started.set_result(None)
+        while pending := await self._queue.get():
+            async with aclosing(producer.data(pending.placements, pending.state)) as chunks:
                 async for chunk in chunks:
                     yield chunk
-            due.is_written.set_result(None)
-            del due, chunks
+            pending.written.set_result(None)
+            del pending, chunks  # so that the caller's tensor is not held until the next write
         await self._location.resources.workers.run(tree.check_names, self._tree)
         await self._location.resources.workers.run(self._encoder.finish, self._tree)
         yield await producer.tail()
 
     async def _publish(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self._check_running()
-            self._due.put_nowait(None)
+            self._queue.put_nowait(None)
             await asyncio.shield(self._task)
             self._receipt = Receipt(
                 redact(self._location.url), self._encoder.size, self._encoder.digest
             )
 
 
-def _state_of(value: object, tensor_options: TensorOptions) -> "StateSource":
+def _source_for(value: object, tensor_options: TensorOptions) -> StateSource:
     from aiotensor.tensors.source import StateSource  # imports torch, so only in a worker
 
     return StateSource(
@@ -142,6 +180,7 @@ def _state_of(value: object, tensor_options: TensorOptions) -> "StateSource":
     )
 
 
+@with_option_docs
 @clears_frames_context
 async def create(
     url: URL,
@@ -156,15 +195,35 @@ async def create(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> AsyncIterator[Writer]:
-    """Write a native file a tensor at a time. It is published only if the block ends well.
+    """Write an .aiot file one tensor at a time, for models that are larger than memory.
 
-    async with aiotensor.create("model.aiot") as writer:
-        await writer.write("embed.weight", tensor)
+    Use it as a context manager. The file is published only if the block ends without an error.
+    Until then, the previous checkpoint at `url` stays as it was.
+
+    Args:
+        format: Only "aiot" is possible, because the other formats need all names in advance.
+            Pass it if the suffix of `url` belongs to another format.
+
+    Yields:
+        A `Writer`. After the block, its `receipt` describes the file.
+
+    Raises:
+        AlreadyExistsError: The destination exists, and `overwrite` is false.
+        AccessError: The store refused the credentials or the write.
+        TransportError: The store failed or was out of reach. If it has no room, the error
+            is a `StoreFullError`.
+        TypeError, ValueError: An argument is wrong, or a write in the block was cancelled.
+
+    Example:
+        async with aiotensor.create("model.aiot") as writer:
+            for number in range(3):
+                await writer.write(f"layers.{number}.weight", torch.randn(64, 64))
+        print(writer.receipt.digest)
     """
     save_options = SaveOptions(
         metadata, format, key, checksum, None, False, overwrite, durable, None
     )
-    TensorOptions(framework=framework)
+    TensorOptions(framework=framework)  # rejects an unknown framework before anything is written
     async with locate(url, client, storage_options) as location:
         if save_options.format_for(location) is not registry.NATIVE:
             raise ValueError("create writes only .aiot: other formats need all names in advance")
@@ -173,7 +232,7 @@ async def create(
         )
         writer = Writer(location, save_options, encoder, framework)
         try:
-            await writer._until(writer._is_started)
+            await writer._wait_for(writer._started)
             yield writer
             await writer._publish()
         finally:

@@ -101,7 +101,7 @@ _OPTIONS_WHEN_SAVING = """
 
 _ARGS_HEADING = "\n\nArgs:\n"
 _EXAMPLE_HEADING = "\n\nExample:\n"
-_BLOCKING_NOTE = "This version blocks until it is done. Ctrl-C cancels it."
+_BLOCKING_NOTE = "This version blocks the calling thread. Ctrl-C cancels the work."
 # Applied in this order, these turn an async example into a blocking one.
 _BLOCKING_SPELLINGS = (
     ("await aiotensor.", "aiotensor.sync."),

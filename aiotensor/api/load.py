@@ -1,9 +1,12 @@
-"""`load`."""
+"""`load`, which reads a checkpoint into new tensors, and the steps that other calls reuse."""
+
+from __future__ import annotations
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
 from aiotensor.core.checks import check_flags
 from aiotensor.core.tracebacks import clears_frames
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from aiotensor.tensors.request import TensorRequest
 
 
+@with_option_docs
 @clears_frames
 async def load(
     url: URL,
@@ -43,12 +47,33 @@ async def load(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> Any:
-    """Return the tree that was saved, or `{name: tensor}` with `flat` or an option that implies it.
+    """Load a checkpoint from any store, in any supported format.
 
-    Every tensor is verified against the file's checksums, comes from one version of the file,
-    owns its memory and is ready on any stream. Cancelling stops the transfer.
+    Every tensor is verified against the checksums that the file has, and all tensors come from one
+    version of the checkpoint. Each tensor is writable, owns its memory (except with ties and
+    `mmap`), and is ready on any CUDA stream. Nothing in the file is executed. Cancelling the call
+    stops the transfer.
 
-        state = await aiotensor.load("model.aiot", device="cuda")
+    The options apply in the order `root`, `select`, `slices`, `rename`, `transform`, `dtype`.
+
+    Returns:
+        The tree of dicts, lists, tensors and other values that was saved. With `flat`, `select`,
+        `slices` or `rename`, a dict of tensors by flat name.
+
+    Raises:
+        NotFoundError: Nothing is stored at the URL.
+        AccessError: The store refused the credentials.
+        TransportError: The store failed or was out of reach, after any retries.
+        SourceChangedError: The checkpoint was replaced while it was being read.
+        FormatError: The object is not a checkpoint that this release can read.
+        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        WrongKeyError: None of the keys opens the checkpoint.
+        TypeError, ValueError: An argument is wrong, or names a tensor that does not exist.
+
+    Example:
+        await aiotensor.save({"model": {"weight": torch.ones(4, 8)}, "step": 7}, "run.aiot")
+        state = await aiotensor.load("run.aiot")
+        weights = await aiotensor.load("run.aiot", root="model", dtype=torch.bfloat16)
     """
     check_flags(flat=flat, mmap=mmap)
     tensor_options = TensorOptions(
@@ -76,24 +101,25 @@ async def load_from(
     return await session.run_in_worker(request.take_results)
 
 
-def build_request(
-    catalog: Catalog, selection: Selection, options: TensorOptions
-) -> "TensorRequest":
+def build_request(catalog: Catalog, selection: Selection, options: TensorOptions) -> TensorRequest:
     """List the tensors to read, and the form to give each. Runs in a worker: it imports torch."""
     request = options.new_request()
     if selection.is_flat:
         selected = catalog.pick(selection.select, selection.slices, selection.rename)
-        request.tree = {name: request.add_tensor(name, *one) for name, one in selected.items()}
+        request.tree = {
+            name: request.add_tensor(name, entry, ranges)
+            for name, (entry, ranges) in selected.items()
+        }
     else:
         add_tensor = partial(request.add_tensor, in_tree=True)
         request.tree = tree.replace_leaves(catalog.tree, TensorEntry, add_tensor)
     return request
 
 
-async def _map_tensors(session: ReadSession, request: "TensorRequest", progress: Progress) -> None:
+async def _map_tensors(session: ReadSession, request: TensorRequest, progress: Progress) -> None:
     """Map the tensors that can be mapped, and leave the others in `request` to be read.
 
-    Mapped bytes are verified by reading the file, as a fault in a mapping would kill the process.
+    Mapped bytes are verified by reading the file, because a fault in a mapping kills the process.
     """
     from aiotensor.tensors.mapped import map_tensors  # the request has already imported torch
 

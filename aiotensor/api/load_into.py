@@ -1,4 +1,6 @@
-"""`load_into`."""
+"""`load_into`, which fills the parameters and buffers of an existing module."""
+
+from __future__ import annotations
 
 import threading
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
@@ -6,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, DeviceLike, DType, StorageOptions, Transform
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import AiotensorError
@@ -24,21 +27,28 @@ if TYPE_CHECKING:
 
 Lock: TypeAlias = AbstractAsyncContextManager[Any] | AbstractContextManager[Any] | None
 
-_NAMES_IN_A_MESSAGE = 20
+_MAX_NAMES_IN_MESSAGE = 20
 
 
 @dataclass(frozen=True)
 class LoadReport:
+    """The result of `load_into`.
+
+    Attributes:
+        loaded: The names that were loaded into the module.
+        missing: The names that the module has, but that got no value from the checkpoint.
+        unexpected: The names that the checkpoint has, but the module lacks.
+    """
+
     loaded: list[str]
     missing: list[str]
-    """What the module has and was not given."""
     unexpected: list[str]
-    """What the checkpoint has and the module has no place for."""
 
 
+@with_option_docs
 @clears_frames
 async def load_into(
-    module: "torch.nn.Module",
+    module: torch.nn.Module,
     url: URL,
     *,
     strict: bool = True,
@@ -60,14 +70,50 @@ async def load_into(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> LoadReport:
-    """Fill a module's parameters and buffers in place, and make those on the meta device real.
+    """Fill a module's parameters and buffers from a checkpoint, in place.
 
-    Names and shapes are checked before anything is touched. An error after that lists the
-    tensors that were changed, in its message and as `changed`. With `atomic`, a full copy is
-    verified on the host first, and then committed while holding `lock`, or else in one step that
-    blocks the loop.
+    Existing tensors keep their memory, device, dtype and strides, and no second copy of the model
+    is needed. Tensors on the meta device (see `empty_weights`) are replaced by real tensors, so
+    create the optimizer afterwards. Tied weights stay tied.
 
+    Names and shapes are checked before the module is touched. A later error can leave the module
+    partly written, unless `atomic` is true. Such an error names the changed tensors in its message,
+    and lists all of them in its `changed` attribute.
+
+    Args:
+        module: The module to fill.
+        strict: If true, missing and unexpected names are errors. With `select`, only the
+            selected names count. A wrong shape is always an error.
+        atomic: If true, fetch and verify a full copy on the host first, so that a failure
+            leaves the module untouched. The copy is then committed while `lock` is held.
+            Without a lock, it is committed in one step that blocks the event loop.
+        lock: A lock to hold during the commit, such as an `asyncio.Lock` or a
+            `threading.Lock`. Any context manager works. It needs `atomic=True`.
+        device: Where to create the tensors that are on the meta device. If there are any,
+            the module's CPU buffers move there too. Other tensors stay where they are.
+        dtype: As for `load`, but only for tensors that are on the meta device. By default,
+            they get the dtype that the module declares.
+
+    Returns:
+        A `LoadReport` of the names that were loaded, missing and unexpected.
+
+    Raises:
+        MismatchError: The checkpoint does not fit the module. It lists every problem.
+        NotFoundError: Nothing is stored at the URL.
+        AccessError: The store refused the credentials.
+        TransportError: The store failed or was out of reach, after any retries.
+        SourceChangedError: The checkpoint was replaced while it was being read.
+        FormatError: The object is not a checkpoint that this release can read.
+        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        WrongKeyError: None of the keys opens the checkpoint.
+        TypeError, ValueError: An argument is wrong, or the module cannot be filled in
+            place, for example because it has lazy parameters or load pre-hooks.
+
+    Example:
+        await aiotensor.save(torch.nn.Linear(8, 4), "model.aiot")
+        model = torch.nn.Linear(8, 4)
         report = await aiotensor.load_into(model, "model.aiot")
+        assert report.loaded == ["weight", "bias"]
     """
     check_flags(strict=strict, atomic=atomic)
     if lock is not None and not atomic:
@@ -88,7 +134,7 @@ async def load_into(
             await session.transfer(filling, progress)
             await _commit(filling, atomic, lock, session.resources.workers)
         except BaseException as error:
-            _tell_changes(error, filling.changed())
+            _report_changes(error, filling.changed())
             raise
         finally:
             await session.drop(filling)
@@ -97,55 +143,63 @@ async def load_into(
 
 
 def _build_request(
-    module: "torch.nn.Module",
+    module: torch.nn.Module,
     catalog: Catalog,
     selection: Selection,
     options: TensorOptions,
     strict: bool,
     atomic: bool,
-) -> "Filling":
+) -> Filling:
     from aiotensor.modules.filling import Filling  # imports torch, so only in a worker
     from aiotensor.modules.matching import match
 
     return Filling(options, match(module, catalog, selection), strict=strict, atomic=atomic)
 
 
-async def _commit(filling: "Filling", atomic: bool, lock: Lock, workers: ThreadPool) -> None:
+async def _commit(filling: Filling, atomic: bool, lock: Lock, workers: ThreadPool) -> None:
+    """Apply what was staged to the module. A commit that has begun is not interrupted."""
     await workers.run(filling.prepare_commit)
-    own = ThreadPool("commit", 1)  # not queued behind other calls' jobs, nor in their way
+    # A separate thread, so that the commit neither waits for other calls' jobs nor delays them.
+    thread = ThreadPool("commit", 1)
     try:
         if isinstance(lock, AbstractAsyncContextManager):
             async with lock:
-                await own.run_shielded(filling.commit)
+                await thread.run_shielded(filling.commit)
         elif lock is not None:
             cancelled = threading.Event()
-            await own.run(_commit_holding, lock, filling, cancelled, interrupt=cancelled.set)
-        elif atomic:  # on a thread still, as selecting a device here would change the caller's
-            own.submit(filling.commit).result()
+            await thread.run(_commit_with_lock, lock, filling, cancelled, interrupt=cancelled.set)
+        elif atomic:
+            # Block the loop, so that no other task sees a half-written module. The commit still
+            # runs on the thread, because selecting a CUDA device here would change the caller's.
+            thread.submit(filling.commit).result()
         else:
-            await own.run_shielded(filling.commit)
+            await thread.run_shielded(filling.commit)
     finally:
-        own.shutdown()
+        thread.shutdown()
 
 
-def _commit_holding(lock: Any, filling: "Filling", cancelled: threading.Event) -> None:
-    with ExitStack() as holding:
+def _commit_with_lock(lock: Any, filling: Filling, cancelled: threading.Event) -> None:
+    """Take a blocking lock and commit, unless the call is cancelled first. Runs in a thread."""
+    with ExitStack() as stack:
         if hasattr(lock, "acquire"):
-            while not lock.acquire(timeout=0.02):
+            while not lock.acquire(timeout=0.02):  # polls, in order to notice a cancellation
                 if cancelled.is_set():
                     return
-            holding.callback(lock.release)
+            stack.callback(lock.release)
         else:
-            holding.enter_context(lock)
+            stack.enter_context(lock)
         if not cancelled.is_set():
             filling.commit()
 
 
-def _tell_changes(error: BaseException, changed: list[str]) -> None:
-    listed = ", ".join(map(repr, changed[:_NAMES_IN_A_MESSAGE]))
-    more = ", ..." if len(changed) > _NAMES_IN_A_MESSAGE else ""
-    note = f"{len(changed)} of the module's tensors were changed: {listed}{more}"
-    note = note if changed else "the module is unchanged"
+def _report_changes(error: BaseException, changed: list[str]) -> None:
+    """Record on `error` which of the module's tensors were changed before the failure."""
+    if changed:
+        listed = ", ".join(map(repr, changed[:_MAX_NAMES_IN_MESSAGE]))
+        more = ", ..." if len(changed) > _MAX_NAMES_IN_MESSAGE else ""
+        note = f"{len(changed)} of the module's tensors were changed: {listed}{more}"
+    else:
+        note = "the module is unchanged"
     vars(error)["changed"] = changed
     if isinstance(error, AiotensorError):
         error.args = (f"{error.args[0] if error.args else ''}; {note}",)

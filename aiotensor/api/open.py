@@ -1,4 +1,6 @@
-"""`open`, and the checkpoint that it gives."""
+"""`open` and `Checkpoint`, which list a checkpoint's tensors and read them on demand."""
+
+from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
@@ -6,6 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.load import build_request
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
 from aiotensor.api.stream import Stream
@@ -31,7 +34,11 @@ if TYPE_CHECKING:
 
 
 class Checkpoint:
-    """One version of a checkpoint, from `open`. Its calls may run concurrently."""
+    """An open checkpoint, from `open`.
+
+    All reads see the version of the checkpoint that was opened, and they may run concurrently.
+    Reads are possible only inside the `with` block.
+    """
 
     def __init__(self, session: ReadSession, tensors: dict[str, TensorInfo]) -> None:
         self._session = session
@@ -40,22 +47,28 @@ class Checkpoint:
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
-        """The dtype, shape and size of every tensor, by flat name."""
+        """The dtype, shape and size of every tensor, as `{flat name: TensorInfo}`."""
         return self._tensors
 
     @property
     def metadata(self) -> dict[str, str]:
+        """A copy of the strings that were saved with the checkpoint."""
         return dict(self._manifest.metadata)
 
     @property
     def format(self) -> str:
+        """The name of the file format, such as "aiot" or "safetensors"."""
         return self._manifest.format
 
     @property
     def digest(self) -> str | None:
-        """`"blake3:<hex>"` of a native file's index, checksums included; None for others."""
+        """The hash of an .aiot file's index, as `"blake3:<hex>"`, or None for other formats.
+
+        The index includes the checksums of the tensors.
+        """
         return self._manifest.digest
 
+    @with_option_docs
     @clears_frames
     async def get(
         self,
@@ -68,7 +81,29 @@ class Checkpoint:
         framework: Framework = "torch",
         progress: Progress = None,
     ) -> Any:
-        """Fetch one tensor by its exact name, or only the chunks that `index` needs of it."""
+        """Read and verify one tensor, or a slice of it.
+
+        Args:
+            name: The exact flat name of the tensor, as in `tensors`.
+            index: The part to read: a slice or a tuple of slices, with positive steps and at
+                most one `...`. Only the chunks needed are fetched. None reads the whole tensor.
+
+        Returns:
+            A new tensor, which belongs to the caller.
+
+        Raises:
+            IntegrityError: The bytes are damaged.
+            SourceChangedError: The version that was opened is no longer in the store.
+            TransportError: The store failed or was out of reach, after any retries.
+            TypeError, ValueError: An argument is wrong, the checkpoint has no such tensor, or
+                the checkpoint is closed.
+
+        Example:
+            await aiotensor.save({"weight": torch.ones(4, 8)}, "model.aiot")
+            async with aiotensor.open("model.aiot") as checkpoint:
+                rows = await checkpoint.get("weight", index=slice(0, 2))
+            assert rows.shape == (2, 8)
+        """
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         tensor_options = TensorOptions(
@@ -77,11 +112,14 @@ class Checkpoint:
         entry = self._session.catalog.entry(name)
         ranges = ranges_for(name, entry.shape, index)
         session = self._session
-        request = await session.run_in_worker(_request_one, tensor_options, name, entry, ranges)
+        request = await session.run_in_worker(
+            _single_tensor_request, tensor_options, name, entry, ranges
+        )
         await session.plan(request, preallocate=True)
         await session.transfer(request, progress)
         return (await session.run_in_worker(request.take_results))[name]
 
+    @with_option_docs
     def stream(
         self,
         *,
@@ -94,10 +132,27 @@ class Checkpoint:
         framework: Framework = "torch",
         progress: Progress = None,
     ) -> Stream:
-        """Yield `(name, tensor)` in file order, each verified and the caller's to keep.
+        """Iterate over the tensors in file order, without holding all of them in memory.
 
-        At most half the client's budget is read ahead, or one tensor if that is larger. Closing
-        the stream, or the checkpoint, stops the transfer.
+        The stream reads ahead by at most half of the client's budget, or by one tensor if that is
+        larger. The transfer starts with the first iteration. It stops when the stream is closed or
+        dropped, or when the checkpoint is closed.
+
+        Yields:
+            `(name, tensor)` pairs. Each tensor is verified, and belongs to the caller.
+
+        Raises:
+            IntegrityError: The bytes are damaged.
+            SourceChangedError: The version that was opened is no longer in the store.
+            TransportError: The store failed or was out of reach, after any retries.
+            TypeError, ValueError: An argument is wrong, the checkpoint is closed, or an earlier
+                error or cancellation has closed the stream.
+
+        Example:
+            await aiotensor.save(torch.nn.Linear(8, 4), "model.aiot")
+            async with aiotensor.open("model.aiot") as checkpoint:
+                async for name, tensor in checkpoint.stream():
+                    print(name, tensor.shape)
         """
         tensor_options = TensorOptions(
             device=device, dtype=dtype, framework=framework, transform=transform, progress=progress
@@ -108,14 +163,15 @@ class Checkpoint:
         return Stream(session, build, progress, session.resources.budget.limit // 2)
 
 
-def _request_one(
+def _single_tensor_request(
     options: TensorOptions, name: str, entry: TensorEntry, ranges: Ranges | None
-) -> "TensorRequest":
+) -> TensorRequest:
     request = options.new_request()
     request.tree = {name: request.add_tensor(name, entry, ranges)}
     return request
 
 
+@with_option_docs
 @clears_frames_context
 async def open(
     url: URL,
@@ -129,15 +185,33 @@ async def open(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> AsyncIterator[Checkpoint]:
-    """Read a checkpoint's index, and no tensor until asked. Does not import torch.
+    """Open a checkpoint, to list its tensors or to read some of them.
 
-    async with aiotensor.open("model.aiot") as checkpoint:
-        print(checkpoint.tensors["embed.weight"].shape)
-        embedding = await checkpoint.get("embed.weight")
+    Use it as a context manager. Opening reads only the index, and does not import torch. Leaving
+    the block stops any transfers that are still in flight.
+
+    Yields:
+        A `Checkpoint`.
+
+    Raises:
+        NotFoundError: Nothing is stored at the URL.
+        AccessError: The store refused the credentials.
+        TransportError: The store failed or was out of reach, after any retries.
+        SourceChangedError: The checkpoint was replaced while it was being read.
+        FormatError: The object is not a checkpoint that this release can read.
+        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        WrongKeyError: None of the keys opens the checkpoint.
+        TypeError, ValueError: An argument is wrong.
+
+    Example:
+        await aiotensor.save(torch.nn.Linear(8, 4), "model.aiot")
+        async with aiotensor.open("model.aiot") as checkpoint:
+            print(checkpoint.tensors["weight"].shape)
+            bias = await checkpoint.get("bias")
     """
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
     async with open_session(url, open_options, client, storage_options) as session:
         infos = await session.run_in_worker(
-            lambda: {name: TensorInfo.of(e) for name, e in session.catalog.entries.items()}
+            lambda: {name: TensorInfo.of(entry) for name, entry in session.catalog.entries.items()}
         )
         yield Checkpoint(session, infos)

@@ -1,4 +1,7 @@
-"""The types of the options that the public calls share, and checks of their values."""
+"""The types of options that several public calls share. `docstrings.py` describes the options.
+
+The other option types, such as `Select` and `Keys`, are defined beside the code that applies them.
+"""
 
 import io
 import os

@@ -1,10 +1,18 @@
-"""`rekey`."""
+"""`rekey`, which changes the keys that open an encrypted file.
+
+The data and the index are encrypted under a random file key. The caller's keys only wrap that file
+key, in key slots near the end of the file. So `rekey` copies the data and the index unchanged, and
+writes new slots and a new trailer after them.
+"""
+
+from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
 from aiotensor.api.client import AnyClient, locate
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, StorageOptions
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import FormatError, WrongKeyError, error_context
@@ -29,6 +37,7 @@ from aiotensor.pipeline.resources import Resources
 from aiotensor.pipeline.save.commit import Receipt, write_object
 
 
+@with_option_docs
 @clears_frames
 async def rekey(
     url: URL,
@@ -40,13 +49,39 @@ async def rekey(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> Receipt:
-    """Replace the key slots of an encrypted file: afterwards `new_key`, and only it, opens it.
+    """Replace the keys that open an encrypted .aiot file.
 
-    The object is rewritten with the same ciphertext, and its digest stays. If another save
-    replaces it meanwhile, that one stands and this raises `SourceChangedError`. Whoever could
-    open the file before may have kept its data key; only a fresh save or `convert` changes that.
+    Afterwards, only `new_key` opens the file. The whole object is rewritten, all or nothing, but
+    the ciphertext is copied without being decrypted or checked, and the digest stays the same. For
+    a sharded checkpoint, only the index is rewritten.
 
-        await aiotensor.rekey("model.aiot", key=old, new_key=[new, recovery])
+    The file's own data key does not change, and anyone who could open the file before may have
+    kept it. To lock them out, write a fresh copy with `save` or `convert`.
+
+    Args:
+        url: The encrypted checkpoint: a local path, or a URL on a store that can be written
+            and that reports the versions of its objects.
+        key: A key that opens the file: 32 bytes, a `Passphrase`, a `KeyProvider`, or a list
+            of candidates.
+        new_key: The key that will open the file. With a list of keys, any one of them will.
+
+    Returns:
+        A `Receipt` for the rewritten object.
+
+    Raises:
+        WrongKeyError: `key` does not open the file, or the file is not encrypted.
+        SourceChangedError: Another save replaced the file meanwhile. That save is kept.
+        FormatError: The file is not an .aiot file.
+        IntegrityError: The index or the key slots are damaged.
+        NotFoundError, AccessError, TransportError: The store has no such object, refused
+            the operation, or failed.
+        TypeError, ValueError: An argument is wrong, or the store does not report versions.
+
+    Example:
+        old_key, new_key = aiotensor.generate_key(), aiotensor.generate_key()
+        await aiotensor.save(torch.nn.Linear(8, 4), "model.aiot", key=old_key)
+        await aiotensor.rekey("model.aiot", key=old_key, new_key=new_key)
+        state = await aiotensor.load("model.aiot", key=new_key)
     """
     check_flags(durable=durable)
     check_progress(progress)
@@ -71,7 +106,7 @@ async def rekey(
             await write_object(
                 location,
                 reader.url,
-                _copied(reader, envelope.index_offset, ending, resources, advance),
+                _rewritten_chunks(reader, envelope.index_offset, ending, resources, advance),
                 size=size,
                 overwrite=True,
                 durable=durable,
@@ -81,6 +116,7 @@ async def rekey(
 
 
 def _open_envelope(stored: ObjectInfo) -> ParseSteps[native.Envelope]:
+    """Read the index and the key slots of a file, which must be an encrypted .aiot file."""
     if not native.looks_like(stored.head):
         raise FormatError("only an .aiot file has key slots")
     envelope = yield from native.open_envelope(stored)
@@ -90,6 +126,7 @@ def _open_envelope(stored: ObjectInfo) -> ParseSteps[native.Envelope]:
 
 
 def _new_ending(envelope: native.Envelope, file_key: FileKey) -> tuple[bytes, str]:
+    """Return the bytes that follow the data (index, key slots, trailer), and the digest."""
     from aiotensor.format.native import encryption
 
     index = envelope.stored_index
@@ -98,26 +135,32 @@ def _new_ending(envelope: native.Envelope, file_key: FileKey) -> tuple[bytes, st
 
 
 @dataclass
-class _Range:
+class _RangeRead:
+    """A job for `prefetch.in_order` that reads `lease_nbytes` bytes from `offset`."""
+
     reader: Reader
     offset: int
     lease_nbytes: int
 
     async def ready(self) -> None:
-        pass
+        """A read has no input to wait for."""
 
     async def fill(self, buffer: memoryview) -> memoryview:
         await self.reader.read_into(buffer[: self.lease_nbytes], self.offset)
         return buffer[: self.lease_nbytes]
 
 
-async def _copied(
+async def _rewritten_chunks(
     reader: Reader, nbytes: int, ending: bytes, resources: Resources, advance: ProgressCallback
 ) -> AsyncGenerator[memoryview]:
+    """Yield the first `nbytes` bytes of the stored file, and then the new ending."""
     store = reader.store
-    step = resources.batch_nbytes(store.request_nbytes, 2 * store.concurrency)
-    ranges = [_Range(reader, at, min(step, nbytes - at)) for at in range(0, nbytes, step)]
-    filled = prefetch.in_order(ranges, resources.budget, allocate_pageable, store.concurrency)
+    read_nbytes = resources.batch_nbytes(store.request_nbytes, 2 * store.concurrency)
+    reads = [
+        _RangeRead(reader, offset, min(read_nbytes, nbytes - offset))
+        for offset in range(0, nbytes, read_nbytes)
+    ]
+    filled = prefetch.in_order(reads, resources.budget, allocate_pageable, store.concurrency)
     async with aclosing(filled):
         async for _, chunk in filled:
             yield chunk

@@ -1,4 +1,6 @@
-"""`save` and `start_save`."""
+"""`save` and `start_save`, which write a module or a tree of tensors as a checkpoint."""
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
@@ -6,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from aiotensor.api.client import AnyClient, locate
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, Framework, StorageOptions, Transform
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import error_context
@@ -21,9 +24,11 @@ from aiotensor.tensors.options import TensorOptions
 if TYPE_CHECKING:
     from aiotensor.tensors.source import StateSource
 
-_running: set[asyncio.Task[Receipt]] = set()  # a loop holds its tasks only weakly
+# An event loop holds only weak references to its tasks, so this set keeps the saves alive.
+_background_saves: set[asyncio.Task[Receipt]] = set()
 
 
+@with_option_docs
 @clears_frames
 async def save(
     state: object,
@@ -47,13 +52,32 @@ async def save(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> Receipt:
-    """Store a module, or a tree of tensors and plain values, all or nothing.
+    """Save a module, or a tree of tensors and other values, all or nothing.
 
-    What cannot be stored is refused, by its path, before anything is written. A save that fails,
-    is cancelled or is killed leaves what was at `url` as it was. The tensors must not be changed
-    until it returns; `SourceChangedError` reports the changes that torch keeps count of.
+    A value that cannot be stored is refused before anything is written, and the error names its
+    path. A save that fails, is cancelled or is killed leaves the previous checkpoint at `url` as it
+    was. A save that is cancelled during its last step may still be published, but only whole.
 
-        receipt = await aiotensor.save(model, "model.aiot")
+    Do not change the tensors until the call returns. Some changes raise `SourceChangedError`, but
+    fused optimizers and writes through `.data` go unnoticed. To keep training during a save, use
+    `start_save`.
+
+    Returns:
+        A `Receipt` with the URL, the size and the digest of the checkpoint.
+
+    Raises:
+        AlreadyExistsError: The destination exists, and `overwrite` is false.
+        AccessError: The store refused the credentials or the write.
+        TransportError: The store failed or was out of reach. If it has no room, the error
+            is a `StoreFullError`.
+        SourceChangedError: A tensor was changed during the save.
+        LimitError: The checkpoint would exceed a limit in docs/formats.md.
+        TypeError, ValueError: An argument is wrong, or the format cannot hold a value.
+
+    Example:
+        model = torch.nn.Linear(8, 4)
+        receipt = await aiotensor.save(model, "model.aiot", metadata={"step": "7"})
+        print(receipt.nbytes, receipt.digest)
     """
     save_options = SaveOptions(
         metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress
@@ -65,31 +89,47 @@ async def save(
     return await _save(save_input, url, save_options, client, storage_options)
 
 
-def outcome(task: asyncio.Task[Receipt]) -> Receipt:
-    if task.cancelled():  # a CancelledError would pass for the waiter's own
+def receipt_of(task: asyncio.Task[Receipt]) -> Receipt:
+    """Return the receipt of a background save that has ended, or raise its error."""
+    if task.cancelled():
+        # A CancelledError would look as if the waiting task had been cancelled.
         raise ValueError("the save was cancelled")
     return task.result()
 
 
 class PendingSave:
-    """A save that goes on in the background. Wait for it before the loop ends."""
+    """A save that runs in the background, from `start_save`.
+
+    Call `wait` to learn whether the save succeeded. Async code must do so before its event loop
+    ends.
+    """
 
     def __init__(self, task: asyncio.Task[Receipt]) -> None:
         self._task = task
 
     def done(self) -> bool:
+        """Return True if the save has ended, whether it succeeded, failed or was cancelled."""
         return self._task.done()
 
     async def wait(self) -> Receipt:
-        """Give the receipt, or raise what the save raised. Cancelling this leaves it running."""
+        """Wait for the save to end. Interrupting the wait leaves the save running.
+
+        Returns:
+            The `Receipt` of the save.
+
+        Raises:
+            AiotensorError: The save failed. `save` lists the errors.
+            ValueError: The save was cancelled.
+        """
         await asyncio.wait([self._task])
-        return outcome(self._task)
+        return receipt_of(self._task)
 
     async def cancel(self) -> None:
-        """Stop the save, unless it has ended, and wait for its clean-up."""
+        """Stop the save, unless it has already ended, and wait until it has cleaned up."""
         await cancel_and_wait([self._task])
 
 
+@with_option_docs
 @clears_frames
 async def start_save(
     state: object,
@@ -113,11 +153,27 @@ async def start_save(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> PendingSave:
-    """As `save`, but return once the state has been copied to the host, and may be changed.
+    """Copy the state to host memory, and then save the copy in the background.
 
-    pending = await aiotensor.start_save(model, "model.aiot")
-    optimizer.step()
-    receipt = await pending.wait()
+    The call returns as soon as the copy is complete, and the caller may then change the state. The
+    copy does not count against the client's budget. In all other ways, this is like `save`.
+
+    Wait for one save before starting the next to the same URL. Otherwise the older save may finish
+    last.
+
+    Returns:
+        A `PendingSave`. Its `wait` method returns the receipt, or raises the errors that
+        occur in the background, such as those of the store.
+
+    Raises:
+        SourceChangedError: A tensor was changed while it was being copied.
+        TypeError, ValueError: An argument is wrong, or a value cannot be stored.
+
+    Example:
+        model = torch.nn.Linear(8, 4)
+        pending = await aiotensor.start_save(model, "model.aiot")
+        torch.nn.init.zeros_(model.weight)  # does not affect the checkpoint
+        receipt = await pending.wait()
     """
     save_options = SaveOptions(
         metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress
@@ -126,25 +182,25 @@ async def start_save(
     save_input = _SaveInput(
         state, Selection(select, None, rename, flat), tensor_options, non_persistent
     )
-    copied = asyncio.get_running_loop().create_future()
+    snapshot_taken = asyncio.get_running_loop().create_future()
     task = asyncio.create_task(
-        _save(save_input, url, save_options, client, storage_options, copied)
+        _save(save_input, url, save_options, client, storage_options, snapshot_taken)
     )
-    _running.add(task)
-    task.add_done_callback(_running.discard)
+    _background_saves.add(task)
+    task.add_done_callback(_background_saves.discard)
     try:
-        await asyncio.wait([task, copied], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, snapshot_taken], return_when=asyncio.FIRST_COMPLETED)
     except BaseException:
         await cancel_and_wait([task])
         raise
-    if not copied.done():
-        task.result()
+    if not snapshot_taken.done():
+        task.result()  # the save failed before the snapshot, so this raises its error
     return PendingSave(task)
 
 
 @dataclass
 class _SaveInput:
-    """The caller's state, and the options that say which of it to save."""
+    """The caller's state, and the options that say which parts of it to save."""
 
     state: object
     selection: Selection
@@ -154,8 +210,11 @@ class _SaveInput:
     def __post_init__(self) -> None:
         check_flags(non_persistent=self.non_persistent, flat=self.selection.flat)
 
-    def take_source(self) -> "StateSource":
-        """Hand the state over, so that a background save does not keep the caller's tensors."""
+    def take_source(self) -> StateSource:
+        """Return the tensors to save, and drop the reference to the state. Runs in a worker.
+
+        Dropping it ensures that a background save does not keep the caller's tensors alive.
+        """
         from aiotensor.tensors import select_state  # imports torch, so only in a worker
 
         state, self.state = self.state, None
@@ -171,14 +230,15 @@ async def _save(
     save_options: SaveOptions,
     client: AnyClient,
     storage_options: StorageOptions,
-    copied: asyncio.Future[None] | None = None,
+    snapshot_taken: asyncio.Future[None] | None = None,
 ) -> Receipt:
+    """Run a save. With `snapshot_taken`, copy the tensors first and then resolve that future."""
     async with locate(url, client, storage_options) as location:
         save_options.format_for(location)
         workers = location.resources.workers
         with error_context(location.url):
             state = await workers.run(save_input.take_source)
-            if copied:
+            if snapshot_taken:
                 await run_all(workers.run(state.snapshot, group) for group in state.groups())
-                copied.set_result(None)
+                snapshot_taken.set_result(None)
         return await publish(location, save_options, state)

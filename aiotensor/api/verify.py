@@ -1,9 +1,12 @@
-"""`verify`."""
+"""`verify`, which checks a checkpoint against its checksums, or a module against a checkpoint."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, StorageOptions, Transform
 from aiotensor.core.tracebacks import clears_frames
 from aiotensor.format import tree
@@ -24,16 +27,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class VerifyReport:
+    """The result of `verify`.
+
+    Attributes:
+        checked: The names of the tensors that passed the check.
+        unchecked: The names of tensors that have no checksums, and of data in the file that
+            belongs to no tensor. With a module, the names of its extra state and of buffers
+            that are still on the meta device.
+    """
+
     checked: list[str]
     unchecked: list[str]
-    """Tensors without checksums, and data that is in no tensor; with a module, its extra state."""
 
 
+@with_option_docs
 @clears_frames
 async def verify(
     url: URL,
     *,
-    module: "torch.nn.Module | None" = None,
+    module: torch.nn.Module | None = None,
     root: str | None = None,
     select: Select = None,
     slices: Slices = None,
@@ -48,15 +60,37 @@ async def verify(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> VerifyReport:
-    """Check a checkpoint against its checksums without keeping tensors, or raise `IntegrityError`.
+    """Check a checkpoint against its checksums, without keeping any tensors.
 
-    With a `module`, also raise `MismatchError` unless it holds what `load_into` would put there.
+    A file that has no checksums passes, unless `verify="required"`. The report lists its tensors as
+    unchecked. `slices`, `rename`, `transform` and `verify=False` are allowed only with `module`.
 
-        report = await aiotensor.verify("model.aiot")
+    Args:
+        module: If given, also check that this module holds, bit for bit, what `load_into`
+            would put there with the same options.
+
+    Returns:
+        A `VerifyReport` of the names that were checked and the names that could not be.
+
+    Raises:
+        MismatchError: The module differs from the checkpoint.
+        NotFoundError: Nothing is stored at the URL.
+        AccessError: The store refused the credentials.
+        TransportError: The store failed or was out of reach, after any retries.
+        SourceChangedError: The checkpoint was replaced while it was being read.
+        FormatError: The object is not a checkpoint that this release can read.
+        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        WrongKeyError: None of the keys opens the checkpoint.
+        TypeError, ValueError: An argument is wrong.
+
+    Example:
+        model = torch.nn.Linear(8, 4)
+        await aiotensor.save(model, "model.aiot")
+        report = await aiotensor.verify("model.aiot", module=model)
+        assert not report.unchecked
     """
-    if module is None and (
-        verify is False or any(o is not None for o in (slices, rename, transform))
-    ):
+    has_module_options = any(option is not None for option in (slices, rename, transform))
+    if module is None and (verify is False or has_module_options):
         raise ValueError("verify=False, slices, rename and transform make sense only with a module")
     tensor_options = TensorOptions(transform=transform, progress=progress)
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
@@ -76,24 +110,32 @@ async def verify(
 
 
 def _checksum_request(session: ReadSession, select: Select) -> tuple[ReadRequest, VerifyReport]:
-    """A request that only checks bytes, and the report to return if it succeeds."""
-    catalog, request, report, seen = session.catalog, ReadRequest(), VerifyReport([], []), set()
-    # From the tree, which also has the tensors that share a flat name.
-    named = tree.leaves(catalog.tree) if select is None else catalog.select(select).items()
-    for name, entry in named:
-        if isinstance(entry, TensorEntry):
-            (report.checked if entry.extent.is_checked else report.unchecked).append(name)
-            if entry.extent.is_checked and entry not in seen:
-                seen.add(entry)
-                target = Target(name, entry.dtype, entry.dtype, entry.shape, entry.nbytes)
-                request.add(target, entry, None)
-    report.unchecked.extend(session.opened.manifest.omitted if select is None else ())
+    """Return a request that only checks bytes, and the report for when it succeeds."""
+    catalog = session.catalog
+    request = ReadRequest()
+    report = VerifyReport(checked=[], unchecked=[])
+    requested: set[TensorEntry] = set()  # tied names share an entry, which is read once
+    # Without `select`, walk the tree, because it also has the tensors that share a flat name.
+    leaves = tree.leaves(catalog.tree) if select is None else catalog.select(select).items()
+    for name, entry in leaves:
+        if not isinstance(entry, TensorEntry):
+            continue
+        if not entry.extent.is_checked:
+            report.unchecked.append(name)
+            continue
+        report.checked.append(name)
+        if entry not in requested:
+            requested.add(entry)
+            target = Target(name, entry.dtype, entry.dtype, entry.shape, entry.nbytes)
+            request.add(target, entry, None)
+    if select is None:
+        report.unchecked.extend(session.opened.manifest.omitted)
     return request, report
 
 
 def _comparison_request(
-    module: "torch.nn.Module", catalog: Catalog, selection: Selection, options: TensorOptions
-) -> "Comparison":
+    module: torch.nn.Module, catalog: Catalog, selection: Selection, options: TensorOptions
+) -> Comparison:
     from aiotensor.modules.comparing import Comparison  # imports torch, so only in a worker
     from aiotensor.modules.matching import match
 

@@ -1,4 +1,11 @@
-"""`distributed.load`."""
+"""`distributed.load`, in which the ranks of a group share one download.
+
+Collectives block, so each call runs them in order on one thread of its own. However the load ends,
+the rank calls `Ranks.conclude` once. That call tells the other ranks about a failure, so that none
+of them is left waiting in a collective.
+"""
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
@@ -7,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.docstrings import set_public_module, with_option_docs
 from aiotensor.api.load import load_from
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
 from aiotensor.core.checks import check_flags
@@ -33,10 +41,11 @@ if TYPE_CHECKING:
 _groups_in_use: set[object] = set()
 
 
+@with_option_docs
 @clears_frames
 async def load(
     url: URL,
-    group: "ProcessGroup | None" = None,
+    group: ProcessGroup | None = None,
     *,
     device: DeviceLike = "cpu",
     root: str | None = None,
@@ -57,20 +66,48 @@ async def load(
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> Any:
-    """As `aiotensor.load`, called by every rank of the group, which together fetch each byte once.
+    """Load a checkpoint on every rank of a process group, fetching each byte only once.
 
-    All ranks get one version of the checkpoint, or all raise. Nothing else may use the group
-    until it returns.
+    Every rank of the group must make this call. Each batch is fetched by one rank and broadcast
+    as it is stored, so every rank decrypts and verifies all that it returns. Either all ranks get
+    the same version of the checkpoint, or all ranks raise an error. Nothing else may use the group
+    until the call returns.
 
-        state = await aiotensor.distributed.load("s3://models/model.aiot", device="cuda")
+    All ranks must pass the same `mmap` and `verify`. If their other options or their budgets lead
+    to different reads, each rank fetches its own data. In all other ways, this is like
+    `aiotensor.load`.
+
+    Args:
+        group: The `torch.distributed` process group. None means the default group.
+
+    Returns:
+        The tree that was saved. With `flat`, `select`, `slices` or `rename`, a dict of
+        tensors by flat name.
+
+    Raises:
+        SourceChangedError: The ranks opened different checkpoints, or different versions.
+        TransportError: The store failed, or another rank died or timed out.
+        AiotensorError: Any other error of `aiotensor.load`. If it occurred on another rank,
+            the message names that rank.
+        TypeError, ValueError: An argument is wrong on some rank, `torch.distributed` is not
+            initialized, or another load is using the group.
+
+    Example:
+        # On every rank, after torch.distributed.init_process_group:
+        if torch.distributed.get_rank() == 0:
+            await aiotensor.save(torch.nn.Linear(8, 4), "model.aiot")
+        torch.distributed.barrier()
+        state = await aiotensor.distributed.load("model.aiot")
     """
-    origin = current_cuda_context()
+    cuda_context = current_cuda_context()
     async with AsyncExitStack() as stack:
-        stack.enter_context(_alone_on(group))
-        stack.callback((thread := ThreadPool("collectives", 1)).shutdown)
-        joining = asyncio.create_task(thread.run(_ranks_of, group, origin))
+        stack.enter_context(_exclusive_use_of(group))
+        thread = ThreadPool("collectives", 1)
+        stack.callback(thread.shutdown)
+        joining = asyncio.create_task(thread.run(_create_ranks, group, cuda_context))
         try:
-            ranks = await run_shielded(joining)  # or a cancelled rank could not tell the others
+            # Shielded, because a cancelled rank needs `ranks` to tell the other ranks.
+            ranks = await run_shielded(joining)
             check_flags(flat=flat, mmap=mmap)
             tensor_options = TensorOptions(
                 device=device,
@@ -81,27 +118,31 @@ async def load(
             )
             open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
             async with open_session(url, open_options, client, storage_options) as session:
-                fetching_ranks = await _agree(session, mmap, ranks, thread)
+                num_fetching_ranks = await _check_ranks_agree(session, mmap, ranks, thread)
                 if not mmap:
                     session.transfer_factory = partial(
-                        SharedTransfer, ranks, thread, fetching_ranks
+                        SharedTransfer, ranks, thread, num_fetching_ranks
                     )
                 selection = Selection(select, slices, rename, flat)
                 state = await load_from(session, selection, tensor_options, mmap)
         except BaseException as error:
-            if joining.exception():
+            if joining.exception():  # this rank has no way to reach the others
                 raise
-            others = await thread.run_shielded(joining.result().conclude, error)
-            if others and isinstance(error, Exception) and not _is_our_own(error):
-                raise others from None
+            remote_error = await thread.run_shielded(joining.result().conclude, error)
+            if remote_error and isinstance(error, Exception) and not _is_local_error(error):
+                raise remote_error from None
             raise
-        if others := await thread.run_shielded(ranks.conclude, None):
-            raise others
+        if remote_error := await thread.run_shielded(ranks.conclude, None):
+            raise remote_error
         return state
 
 
+set_public_module("aiotensor.distributed", load)
+
+
 @contextmanager
-def _alone_on(group: object) -> Iterator[None]:
+def _exclusive_use_of(group: object) -> Iterator[None]:
+    """Refuse a second load on the group, whose collectives would interleave with the first's."""
     if group in _groups_in_use:
         raise ValueError("another load is using the group; await it first, or pass another group")
     _groups_in_use.add(group)
@@ -111,23 +152,30 @@ def _alone_on(group: object) -> Iterator[None]:
         _groups_in_use.remove(group)
 
 
-def _ranks_of(group: object, origin: CudaContext) -> "Ranks":
+def _create_ranks(group: object, cuda_context: CudaContext) -> Ranks:
     from aiotensor.distributed._ranks import Ranks  # imports torch, so only in a worker
 
-    return Ranks(group, origin)
+    return Ranks(group, cuda_context)
 
 
-def _is_our_own(error: Exception) -> bool:
+def _is_local_error(error: Exception) -> bool:
+    """Return True if the error arose on this rank, and does not just signal another's failure."""
     from aiotensor.distributed._ranks import OtherRankFailedError
 
     return not isinstance(error, OtherRankFailedError)
 
 
-async def _agree(session: ReadSession, mmap: bool, ranks: "Ranks", thread: ThreadPool) -> int:
-    """Gives how many ranks may fetch: just one, if nothing shows that all have the same object."""
+async def _check_ranks_agree(
+    session: ReadSession, mmap: bool, ranks: Ranks, thread: ThreadPool
+) -> int:
+    """Check that all ranks opened the same checkpoint in the same way.
+
+    Returns the number of ranks that may fetch. That is 1 if the store reports no versions, because
+    nothing then proves that all ranks would read the same bytes.
+    """
     identity = session.identity()
-    everyone = await thread.run(ranks.gather, (identity, (mmap, session.verifying)))
-    if len({options for _, options in everyone}) > 1:
+    reports = await thread.run(ranks.gather, (identity, (mmap, session.verifying)))
+    if len({options for _, options in reports}) > 1:
         raise ValueError("all ranks must give the same mmap and verify")
-    check_one_version([identity for identity, _ in everyone], session.opened.url)
+    check_one_version([identity for identity, _ in reports], session.opened.url)
     return ranks.count if identity.is_proof else 1

@@ -1,10 +1,18 @@
-"""Every call of aiotensor, blocking: for scripts, notebooks and threads.
+"""Blocking versions of aiotensor's calls, for scripts, notebooks and threads.
 
-The work runs on a loop in another thread, so these calls also work where a loop is already
-running. Ctrl-C cancels the work, and is raised once it has cleaned up.
+Each call takes the same arguments as its async twin in `aiotensor`. The work runs on an event loop
+in another thread, so the calls also work where a loop is already running. Ctrl-C cancels the work,
+and `KeyboardInterrupt` is raised once the work has cleaned up.
 
+`aiotensor.sync.distributed` has the blocking `distributed.load`. This package only applies the
+bridge in `aiotensor.api.blocking` to the calls, and may import any layer.
+
+Example:
+    aiotensor.sync.save(torch.nn.Linear(8, 4), "model.aiot")
     state = aiotensor.sync.load("model.aiot")
 """
+
+from __future__ import annotations
 
 import asyncio
 import os
@@ -12,18 +20,19 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial, wraps
-from typing import ParamSpec
+from typing import ParamSpec, TypeVar
 
 from aiotensor.api import blocking as _blocking
+from aiotensor.api import client as _client
 from aiotensor.api import convert as _convert
-from aiotensor.api import create as _writer
+from aiotensor.api import create as _create
+from aiotensor.api import docstrings as _docstrings
 from aiotensor.api import load as _load
 from aiotensor.api import load_into as _load_into
-from aiotensor.api import open as _checkpoint
+from aiotensor.api import open as _open
 from aiotensor.api import rekey as _rekey
 from aiotensor.api import save as _save
 from aiotensor.api import verify as _verify
-from aiotensor.api.client import BlockingClient
 from aiotensor.api.module_helpers import empty_weights
 from aiotensor.core.loop_thread import LoopThread
 from aiotensor.format.manifest import TensorInfo
@@ -48,16 +57,38 @@ __all__ = [
     "verify",
 ]
 _P = ParamSpec("_P")
+_Class = TypeVar("_Class", bound=type)
 
 
-class Client(BlockingClient):
-    """`aiotensor.Client` for blocking calls, from any number of threads."""
+def _twin_of(async_class: type) -> Callable[[_Class], _Class]:
+    """Give a blocking class the documentation of its async twin.
+
+    The class's own docstring becomes a note after the twin's summary. Public members that have no
+    docstring get the docstring of the twin's member.
+    """
+
+    def document(cls: _Class) -> _Class:
+        cls.__doc__ = _docstrings.blocking_docstring(async_class.__doc__, note=cls.__doc__)
+        for name, member in vars(cls).items():
+            if not name.startswith("_") and member.__doc__ is None:
+                member.__doc__ = getattr(async_class, name).__doc__
+        return cls
+
+    return document
 
 
+@_twin_of(_client.Client)
+class Client(_client.BlockingClient):
+    """This version is for blocking calls, and any number of threads may share it. In a forked
+    child it starts afresh, with its own connections and budget.
+    """
+
+
+@_twin_of(_open.Checkpoint)
 class Checkpoint(_blocking.Handle):
-    """`aiotensor.Checkpoint`, blocking."""
+    """The methods of this version block the calling thread."""
 
-    _inner: _checkpoint.Checkpoint
+    _inner: _open.Checkpoint
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -75,34 +106,39 @@ class Checkpoint(_blocking.Handle):
     def digest(self) -> str | None:
         return self._inner.digest
 
-    get = _blocking.blocking_method(_checkpoint.Checkpoint.get)
-    stream = _blocking.blocking_stream(_checkpoint.Checkpoint.stream)
+    get = _blocking.blocking_method(_open.Checkpoint.get)
+    stream = _blocking.blocking_stream(_open.Checkpoint.stream)
 
 
+@_twin_of(_create.Writer)
 class Writer(_blocking.Handle):
-    """`aiotensor.Writer`, blocking."""
+    """The methods of this version block the calling thread."""
 
-    _inner: _writer.Writer
+    _inner: _create.Writer
 
     @property
     def receipt(self) -> Receipt:
         return self._inner.receipt
 
-    write = _blocking.blocking_method(_writer.Writer.write)
+    write = _blocking.blocking_method(_create.Writer.write)
 
 
+@_twin_of(_save.PendingSave)
 class PendingSave:
-    """`aiotensor.PendingSave`, blocking. The interpreter waits for it before it exits."""
+    """In this version, `wait` and `cancel` block the calling thread. The interpreter waits for the
+    save before it exits.
+    """
 
     def __init__(self, loop: LoopThread, inner: _save.PendingSave) -> None:
         self._task = inner._task
         self._pid = os.getpid()
+        # The loop thread is a daemon. This thread is not, so the interpreter waits for the save.
         self._thread = threading.Thread(
-            target=self._see_out, args=(loop,), name="aiotensor-save", daemon=False
+            target=self._close_loop_when_done, args=(loop,), name="aiotensor-save", daemon=False
         )
         self._thread.start()
 
-    def _see_out(self, loop: LoopThread) -> None:
+    def _close_loop_when_done(self, loop: LoopThread) -> None:
         with closing(loop):
             loop.run(partial(asyncio.wait, [self._task]))
 
@@ -115,37 +151,45 @@ class PendingSave:
         self._thread.join()
 
     def wait(self) -> Receipt:
-        """Give the receipt, or raise what the save raised. Ctrl-C leaves it running."""
         self._join()
-        return _save.outcome(self._task)
+        return _save.receipt_of(self._task)
 
     def cancel(self) -> None:
-        """Stop the save, unless it has ended, and wait for its clean-up."""
-        with suppress(RuntimeError):  # it has ended, and its loop is closed
+        with suppress(RuntimeError):  # the save has ended, and its loop is closed
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         self._join()
 
 
-def _in_background(
+def _blocking_start_save(
     function: Callable[_P, Awaitable[_save.PendingSave]],
 ) -> Callable[_P, PendingSave]:
+    """Like `blocking`, but the returned `PendingSave` keeps the loop thread running."""
+
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> PendingSave:
         with closing(_blocking.loop_for(kwargs)) as loop:
+            # This frame is in the traceback of any error, so it must not hold the state or the
+            # keys. The loop thread takes them out of the list when it starts the save.
             starts = [partial(function, *args, **kwargs)]
-            del args, kwargs  # this frame is in the traceback of any error
+            del args, kwargs
             pending = _blocking.run_for_caller(loop, lambda: starts.pop()())
             return PendingSave(loop.share(), pending)
 
+    call.__doc__ = _docstrings.blocking_docstring(function.__doc__)
     return call
 
 
 convert = _blocking.blocking(_convert.convert)
-create = _blocking.blocking_context(_writer.create, Writer)
+create = _blocking.blocking_context(_create.create, Writer)
 load = _blocking.blocking(_load.load)
 load_into = _blocking.blocking(_load_into.load_into)
-open = _blocking.blocking_context(_checkpoint.open, Checkpoint)
+open = _blocking.blocking_context(_open.open, Checkpoint)
 rekey = _blocking.blocking(_rekey.rekey)
 save = _blocking.blocking(_save.save)
-start_save = _in_background(_save.start_save)
+start_save = _blocking_start_save(_save.start_save)
 verify = _blocking.blocking(_verify.verify)
+
+# `empty_weights` is the same function as `aiotensor.empty_weights`, and is labelled there.
+_docstrings.set_public_module(
+    __name__, *(globals()[name] for name in __all__ if name != "empty_weights")
+)

@@ -1,4 +1,4 @@
-"""What cannot be saved, and wrong arguments."""
+"""Values that cannot be saved and wrong arguments are refused before anything is written."""
 
 import io
 
@@ -8,7 +8,7 @@ import torch
 
 import aiotensor
 
-ONE = torch.ones(2, 2)
+TENSOR = torch.ones(2, 2)
 
 
 class Wrapper(torch.Tensor):
@@ -17,13 +17,13 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
-def freed():
+def tensor_with_freed_storage():
     tensor = torch.ones(4)
     tensor.untyped_storage().resize_(0)
     return tensor
 
 
-def cycle():
+def list_that_contains_itself():
     items = []
     items.append(items)
     return items
@@ -31,29 +31,29 @@ def cycle():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("create_value", "cause"),
     [
-        (ONE.to_sparse, "sparse"),
-        (ONE.to_sparse_csr, "sparse"),
-        (lambda: torch.quantize_per_tensor(ONE, 0.1, 0, torch.qint8), "quantized"),
-        (lambda: torch.nested.nested_tensor([ONE, ONE]), "nested"),
+        (TENSOR.to_sparse, "sparse"),
+        (TENSOR.to_sparse_csr, "sparse"),
+        (lambda: torch.quantize_per_tensor(TENSOR, 0.1, 0, torch.qint8), "quantized"),
+        (lambda: torch.nested.nested_tensor([TENSOR, TENSOR]), "nested"),
         (torch.nn.UninitializedParameter, "lazy"),
         (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), "Wrapper"),
-        (freed, "freed"),
+        (tensor_with_freed_storage, "freed"),
         (object, "object"),
         (set, "set"),
         (lambda: numpy.array(["text"]), "ndarray"),
         (lambda: numpy.ma.array([1]), "MaskedArray"),
-        (lambda: {1.5: ONE}, "key"),
-        (lambda: {True: ONE}, "key"),
+        (lambda: {1.5: TENSOR}, "key"),
+        (lambda: {True: TENSOR}, "key"),
         (lambda: "\ud800", "Unicode"),
-        (cycle, "contains itself"),
+        (list_that_contains_itself, "contains itself"),
     ],
 )
-async def test_refused_by_path_before_anything_is_written(path, make, cause):
+async def test_refused_by_path_before_anything_is_written(path, create_value, cause):
     path.write_bytes(b"old")
     with pytest.raises((TypeError, ValueError), match=rf"'outer\.1\.inner.*{cause}"):
-        await aiotensor.save({"outer": [ONE, {"inner": make()}]}, path)
+        await aiotensor.save({"outer": [TENSOR, {"inner": create_value()}]}, path)
     assert path.read_bytes() == b"old"
     assert list(path.parent.iterdir()) == [path]
 
@@ -73,7 +73,7 @@ async def test_refused_by_path_before_anything_is_written(path, make, cause):
 )
 async def test_wrong_arguments_to_save(path, options, error):
     with pytest.raises(error):
-        await aiotensor.save({"a": ONE}, path, **options)
+        await aiotensor.save({"a": TENSOR}, path, **options)
     assert not list(path.parent.iterdir())
 
 
@@ -93,7 +93,7 @@ async def test_wrong_arguments_to_save(path, options, error):
     ],
 )
 async def test_wrong_arguments_to_load(path, options, error):
-    await aiotensor.save({"a": ONE}, path)
+    await aiotensor.save({"a": TENSOR}, path)
     with pytest.raises(error):
         await aiotensor.load(path, **options)
 

@@ -1,3 +1,5 @@
+"""`Client`: options by prefix, its pool of drivers, closing, and errors that name URLs."""
+
 import asyncio
 import pickle
 
@@ -21,7 +23,7 @@ def test_options_that_are_not_keyed_by_prefix_are_refused():
         aiotensor.Client(storage_options={"headers": {"Authorization": "secret"}})
 
 
-async def test_drivers_for_passing_options_do_not_pile_up(store):
+async def test_drivers_for_short_lived_options_do_not_pile_up(store):
     headers = {}
     async with aiotensor.Client() as client:
         for headers["token"] in range(40):

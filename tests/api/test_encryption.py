@@ -1,3 +1,5 @@
+"""Encrypted checkpoints: kinds of keys, tampering, `rekey`, `expect` and the golden file."""
+
 import asyncio
 import base64
 import hmac
@@ -28,7 +30,7 @@ KEY, OTHER = bytes(range(32)), bytes(range(1, 33))
 URL = "test://model"
 
 
-def cheap(text):
+def cheap_passphrase(text):
     return aiotensor.Passphrase(text, memory_bytes=64 << 10, iterations=1)
 
 
@@ -43,13 +45,14 @@ class Provider:
         return self._cipher.decrypt(wrapped[:12], wrapped[12:], None)
 
 
-def split(file):
+def split_file(file):
+    """Return the data, the index and the key block of an .aiot file."""
     offset, nbytes = struct.unpack_from("<QQ", file, len(file) - 64)
     return file[:offset], file[offset : offset + nbytes], file[offset + nbytes : -64]
 
 
-def joined(data, index, keys):
-    """With a trailer that is right for them, as anyone can make."""
+def join_file(data, index, keys):
+    """Assemble a file with a valid trailer, which anyone can compute without a key."""
     places = struct.pack("<QQQ", len(data), len(index), len(keys))
     return data + index + keys + places + blake3.blake3(index + keys).digest() + data[:8]
 
@@ -80,18 +83,18 @@ async def test_small_budgets(store, budget, state):
 
 
 async def test_each_slot_opens_the_file_and_a_wrong_key_fetches_no_data(store):
-    keys = [KEY, cheap("caf\u00e9"), Provider(OTHER), Provider(KEY)]
+    keys = [KEY, cheap_passphrase("caf\u00e9"), Provider(OTHER), Provider(KEY)]
     await aiotensor.save(model(), URL, key=keys)
-    for key in (*keys, cheap("cafe\u0301"), [OTHER, cheap("no"), KEY]):
+    for key in (*keys, cheap_passphrase("cafe\u0301"), [OTHER, cheap_passphrase("no"), KEY]):
         assert_same(await aiotensor.load(URL, key=key), model())
-    for key in (None, OTHER, cheap("no"), Provider(bytes(32))):
+    for key in (None, OTHER, cheap_passphrase("no"), Provider(bytes(32))):
         store.reads.clear()
         with pytest.raises(aiotensor.WrongKeyError, match=URL):
             await aiotensor.load(URL, key=key)
         assert store.read_nbytes <= 2 * 65536
 
 
-async def test_nothing_shows():
+async def test_the_file_reveals_no_names_metadata_or_digest():
     state = {"secret.name": torch.zeros(1001, dtype=torch.uint8), "b": torch.zeros(MIB)}
     file = saved(state, key=KEY, metadata={"secret": "value"})
     async with aiotensor.open(io.BytesIO(file), key=KEY) as checkpoint:
@@ -105,7 +108,7 @@ async def test_nothing_shows():
 async def test_every_changed_byte_and_every_cut_is_an_error(small_chunks, verify):
     file = saved({"a": noise(130), "b": noise(5)}, key=[KEY, OTHER])
     changed = [flipped(file, position, position % 8) for position in range(len(file))]
-    rehashed = [joined(*split(flipped(file, at))) for at in range(len(file) - 64)]
+    rehashed = [join_file(*split_file(flipped(file, at))) for at in range(len(file) - 64)]
     async with aiotensor.Client() as client:
         for damaged in [*changed, *rehashed, *(file[:n] for n in range(0, len(file), 7))]:
             with pytest.raises(aiotensor.AiotensorError):
@@ -114,8 +117,8 @@ async def test_every_changed_byte_and_every_cut_is_an_error(small_chunks, verify
 
 @pytest.mark.parametrize("attack", ["swap", "splice", "drop", "other index"])
 async def test_moved_chunks(small_chunks, attack):
-    data, index, keys = split(saved({"a": noise(192)}, key=KEY))
-    other = split(saved({"a": noise(192)}, key=KEY))
+    data, index, keys = split_file(saved({"a": noise(192)}, key=KEY))
+    other = split_file(saved({"a": noise(192)}, key=KEY))
     forged = {
         "swap": (data[:16] + data[80:144] + data[16:80] + data[144:], index, keys),
         "splice": (data[:80] + other[0][80:], index, keys),
@@ -123,10 +126,10 @@ async def test_moved_chunks(small_chunks, attack):
         "other index": (data, *other[1:]),
     }[attack]
     with pytest.raises(aiotensor.IntegrityError):
-        await aiotensor.load(io.BytesIO(joined(*forged)), key=KEY, verify=False)
+        await aiotensor.load(io.BytesIO(join_file(*forged)), key=KEY, verify=False)
 
 
-async def test_a_plain_index_cannot_splice_encrypted_files(tmp_path):
+async def test_a_plaintext_index_cannot_splice_encrypted_files(tmp_path):
     for name in "ab":
         await aiotensor.save({name: torch.ones(1)}, tmp_path / name, key=KEY)
     (index := tmp_path / "model.aiot").write_text('{"weight_map": {"a": "a", "b": "b"}}')
@@ -134,7 +137,7 @@ async def test_a_plain_index_cannot_splice_encrypted_files(tmp_path):
         await aiotensor.load(index, key=KEY)
 
 
-async def test_shards_move_to_a_fresh_key_and_the_old_ones_go(path):
+async def test_shards_move_to_a_fresh_key_and_the_old_ones_are_pruned(path):
     await aiotensor.save(blocks(2, 8), path, key=KEY, max_shard_bytes=8)
     before = set(path.parent.iterdir())
     await aiotensor.convert(path, path, key=KEY, new_key=OTHER, max_shard_bytes=8, prune=True)
@@ -186,12 +189,12 @@ async def test_refusals(store, path):
     ("iterations", "memory_kib"), [(1, 1 << 40), (1 << 30, 64), (100, 1 << 20)]
 )
 async def test_a_file_that_asks_for_too_much_work(iterations, memory_kib):
-    data, index, keys = split(saved({}, key=cheap("a")))
+    data, index, keys = split_file(saved({}, key=cheap_passphrase("a")))
     block = msgspec.msgpack.decode(keys[:-32])
     block["slots"][0][4:6] = iterations, memory_kib
-    forged = joined(data, index, msgspec.msgpack.encode(block) + keys[-32:])
+    forged = join_file(data, index, msgspec.msgpack.encode(block) + keys[-32:])
     with pytest.raises(aiotensor.LimitError, match="Argon2"):
-        await aiotensor.load(io.BytesIO(forged), key=cheap("a"))
+        await aiotensor.load(io.BytesIO(forged), key=cheap_passphrase("a"))
 
 
 async def test_a_client_derives_a_passphrase_once(store, monkeypatch):
@@ -199,9 +202,9 @@ async def test_a_client_derives_a_passphrase_once(store, monkeypatch):
     monkeypatch.setattr(keyring, "_argon2id", lambda *args: calls.append(1) or derive(*args))
     async with aiotensor.Client() as client:
         for url in (URL, "test://other"):
-            await aiotensor.save({}, url, key=cheap("a"), client=client)
+            await aiotensor.save({}, url, key=cheap_passphrase("a"), client=client)
             await asyncio.gather(
-                *(aiotensor.load(url, key=cheap("a"), client=client) for _ in "abc")
+                *(aiotensor.load(url, key=cheap_passphrase("a"), client=client) for _ in "abc")
             )
     assert len(calls) == 1
 
@@ -225,9 +228,9 @@ async def test_rekey_copies_the_ciphertext_and_refuses_what_it_cannot_do(path):
         with pytest.raises(error):
             await aiotensor.rekey(path, key=key, new_key=new_key)
     assert path.read_bytes() == before
-    await aiotensor.rekey(path, key=KEY, new_key=[OTHER, cheap("a")])
-    assert split(path.read_bytes())[:2] == split(before)[:2]
-    assert_same(await aiotensor.load(path, key=cheap("a")), model())
+    await aiotensor.rekey(path, key=KEY, new_key=[OTHER, cheap_passphrase("a")])
+    assert split_file(path.read_bytes())[:2] == split_file(before)[:2]
+    assert_same(await aiotensor.load(path, key=cheap_passphrase("a")), model())
 
 
 async def test_expect(store):
@@ -264,13 +267,14 @@ async def test_the_kms_example(web, store):
             request.reply(400, body=b'{"__type": "IncorrectKeyException"}')
 
     web.handler = kms
-    one, two = (KmsProvider(name, endpoint_url=web.url) for name in ("one", "two"))
-    await aiotensor.save(model(), URL, key=[one, two])
-    assert_same(await aiotensor.load(URL, key=two), model())
+    first, second = (KmsProvider(name, endpoint_url=web.url) for name in ("one", "two"))
+    await aiotensor.save(model(), URL, key=[first, second])
+    assert_same(await aiotensor.load(URL, key=second), model())
     web.handler = lambda request: request.reply(400, body=b'{"__type": "AccessDeniedException"}')
     with pytest.raises(aiotensor.AccessError, match="AccessDenied"):
-        await aiotensor.load(URL, key=one)
-    one.close(), two.close()
+        await aiotensor.load(URL, key=first)
+    first.close()
+    second.close()
 
 
 @pytest.mark.parametrize("key", [KEY, aiotensor.Passphrase("golden \u00e9")])
@@ -285,7 +289,7 @@ def test_the_golden_file_by_the_security_page_alone(number):
         return HKDF(SHA256(), 32, salt, b"aiotensor 1 " + purpose).derive(key)
 
     file = (golden.FOLDER / "v1_encrypted.aiot").read_bytes()
-    _, sealed_index, block = split(file)
+    _, sealed_index, block = split_file(file)
     keys = msgspec.msgpack.decode(block[:-32])
     kind, salt, wrapped, *argon2 = keys["slots"][number]
     secret = KEY

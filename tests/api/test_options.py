@@ -1,3 +1,5 @@
+"""The options `select`, `root`, `flat`, `dtype`, `device` and `progress`, and `open`."""
+
 import re
 
 import numpy

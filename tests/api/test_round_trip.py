@@ -1,3 +1,5 @@
+"""What is saved loads back exactly: every dtype, layout, tie and kind of tree."""
+
 import collections
 import io
 import random
@@ -24,11 +26,13 @@ async def round_trip(state, *, budget=256 * MIB, **options):
 
 
 def test_the_dtype_table_has_all_of_torch():
-    plain = {d for d in vars(torch).values() if isinstance(d, torch.dtype) and ".q" not in str(d)}
-    assert {str(d)[6:]: d.itemsize for d in plain}.items() <= ITEMSIZE.items()
+    unquantized = {
+        d for d in vars(torch).values() if isinstance(d, torch.dtype) and ".q" not in str(d)
+    }
+    assert {str(d)[6:]: d.itemsize for d in unquantized}.items() <= ITEMSIZE.items()
 
 
-async def test_every_dtype_plain_and_transposed():
+async def test_every_dtype_contiguous_and_transposed():
     state = {str(dtype): noise((3, 4), dtype) for dtype in DTYPES}
     state |= {f"{name}.T": tensor.T for name, tensor in state.items()}
     assert_same(await round_trip(state), state)
@@ -70,11 +74,13 @@ async def test_edges(state):
 
 async def test_lazy_conjugates_and_negations():
     conjugate = torch.tensor([5 + 6j]).conj()
-    loaded = await round_trip({"z": conjugate, "imag": conjugate.imag, "plain": conjugate.conj()})
+    loaded = await round_trip(
+        {"z": conjugate, "imag": conjugate.imag, "original": conjugate.conj()}
+    )
     assert {name: tensor.tolist() for name, tensor in loaded.items()} == {
         "z": [5 - 6j],
         "imag": [-6.0],
-        "plain": [5 + 6j],
+        "original": [5 + 6j],
     }
 
 
@@ -156,7 +162,7 @@ async def test_a_training_checkpoint_resumes_exactly():
     assert_same(second[0].state_dict(), first[0].state_dict())
 
 
-async def test_subclasses_of_plain_values_come_back_as_their_base():
+async def test_subclasses_of_builtin_values_come_back_as_their_base():
     point = collections.namedtuple("point", "x y")(1, 2)
     state = [torch.__version__, torch.Size([2]), point, collections.Counter("aa"), numpy.float32(2)]
     expected = [str(torch.__version__), (2,), (1, 2), {"a": 2}, numpy.float32(2)]

@@ -1,4 +1,4 @@
-"""`slices`, `rename`, `transform`, `mmap` and `framework`."""
+"""The options `slices`, `rename`, `transform`, `mmap` and `framework`."""
 
 import io
 import subprocess
@@ -33,7 +33,7 @@ _slice = st.builds(slice, _bound, _bound, st.none() | st.integers(1, 5))
 )
 def test_a_slice_equals_torchs(dimensions, dtype, key, verify):
     tensor = noise(tuple(length for length, _ in dimensions), dtype)
-    index = tuple(one for _, one in dimensions)
+    index = tuple(part for _, part in dimensions)
     with (
         pytest.MonkeyPatch.context() as patch,
         aiotensor.sync.Client(max_inflight_bytes=4096) as client,
@@ -187,7 +187,7 @@ async def test_numpy_keeps_every_bit(path, dtype, shape):
 
 
 def test_paddle(path):
-    """In a process of its own, as its native libraries do not suit the other formats'."""
+    """Runs in a subprocess, because Paddle's native libraries clash with other formats'."""
     script = """
 import sys, paddle, torch, aiotensor
 from tests.support.compare import assert_same

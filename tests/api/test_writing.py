@@ -1,4 +1,4 @@
-"""`create`, shards, `start_save` and `convert`."""
+"""The other ways of writing a checkpoint: `create`, shards, `start_save` and `convert`."""
 
 import asyncio
 import io
@@ -26,14 +26,14 @@ KEY = bytes(range(32))
 
 
 @pytest.mark.parametrize("key", [None, KEY])
-async def test_a_written_tensor_is_the_callers_again(folder, key):
+async def test_a_tensor_may_be_changed_once_it_is_written(folder, key):
     state = model() | {"none": torch.empty(0), "config": {"layers": 2}}
     async with aiotensor.create(url := f"{folder}/model", key=key, metadata={"a": "b"}) as writer:
         for name, value in state.items():
-            own = value.clone() if torch.is_tensor(value) else value
-            await writer.write(name, own)
-            if torch.is_tensor(own):
-                own.zero_()
+            copy = value.clone() if torch.is_tensor(value) else value
+            await writer.write(name, copy)
+            if torch.is_tensor(copy):
+                copy.zero_()
         for name, value in [("bias", torch.ones(1)), ("sparse", torch.ones(1).to_sparse())]:
             with pytest.raises((TypeError, ValueError), match=name):
                 await writer.write(name, value)
@@ -42,14 +42,14 @@ async def test_a_written_tensor_is_the_callers_again(folder, key):
         assert (checkpoint.digest, checkpoint.metadata) == (writer.receipt.digest, {"a": "b"})
 
 
-def test_the_blocking_writer_gives_the_bytes_of_a_save():
+def test_the_blocking_writer_produces_the_bytes_of_a_save():
     with aiotensor.sync.create(buffer := io.BytesIO()) as writer:
         for name, tensor in model().items():
             writer.write(name, tensor)
     assert buffer.getvalue() == saved(model())
 
 
-async def test_a_writer_that_does_not_end_well_publishes_nothing(store, path):
+async def test_a_writer_that_fails_or_is_cancelled_publishes_nothing(store, path):
     await aiotensor.save({"old": 1}, path)
     with pytest.raises(ZeroDivisionError):
         async with aiotensor.create(path) as writer:
@@ -72,11 +72,11 @@ async def test_streaming_into_several_writers_of_one_small_client(folder, store)
     async with (
         aiotensor.Client(max_inflight_bytes=2 * MIB) as client,
         aiotensor.open(URL, client=client) as checkpoint,
-        aiotensor.create(f"{folder}/a", client=client) as one,
-        aiotensor.create(f"{folder}/b", client=client) as two,
+        aiotensor.create(f"{folder}/a", client=client) as first,
+        aiotensor.create(f"{folder}/b", client=client) as second,
     ):
         async for name, tensor in checkpoint.stream():
-            await asyncio.gather(one.write(name, tensor), two.write(name, tensor))
+            await asyncio.gather(first.write(name, tensor), second.write(name, tensor))
     assert_same(await aiotensor.load(f"{folder}/b"), blocks(12))
 
 
@@ -91,8 +91,8 @@ async def test_a_reader_never_mixes_two_sharded_saves(folder, suffix):
         )
 
     receipt = await aiotensor.save(model(1), url, progress=look, prune=True, **options)
-    for way in (url, receipt.url, f"{folder}/"):
-        assert_same(await aiotensor.load(way, verify="required"), model(1))
+    for spelling in (url, receipt.url, f"{folder}/"):
+        assert_same(await aiotensor.load(spelling, verify="required"), model(1))
 
 
 async def test_native_shards_keep_trees_ties_keys_and_digests(path):
@@ -252,7 +252,7 @@ async def test_converting_holds_one_large_tensor_at_a_time(store, monkeypatch):
 
     def record(*args):
         alive.add(tensor := empty(*args))
-        peak[0] = max(peak[0], sum(one.nbytes for one in list(alive)))
+        peak[0] = max(peak[0], sum(held.nbytes for held in list(alive)))
         return tensor
 
     monkeypatch.setattr(ops, "empty_on_host", record)

@@ -1,3 +1,5 @@
+"""The blocking calls: parity with the async calls, threads, Ctrl-C, fork and exit."""
+
 import asyncio
 import inspect
 import os
@@ -32,12 +34,16 @@ def test_every_async_call_has_a_blocking_twin():
     names = [name for name in aiotensor.__all__ if is_async(getattr(aiotensor, name))]
     assert {"load", "open"} <= set(names) <= set(sync.__all__)
     for name in sync.__all__:
-        ours, theirs = getattr(sync, name), getattr(aiotensor, name)
-        if inspect.isfunction(ours) or name == "Client":
-            assert inspect.signature(ours).parameters == inspect.signature(theirs).parameters
-        if inspect.isclass(ours):
-            public = {n.replace("aclose", "close") for n in dir(theirs) if not n.startswith("_")}
-            assert public <= set(dir(ours))
+        blocking, asynchronous = getattr(sync, name), getattr(aiotensor, name)
+        if inspect.isfunction(blocking) or name == "Client":
+            assert (
+                inspect.signature(blocking).parameters == inspect.signature(asynchronous).parameters
+            )
+        if inspect.isclass(blocking):
+            public = {
+                n.replace("aclose", "close") for n in dir(asynchronous) if not n.startswith("_")
+            }
+            assert public <= set(dir(blocking))
 
 
 async def test_inside_a_running_loop(path):
@@ -124,7 +130,7 @@ def test_after_fork_and_at_exit(path):
         if not child:
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
-        if sys.version_info[:2] != (3, 12):  # which starts no threads at exit
+        if sys.version_info[:2] != (3, 12):  # Python 3.12 starts no threads at exit
             atexit.register(sync.save, "saved at exit", path)
     """
     assert "before a fork" in run_script(script, path)
@@ -156,6 +162,7 @@ def test_a_store_after_a_child_has_exited_and_at_exit(folder):
 
 
 def test_listing_imports_no_torch_and_a_cpu_load_starts_no_cuda(path):
+    """Without a GPU, CUDA can never start, so the test records the calls that would start it."""
     sync.save(model(), path)
     script = """
         import sys, aiotensor
@@ -164,7 +171,28 @@ def test_listing_imports_no_torch_and_a_cpu_load_starts_no_cuda(path):
             assert checkpoint.tensors["bias"].shape == (3,)
         aiotensor.sync.verify(sys.argv[1])
         print(sorted({"torch", "numpy", "aiohttp", "botocore", "redis"} & set(sys.modules)))
+
+        import torch
+
+        calls = []
+
+        def recording(name):
+            def record(*args, **kwargs):
+                calls.append(name)
+                raise RuntimeError(f"torch.cuda.{name} would start CUDA")
+
+            return record
+
+        # Pretend to have a GPU, so that code which first asks for one goes on to use it.
+        torch.cuda.is_available = lambda: True
+        torch.cuda.device_count = lambda: 1
+        for name in (
+            "_lazy_init", "init", "current_device", "set_device",
+            "current_stream", "default_stream", "synchronize", "Stream",
+        ):
+            setattr(torch.cuda, name, recording(name))
+
         aiotensor.sync.load(sys.argv[1])
-        print(sys.modules["torch"].cuda.is_initialized())
+        print(calls, torch.cuda.is_initialized())
     """
-    assert run_script(script, path).split() == ["[]", "False"]
+    assert run_script(script, path).split() == ["[]", "[]", "False"]
