@@ -1,4 +1,8 @@
-"""What is written once above all drivers: retries, resuming, defaults, counts and messages."""
+"""The wrapper through which the higher layers use a driver.
+
+`Store` and `Reader` implement what every driver would otherwise repeat: retrying, resuming a
+partial read, defaults for optional members, statistics, and naming the URL in errors.
+"""
 
 import time
 from collections.abc import (
@@ -12,18 +16,22 @@ from collections.abc import (
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from aiotensor.core import urls
 from aiotensor.core.errors import FormatError, TransportError, translate_os_errors
 from aiotensor.core.stats import Counters
 from aiotensor.core.tasks import run_shielded
+from aiotensor.drivers import base
 from aiotensor.drivers.base import (
     BufferingDriver,
     Driver,
+    DriverAttributes,
     Source,
     Step,
     SteppingSource,
+    SupportsDelete,
+    SupportsWrite,
     ThreadedSource,
 )
 from aiotensor.drivers.retry import retrying
@@ -34,7 +42,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Reader:
-    """An open object, read with retries."""
+    """An open object whose reads are retried, timed and counted."""
 
     url: str
     source: Source
@@ -43,25 +51,29 @@ class Reader:
     async def read_into(
         self, buffer: memoryview, offset: int, on_filled: Callable[[], None] | None = None
     ) -> None:
-        """`on_filled` is as in `ThreadedSource`, so may well not be called."""
-        done = 0
+        """Fill `buffer` from `offset`. A retry resumes after the bytes that already arrived.
+
+        Only a `ThreadedSource` is given `on_filled`, and even that need not call it. The caller
+        must check whether it ran.
+        """
+        nbytes_done = 0
 
         async def read_rest(buffer: memoryview, on_filled: Callable[[], None] | None) -> None:
-            nonlocal done
-            if done >= len(buffer):
+            nonlocal nbytes_done
+            if nbytes_done >= len(buffer):
                 return
-            rest = buffer[done:]
+            rest, rest_offset = buffer[nbytes_done:], offset + nbytes_done
             try:
                 if on_filled and isinstance(self.source, ThreadedSource):
-                    await self.source.read_into(rest, offset=offset + done, on_filled=on_filled)
+                    await self.source.read_into(rest, offset=rest_offset, on_filled=on_filled)
                 else:
-                    await self.source.read_into(rest, offset=offset + done)
+                    await self.source.read_into(rest, offset=rest_offset)
             except TransportError as error:
-                done += error.nbytes_done
+                nbytes_done += error.nbytes_done
                 raise
             finally:
-                # A third-party driver's frame keeps its locals in a traceback. Releasing the
-                # view stops that frame from keeping the tensor alive.
+                # A traceback keeps the local variables of a third-party driver alive. Releasing
+                # the view stops those variables from keeping the tensor alive too.
                 with suppress(BufferError):
                     rest.release()
 
@@ -69,6 +81,7 @@ class Reader:
             await self._fetch(partial(read_rest, buffer, on_filled), len(buffer))
 
     async def read_in_steps(self, steps: Sequence[Step]) -> None:
+        """Perform several reads in one worker. The source must be a `SteppingSource`."""
         assert isinstance(self.source, SteppingSource)
         read = partial(self.source.read_in_steps, steps)
         await self._fetch(read, sum(len(step.buffer) for step in steps))
@@ -80,7 +93,11 @@ class Reader:
 
 
 class Store:
-    """A driver, with everything that it may leave out filled in."""
+    """A driver, with retries and with a default for every optional member that it lacks.
+
+    `DriverAttributes` describes the attributes that are copied from the driver. `is_paced` is true
+    if a load may lower the number of reads in flight below `concurrency`; see `pace`.
+    """
 
     def __init__(
         self, driver: Driver, retries: int, counters: Counters, is_paced: bool = True
@@ -88,60 +105,73 @@ class Store:
         self._driver = driver
         self._retries = retries
         self.counters = counters
-        self.request_nbytes: int = getattr(driver, "request_nbytes", 8 << 20)
-        self.concurrency: int = getattr(driver, "concurrency", 16)
-        self.has_folders: bool = getattr(driver, "has_folders", True)
-        self.is_local: bool = getattr(driver, "is_local", False)
+        attributes = DriverAttributes.of(driver)
+        self.request_nbytes = attributes.request_nbytes
+        self.concurrency = attributes.concurrency
+        self.has_folders = attributes.has_folders
+        self.is_local = attributes.is_local
         self.is_paced = is_paced and not self.is_local
-        self._requests_per_call = 0 if getattr(driver, "counts_requests", False) else 1
+        self._requests_per_call = 0 if attributes.counts_requests else 1
 
     async def request(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Await `attempt()`, a call to the driver, with retries. Errors will name `url`."""
         with Scope(url, self._retries, self.counters).entered():
-            return await retrying(partial(self._counted, attempt))
+            return await retrying(partial(self._count_and_call, attempt))
 
-    def _counted(self, attempt: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    def _count_and_call(self, attempt: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         self.counters.add("requests", self._requests_per_call)
         return attempt()
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[Reader]:
-        opened = AsyncExitStack()
+        """Open an object. It is closed on exit, even if the caller is cancelled."""
+        cleanup = AsyncExitStack()
         try:
             source = await self.request(
-                url, lambda: opened.enter_async_context(self._driver.open(url))
+                url, lambda: cleanup.enter_async_context(self._driver.open(url))
             )
             yield Reader(url, source, self)
         finally:
-            await run_shielded(opened.aclose())
+            await run_shielded(cleanup.aclose())
 
     def sibling(self, url: str, name: str) -> str:
-        """The URL of the object called `name` in the same folder."""
-        return str(getattr(self._driver, "sibling", urls.sibling)(url, name))
+        """Return the URL of the object called `name` in the same folder as `url`."""
+        if base.supports_sibling(self._driver):
+            return str(self._driver.sibling(url, name))
+        return urls.sibling(url, name)
 
     def resolve(self, reader: Reader, name: str) -> str:
-        """As `sibling`, at the version of the folder that the open object is from."""
-        if resolve := getattr(self._driver, "resolve", None):
-            return str(resolve(reader.source, name))
+        """Return the URL of `name` beside an open object, in the same version of the folder.
+
+        If the driver cannot pin a folder, the result is the same as that of `sibling`.
+        """
+        if base.supports_resolve(self._driver):
+            return str(self._driver.resolve(reader.source, name))
         return self.sibling(reader.url, name)
 
     async def check_within_folder(self, reader: Reader, name: str) -> None:
-        """For a file whose bytes are taken as they come, so that any file at all would do."""
-        is_within = getattr(self._driver, "is_within_folder", None)
-        if is_within and not await is_within(reader.url, name):
+        """Raise `FormatError` if `name` is a link that leads out of the open object's folder.
+
+        Raw data files need this check. They have no header to validate, so a link could pass off
+        any file on the machine as tensor data.
+        """
+        if not base.supports_link_check(self._driver):
+            return
+        if not await self._driver.is_within_folder(reader.url, name):
             raise FormatError(f"the file {name!r} is a link that leads out of the folder")
 
     async def list_folder(self, url: str) -> dict[str, str] | None:
-        """The names and URLs of the objects in a folder, if the driver can list it."""
-        if list_folder := getattr(self._driver, "list_folder", None):
-            return await self.request(url, lambda: list_folder(url))  # type: ignore[no-any-return]
+        """Return `{name: URL}` for the objects in a folder, or None if it cannot be listed."""
+        if base.supports_list_folder(self._driver):
+            return await self.request(url, partial(self._driver.list_folder, url))
         return None
 
     def check_writable(self, url: str) -> None:
-        if not hasattr(self._driver, "write"):
+        if not base.supports_write(self._driver):
             raise ValueError(f"cannot save to {urls.redact(url)}: its driver only reads")
 
     def write_buffer_nbytes(self, size: int | None, allowed_nbytes: int) -> int:
-        """The memory that the driver will hold during a write."""
+        """Return how much memory the driver will hold while it writes `size` bytes."""
         if isinstance(self._driver, BufferingDriver):
             return self._driver.write_buffer_nbytes(size, allowed_nbytes)
         return 0
@@ -157,15 +187,28 @@ class Store:
         if_version: str | None = None,
         buffer_nbytes: int = 0,
     ) -> None:
-        write = partial(self._driver.write, size=size, overwrite=overwrite)  # type: ignore[attr-defined]
-        if buffer_nbytes:
-            write = partial(write, buffer_nbytes=buffer_nbytes)
+        """Write an object, without retries. Call `check_writable` first.
+
+        `buffer_nbytes` is the result of `write_buffer_nbytes`. `SupportsWrite.write` describes
+        the other arguments.
+        """
+        write = cast(SupportsWrite, self._driver).write
+        if buffer_nbytes and isinstance(self._driver, BufferingDriver):
+            write = partial(self._driver.write, buffer_nbytes=buffer_nbytes)
         self.counters.add("requests", self._requests_per_call)
         with Scope(url, self._retries, self.counters).entered(), translate_os_errors():
             async with aclosing(self._measured(chunks)) as measured:
-                await write(url, measured, if_version=if_version, durable=durable)
+                await write(
+                    url,
+                    measured,
+                    size=size,
+                    overwrite=overwrite,
+                    if_version=if_version,
+                    durable=durable,
+                )
 
     async def _measured(self, chunks: AsyncIterable[memoryview]) -> AsyncGenerator[memoryview]:
+        """Yield each buffer, and record its size and how long the driver takes to consume it."""
         async for chunk in chunks:
             start = time.perf_counter()
             yield chunk
@@ -174,11 +217,12 @@ class Store:
 
     @property
     def can_delete(self) -> bool:
-        return hasattr(self._driver, "delete")
+        return base.supports_delete(self._driver)
 
     async def delete(self, url: str) -> None:
-        await self.request(url, lambda: self._driver.delete(url))  # type: ignore[attr-defined]
+        """Remove an object. Check `can_delete` first."""
+        await self.request(url, partial(cast(SupportsDelete, self._driver).delete, url))
 
     async def aclose(self) -> None:
-        if aclose := getattr(self._driver, "aclose", None):
-            await aclose()
+        if base.supports_close(self._driver):
+            await self._driver.aclose()

@@ -1,4 +1,4 @@
-"""What holds on every store, and how drivers are found."""
+"""Behaviour that every store shares, how drivers are found, and their optional members."""
 
 import asyncio
 import dataclasses
@@ -9,14 +9,19 @@ import sys
 import tarfile
 import traceback
 import zipfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from fsspec.registry import known_implementations
 
 import aiotensor
 from aiotensor.api.client import locate
+from aiotensor.core.stats import Counters
+from aiotensor.drivers.memory import MemorySource
+from aiotensor.drivers.store import Store
 from tests.support.compare import assert_same
 from tests.support.forge import saved
 from tests.support.samples import MIB, PACKED, blocks, model, noise
@@ -25,9 +30,9 @@ from tests.support.samples import MIB, PACKED, blocks, model, noise
 async def test_a_round_trip_and_an_overwrite(folder):
     state = model() | {"packed": noise((3, 4), PACKED), "empty": torch.empty(3, 0)}
     url = f"{folder}/model.aiot"
-    for saving in ({}, state):
-        await aiotensor.save(saving, url)
-        assert_same(await aiotensor.load(url), saving)
+    for expected in ({}, state):
+        await aiotensor.save(expected, url)
+        assert_same(await aiotensor.load(url), expected)
     with pytest.raises(aiotensor.AlreadyExistsError):
         await aiotensor.save({}, url, overwrite=False)
 
@@ -41,13 +46,16 @@ async def test_a_folder_of_shards(folder):
 
     async with locate(f"{folder}/model.safetensors.index.json", None, None) as location:
         await location.store.write(location.url, chunks(), size=None, overwrite=True, durable=False)
-    for url in [f"{folder}/", *([] if folder.startswith("redis") else [folder])]:
+    urls = [f"{folder}/"]
+    if not folder.startswith("redis"):  # Redis recognizes a folder only by its trailing slash
+        urls.append(folder)
+    for url in urls:
         assert_same(await aiotensor.load(url), {"a": torch.ones(1)})
 
 
 async def test_a_killed_save_leaves_the_old_object(folder):
     if folder.startswith("memory"):
-        pytest.skip("it dies with its process")
+        pytest.skip("a memory store is not shared with the child process")
     await aiotensor.save({"old": 1}, url := f"{folder}/model.aiot")
     script = (
         "import os, sys, torch, aiotensor\n"
@@ -110,6 +118,36 @@ def test_the_stats_of_a_blocking_client(path):
     assert client.stats.bytes_written == receipt.nbytes
 
 
+@pytest.mark.parametrize("base", [object, aiotensor.Driver])
+async def test_a_driver_with_only_open_gets_every_default(base):
+    class OpenOnlyDriver(base):
+        def open(self, url):
+            if url != "minimal://folder/model.aiot":
+                raise aiotensor.NotFoundError("no such object")
+            return nullcontext(MemorySource(file))
+
+    file = saved(model())
+    aiotensor.register_driver("minimal", OpenOnlyDriver)
+    assert_same(await aiotensor.load("minimal://folder/"), model())
+    with pytest.raises(ValueError, match="only reads"):
+        await aiotensor.save({}, "minimal://folder/model.aiot")
+    store = Store(OpenOnlyDriver(), 0, Counters())
+    assert (store.request_nbytes, store.concurrency) == (8 * MIB, 16)
+    assert store.has_folders and not store.is_local and not store.can_delete
+    assert [name for name in dir(aiotensor.Driver) if not name.startswith("_")] == ["open"]
+
+
+async def test_optional_members_are_found_through_getattr(store):
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(store, name)
+
+    aiotensor.register_driver("wrapped", Wrapper)
+    await aiotensor.save(model(), "wrapped://model.aiot")
+    assert store.closed == 1
+    assert_same(await aiotensor.load("wrapped://model.aiot"), model())
+
+
 async def test_a_driver_from_an_entry_point(tmp_path, monkeypatch):
     (info := tmp_path / "plugin-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
@@ -153,11 +191,15 @@ async def test_reads_of_an_archive_do_not_take_each_others_bytes(path, tmp_path)
     assert_same(await aiotensor.load(url, verify=False), blocks(8, 8 * MIB))
 
 
-async def test_schemes_of_fsspec(tmp_path):
+async def test_schemes_of_fsspec(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as bundle:
         bundle.writestr("weights/model.aiot", saved(model()))
     assert_same(await aiotensor.load(f"zip://weights::file://{tmp_path}/bundle.zip"), model())
-    with pytest.raises(ImportError, match="gcsfs"):
-        await aiotensor.load("gs://bucket/model.aiot")
+    # An invented scheme, because the package for a real one such as gs:// may be installed.
+    missing = {"class": "absentfs.AbsentFileSystem", "err": "Please install absentfs"}
+    monkeypatch.setitem(known_implementations, "absent", missing)
+    monkeypatch.setitem(sys.modules, "absentfs", None)  # importing it raises ImportError
+    with pytest.raises(ImportError, match="Please install absentfs"):
+        await aiotensor.load("absent://bucket/model.aiot")
     with pytest.raises(ValueError, match="no driver for nope://"):
         await aiotensor.load("nope://model.aiot")
