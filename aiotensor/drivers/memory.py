@@ -1,4 +1,7 @@
-"""memory:// URLs: objects that all clients of a process share until it ends. For tests."""
+"""The driver for memory:// URLs, which is meant for tests.
+
+All clients of a process share the objects, which last until they are deleted or the process ends.
+"""
 
 import asyncio
 import secrets
@@ -9,30 +12,35 @@ from contextlib import asynccontextmanager
 from aiotensor.core.errors import NotFoundError
 from aiotensor.drivers.base import IsFolderError, check_conditions
 
-_publishing = threading.Lock()
+_objects_lock = threading.Lock()  # clients may run on loops in different threads
 
 
 class MemorySource:
+    """One version of an object. A write replaces the source, and never modifies it."""
+
     def __init__(self, data: bytes | bytearray) -> None:
         self.data = memoryview(data)
         self.size = len(data)
         self.version = secrets.token_hex(16)
 
     async def read_into(self, buffer: memoryview, *, offset: int) -> None:
-        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # let other tasks run, as a real store would
         buffer[:] = self.data[offset : offset + len(buffer)]
 
 
 objects: dict[str, MemorySource] = {}
+"""The stored objects, by URL."""
 
 
 class MemoryDriver:
+    """Keeps objects in the `objects` dict of this module."""
+
     is_local = True
-    request_nbytes = 1 << 20  # copies are made on the loop
+    request_nbytes = 1 << 20  # small, because each read is a copy that blocks the event loop
     concurrency = 2
 
     def __init__(self, *, timeout: float | None = None) -> None:
-        pass
+        """`timeout` is ignored. It is accepted because the other built-in drivers take it."""
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[MemorySource]:
@@ -61,13 +69,12 @@ class MemoryDriver:
         data = bytearray()
         async for chunk in chunks:
             data += chunk
-        with _publishing:
-            check_conditions(
-                objects[url].version if url in objects else None, overwrite, if_version
-            )
+        with _objects_lock:
+            found_version = objects[url].version if url in objects else None
+            check_conditions(found_version, overwrite, if_version)
             objects[url] = MemorySource(data)
 
     async def delete(self, url: str) -> None:
-        with _publishing:
+        with _objects_lock:
             if objects.pop(url, None) is None:
                 raise NotFoundError("not found")

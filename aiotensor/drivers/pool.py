@@ -1,4 +1,4 @@
-"""A client's drivers: one for each scheme and set of options, kept for its connections."""
+"""Keeps a client's drivers alive between calls, so that their connections are reused."""
 
 import asyncio
 import copy
@@ -15,76 +15,96 @@ from aiotensor.drivers import registry
 from aiotensor.drivers.scope import DEFAULT_RETRIES
 from aiotensor.drivers.store import Store
 
-_IDLE_DRIVERS = 16  # a server may pass new options, such as a token, with every call
+# A server may pass new options, such as a token, with every call. Without a limit, the pool would
+# then grow forever.
+_MAX_IDLE_DRIVERS = 16
 
 
 @dataclass(eq=False)
-class _Kept:
+class _PoolEntry:
     scheme: str
     options: dict[str, Any]
     store: Store
-    users: int = 0
+    borrowers: int = 0
 
 
 class DriverPool:
+    """One driver, wrapped in a `Store`, for each combination of scheme and storage options."""
+
     def __init__(self, workers: ThreadPool, counters: Counters) -> None:
         self._counters = counters
         self._workers = workers
-        self._kept: list[_Kept] = []
-        self._making = asyncio.Lock()
+        self._entries: list[_PoolEntry] = []  # the least recently borrowed comes first
+        self._creation_lock = asyncio.Lock()
 
     @asynccontextmanager
     async def borrow(self, scheme: str, options: Mapping[str, Any]) -> AsyncIterator[Store]:
-        # Copied, or a caller who edits its headers in place would be given the old driver.
+        """Yield the store for a scheme and options, creating its driver if necessary.
+
+        Concurrent calls share one store. On exit, if too many drivers are idle, the least
+        recently borrowed of them is closed.
+        """
+        # Without these copies, a caller who edits its headers in place would also edit the entry's
+        # options, and would keep getting the driver that has the old headers.
         options = {
             name: copy.copy(value) if isinstance(value, dict | list) else value
             for name, value in options.items()
         }
-        kept = self._find(scheme, options)
-        if kept is None:
-            async with self._making:
-                kept = self._find(scheme, options) or await self._make(scheme, options)
-        kept.users += 1
-        self._kept.remove(kept)
-        self._kept.append(kept)
+        entry = self._find(scheme, options)
+        if entry is None:
+            async with self._creation_lock:
+                entry = self._find(scheme, options) or await self._add(scheme, options)
+        entry.borrowers += 1
+        self._entries.remove(entry)
+        self._entries.append(entry)
         try:
-            yield kept.store
+            yield entry.store
         finally:
-            kept.users -= 1
-            idle = [other for other in self._kept if not other.users]
-            if len(idle) > _IDLE_DRIVERS:
-                self._kept.remove(idle[0])
+            entry.borrowers -= 1
+            idle = [other for other in self._entries if not other.borrowers]
+            if len(idle) > _MAX_IDLE_DRIVERS:
+                self._entries.remove(idle[0])
                 await run_shielded(idle[0].store.aclose())
 
-    def _find(self, scheme: str, options: dict[str, Any]) -> _Kept | None:
-        return next((k for k in self._kept if (k.scheme, k.options) == (scheme, options)), None)
+    def _find(self, scheme: str, options: dict[str, Any]) -> _PoolEntry | None:
+        for entry in self._entries:
+            if entry.scheme == scheme and entry.options == options:
+                return entry
+        return None
 
-    async def _make(self, scheme: str, options: dict[str, Any]) -> _Kept:
-        made: list[_Kept] = []
+    async def _add(self, scheme: str, options: dict[str, Any]) -> _PoolEntry:
+        # The worker reports through a list, because cancellation would discard a return value.
+        # The new driver must join the pool even then, so that `aclose` closes it.
+        created: list[_PoolEntry] = []
 
-        def make() -> None:
-            settings = dict(options)
-            retries = checked_count("retries", settings.pop("retries", DEFAULT_RETRIES), least=0)
-            factory = registry.factory_for(scheme)
-            try:
-                driver = factory(**settings)
-            except TypeError as error:
-                _, is_unknown, option = str(error).partition("unexpected keyword argument ")
-                if not is_unknown:
-                    raise
-                raise TypeError(f"{scheme}:// has no storage option {option}") from None
-            store = Store(driver, retries, self._counters, is_paced="concurrency" not in settings)
-            made.append(_Kept(scheme, options, store))
+        def create() -> None:
+            created.append(_PoolEntry(scheme, options, self._create_store(scheme, options)))
 
         try:
-            await self._workers.run(make)
+            await self._workers.run(create)
         finally:
-            self._kept += made  # also when cancelled, so that it gets closed
-        return made[0]
+            self._entries += created
+        return created[0]
+
+    def _create_store(self, scheme: str, options: dict[str, Any]) -> Store:
+        """Call the driver's factory. This may block, so it runs in a worker."""
+        arguments = dict(options)
+        retries = checked_count("retries", arguments.pop("retries", DEFAULT_RETRIES), least=0)
+        factory = registry.factory_for(scheme)
+        try:
+            driver = factory(**arguments)
+        except TypeError as error:
+            _, is_unknown, option = str(error).partition("unexpected keyword argument ")
+            if not is_unknown:
+                raise
+            raise TypeError(f"{scheme}:// has no storage option {option}") from None
+        # A caller who sets the concurrency gets exactly that, so the pacer stays out of it.
+        return Store(driver, retries, self._counters, is_paced="concurrency" not in arguments)
 
     async def aclose(self) -> None:
-        if self._kept:
+        """Close every driver, even if closing one of them raises."""
+        if self._entries:
             try:
-                await self._kept.pop().store.aclose()
+                await self._entries.pop().store.aclose()
             finally:
                 await self.aclose()

@@ -1,4 +1,8 @@
-"""Which driver serves which scheme. A driver's module is imported on first use."""
+"""Finds the driver for a URL scheme.
+
+The order of precedence is `register_driver`, the built-in drivers, entry points, and fsspec.
+A driver's module is imported on first use, so that an unused store costs no import time.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -10,6 +14,7 @@ from aiotensor.drivers.base import Driver
 
 Factory: TypeAlias = Callable[..., Driver]
 
+# A string has the form "module:attribute".
 _factories: dict[str, Factory | str] = {
     "file": "aiotensor.drivers.file.driver:FileDriver",
     "hf": "aiotensor.drivers.hub:HubDriver",
@@ -23,9 +28,26 @@ _factories: dict[str, Factory | str] = {
 
 
 def register_driver(scheme: str, factory: Callable[..., Driver]) -> None:
-    """Serve `scheme://` URLs with `factory(**storage_options)`, in place of any other driver.
+    """Register the driver for a URL scheme, for the whole process.
 
-    The factory runs in a worker thread, once per `Client` and set of options.
+    The driver replaces any other for that scheme, including a built-in driver. A `Client` that
+    has already created a driver for the scheme and options continues to use it.
+
+    Args:
+        scheme: The part of a URL before `://`, such as `"gs"`. Case is ignored.
+        factory: A callable that returns a `Driver`, usually the driver's class. It is called as
+            `factory(**storage_options)`, without the `retries` option, once for each `Client`
+            and set of options. It runs in a worker thread, so it may block.
+
+    Raises:
+        ValueError: `scheme` is not a valid URL scheme.
+        TypeError: `factory` is not callable.
+
+    Example:
+        ```python
+        aiotensor.register_driver("bytes", BytesDriver)  # see `Driver`
+        state = await aiotensor.load("bytes://model.aiot")
+        ```
     """
     if not isinstance(scheme, str) or scheme_of(f"{scheme}://") != scheme.lower():
         raise ValueError(f"{scheme!r} is not a URL scheme; give one such as 'gs'")
@@ -35,17 +57,17 @@ def register_driver(scheme: str, factory: Callable[..., Driver]) -> None:
 
 
 def factory_for(scheme: str) -> Factory:
-    """May import a module, so belongs in a worker thread."""
+    """Return the factory for a scheme. This may import a module, so call it in a worker."""
     factory = _factories.get(scheme) or _from_entry_point(scheme) or _from_fsspec(scheme)
     if factory is None:
         raise ValueError(
             f"no driver for {scheme}:// URLs; there are drivers for {sorted(_factories)} and for "
             "the schemes of fsspec, and aiotensor.register_driver adds more"
         )
-    return _imported(factory) if isinstance(factory, str) else factory
+    return _import_factory(factory) if isinstance(factory, str) else factory
 
 
-def _imported(name: str) -> Factory:
+def _import_factory(name: str) -> Factory:
     module, _, attribute = name.partition(":")
     return cast(Factory, getattr(import_module(module), attribute))
 
@@ -63,4 +85,4 @@ def _from_fsspec(scheme: str) -> Factory | None:
         return None
     from aiotensor.drivers import fsspec_bridge
 
-    return fsspec_bridge.FsspecDriver if fsspec_bridge.knows(scheme) else None
+    return fsspec_bridge.FsspecDriver if fsspec_bridge.has_scheme(scheme) else None

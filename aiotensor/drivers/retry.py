@@ -1,4 +1,4 @@
-"""When to try again, and how long to wait first."""
+"""The retry loop: which failures are tried again, and how long to wait first."""
 
 import asyncio
 import logging
@@ -11,30 +11,42 @@ from aiotensor.drivers import scope
 
 T = TypeVar("T")
 
+# All in seconds.
 _FIRST_DELAY = 0.1
-_LONGEST_DELAY = 10.0
-_LONGEST_RETRY_AFTER = 300.0
-_jitter = random.SystemRandom()  # a load must not advance the program's seeded generator
+_MAX_DELAY = 10.0
+_MAX_RETRY_AFTER = 300.0  # if a store asks for a longer wait, the call fails instead
+
+_jitter = random.SystemRandom()  # a load must not advance the application's seeded generator
 _log = logging.getLogger("aiotensor")
 
 
 async def retrying(attempt: Callable[[], Awaitable[T]], *, at_most: int | None = None) -> T:
-    """Await `attempt()` until it works, or has used up the retries with no progress."""
-    within = scope.current()
-    retries = within.retries if at_most is None else min(within.retries, at_most)
+    """Await `attempt()` until it succeeds or the retries run out, and return its result.
+
+    Only a retryable `TransportError` is retried. An attempt that received some bytes restarts the
+    count of failures and needs no backoff. The current `Scope` sets the number of retries, and
+    `at_most` can lower it.
+    """
+    operation = scope.current()
+    retries = operation.retries if at_most is None else min(operation.retries, at_most)
     failures = 0
     while True:
         try:
-            with error_context(within.url), translate_os_errors():
+            with error_context(operation.url), translate_os_errors():
                 return await attempt()
         except TransportError as error:
             failures = 1 if error.nbytes_done else failures + 1
-            asked = error.retry_after or 0.0
-            if not error.retryable or failures > retries or asked > _LONGEST_RETRY_AFTER:
+            retry_after = error.retry_after or 0.0
+            if not error.retryable or failures > retries or retry_after > _MAX_RETRY_AFTER:
                 raise
-            backoff = min(_FIRST_DELAY * 2 ** min(failures - 1, 16), _LONGEST_DELAY)
-            delay = max(asked, 0.0 if error.nbytes_done else backoff * _jitter.uniform(0.5, 1.0))
-            # As text: a handler that keeps the record must not keep the frames.
+            delay = max(retry_after, 0.0 if error.nbytes_done else _backoff_seconds(failures))
+            # Log text, not the error: a handler that keeps the record would keep the traceback.
             _log.warning("%s; trying again in %.1f s", str(error), delay)
-        within.counters.add("retries")
+        operation.counters.add("retries")
         await asyncio.sleep(delay)
+
+
+def _backoff_seconds(failures: int) -> float:
+    """Return a delay that doubles with each failure, with jitter to spread clients apart."""
+    doublings = min(failures - 1, 16)  # a huge power of two would overflow a float
+    return min(_FIRST_DELAY * 2.0**doublings, _MAX_DELAY) * _jitter.uniform(0.5, 1.0)

@@ -1,4 +1,9 @@
-"""On whose behalf a driver is working, for those that retry and count requests themselves."""
+"""Tells a driver which operation it is working for.
+
+Some drivers retry and count requests themselves. They need the URL, retry limit and counters of
+the current operation, which are not arguments of a driver's methods. `Store` therefore puts them
+in a context variable around every open, read, write, listing and deletion.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +18,15 @@ DEFAULT_RETRIES = 5
 
 @dataclass(frozen=True)
 class Scope:
+    """The URL, retry limit and counters of one operation on a store."""
+
     url: str = ""
     retries: int = DEFAULT_RETRIES
     counters: Counters = field(default_factory=Counters)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Make this the current scope, and make errors raised inside it name its URL."""
         token = _current.set(self)
         try:
             with error_context(self.url):
@@ -31,8 +39,10 @@ _current: ContextVar[Scope | None] = ContextVar("aiotensor_scope", default=None)
 
 
 def current() -> Scope:
+    """Return the current scope, or a default one if the driver was called directly."""
     return _current.get() or Scope()
 
 
 def count_request() -> None:
+    """Count one request to the store. For drivers that set `counts_requests`."""
     current().counters.add("requests")

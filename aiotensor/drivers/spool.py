@@ -1,4 +1,4 @@
-"""A local copy of an object that can only be read from start to end."""
+"""Random access to a stream, such as a pipe, by copying it to a temporary file first."""
 
 import tempfile
 from contextlib import ExitStack
@@ -8,10 +8,11 @@ from aiotensor.core.fileio import read_exactly, write_all
 from aiotensor.core.threads import ThreadPool
 
 PIECE_NBYTES = 1 << 20
+"""How much of a stream is copied at a time."""
 
 
 class Spool:
-    """A source over an unlinked temporary file."""
+    """A `Source` backed by an unlinked temporary file. Fill it with `append`, then read it."""
 
     version = None
 
@@ -22,7 +23,7 @@ class Spool:
         self._cleanup = ExitStack()
 
     def append(self, data: bytes | memoryview) -> None:
-        """Blocks, so belongs in a worker thread."""
+        """Add `data` to the end of the file. This blocks, so call it in a worker."""
         if self._file is None:
             self._file = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         write_all(self._file.fileno(), memoryview(data), self.size)

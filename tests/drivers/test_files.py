@@ -1,3 +1,5 @@
+"""Local files and file objects: atomic saves, unusual paths, and changes during a load."""
+
 import asyncio
 import errno
 import fcntl
@@ -22,7 +24,7 @@ OLD = {"old": torch.ones(3)}
 
 @pytest.fixture
 async def old(path):
-    """After the test, the file is still the old one, and alone in its folder."""
+    """A saved checkpoint. After the test it must be unchanged, and alone in its folder."""
     await aiotensor.save(OLD, path)
     yield path
     assert_same(await aiotensor.load(path), OLD)
@@ -46,7 +48,7 @@ async def test_a_save_that_is_cancelled_at_any_point(old, steps):
     )
     for _ in range(steps):
         await asyncio.sleep(0.0001)
-    while not task.done():  # again and again, also during the clean-up
+    while not task.done():  # cancel repeatedly, so that the clean-up is cancelled too
         task.cancel()
         await asyncio.sleep(0)
     assert task.cancelled()
@@ -83,7 +85,7 @@ async def test_overwrite_false(old):
     assert isinstance(caught.value, FileExistsError)
 
 
-async def test_of_racing_first_saves_one_wins(path):
+async def test_one_of_several_racing_first_saves_wins(path):
     saves = (aiotensor.save([n, model()], path, overwrite=False) for n in range(4))
     outcomes = await asyncio.gather(*saves, return_exceptions=True)
     [winner] = [
@@ -105,7 +107,7 @@ async def test_the_order_of_a_durable_save(path, monkeypatch, durable, expected)
     assert calls == expected
 
 
-async def test_the_mode_is_that_of_a_plain_write(path):
+async def test_a_save_sets_the_same_mode_as_an_ordinary_write(path):
     umask = os.umask(0o022)
     try:
         await aiotensor.save(OLD, path)
@@ -117,7 +119,7 @@ async def test_the_mode_is_that_of_a_plain_write(path):
         os.umask(umask)
 
 
-async def test_a_save_goes_through_a_link(path):
+async def test_a_save_follows_a_symbolic_link(path):
     link = path.with_name("latest")
     link.symlink_to(path)
     await aiotensor.save(OLD, link)
@@ -125,7 +127,7 @@ async def test_a_save_goes_through_a_link(path):
     assert_same(await aiotensor.load(path), OLD)
 
 
-async def test_what_is_not_a_regular_file(path):
+async def test_only_regular_files_are_read_or_replaced(path):
     os.mkfifo(path)
     with pytest.raises(aiotensor.NotFoundError, match="regular"):
         await aiotensor.load(path)
@@ -141,7 +143,7 @@ async def test_missing_and_unreadable(path, monkeypatch):
     with pytest.raises(aiotensor.NotFoundError):
         await aiotensor.save(OLD, path / "below")
 
-    def deny(*_):  # a mode would not stop root
+    def deny(*_):  # chmod would not stop a test that runs as root
         raise PermissionError(errno.EACCES, "Permission denied")
 
     monkeypatch.setattr(os, "open", deny)
@@ -163,7 +165,7 @@ async def test_the_suffix_of_a_path_with_a_question_mark(tmp_path):
         assert checkpoint.format == "safetensors"
 
 
-async def test_system_calls_that_move_a_few_bytes(path, monkeypatch):
+async def test_short_reads_and_writes_are_continued(path, monkeypatch):
     pwrite, preadv = os.pwrite, os.preadv
     monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:7], at))
     monkeypatch.setattr(os, "preadv", lambda fd, views, at: preadv(fd, [views[0][:5]], at))
@@ -221,7 +223,7 @@ async def test_a_pipe():
     sender.join()
 
 
-async def test_a_failed_save_to_a_file_object_is_taken_back():
+async def test_a_failed_save_to_a_file_object_is_rolled_back():
     buffer = io.BytesIO()
     buffer.write(b"prefix")
     with pytest.raises(ZeroDivisionError):
@@ -229,7 +231,7 @@ async def test_a_failed_save_to_a_file_object_is_taken_back():
     assert buffer.getvalue() == b"prefix"
 
 
-async def test_a_file_object_is_never_written_over():
+async def test_a_file_object_is_never_overwritten():
     buffer = io.BytesIO()
     await aiotensor.save({"old": 1}, buffer)
     buffer.seek(0)
@@ -239,7 +241,7 @@ async def test_a_file_object_is_never_written_over():
 
 
 @pytest.mark.parametrize("end", ["out/", "run#1.aiot", "run?1.aiot"])
-async def test_a_destination_that_would_be_misread(tmp_path, end):
+async def test_an_ambiguous_destination_is_refused(tmp_path, end):
     with pytest.raises(ValueError, match=r"folder|%23"):
         await aiotensor.save({}, f"file://{tmp_path}/{end}")
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""Large reads of a local file go in steps, and round the page cache if it lacks them."""
+"""Large reads of a local file are cut into steps, and bypass the page cache if uncached."""
 
 import errno
 import fcntl
@@ -20,14 +20,15 @@ KEY = bytes(32)
 
 
 def evict(path):
+    """Drop the file from the page cache."""
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @pytest.fixture
 def direct_reads(monkeypatch, tmp_path):
-    """The sizes of the reads that went round the cache."""
-    if not direct_io.can_pay(tmp_path.stat()):
+    """A list that records the size of every read that bypasses the page cache."""
+    if not direct_io.is_supported(tmp_path.stat()):
         pytest.skip("the temporary folder is not on a block device")
     sizes, preadv = [], os.preadv
 
@@ -53,7 +54,7 @@ async def test_an_uncached_file_is_read_directly(tmp_path, direct_reads, name, d
     assert sum(direct_reads) > 10 * MIB
 
 
-async def test_direct_reads_have_a_switch(path, direct_reads):
+async def test_direct_reads_can_be_turned_off(path, direct_reads):
     await aiotensor.save(state := blocks(1, 64 * MIB), path)
     evict(path)
     assert_same(await aiotensor.load(path, storage_options={"direct_io": False}), state)
@@ -66,12 +67,13 @@ async def test_a_file_that_is_read_again_gets_cached(path, direct_reads):
     await aiotensor.load(path)
     assert direct_reads
     direct_reads.clear()
-    async with aiotensor.Client(max_inflight_bytes=32 * MIB) as client:  # so other batches
+    # A smaller budget moves the batch boundaries, and the marker pages must still be found.
+    async with aiotensor.Client(max_inflight_bytes=32 * MIB) as client:
         assert_same(await aiotensor.load(path, client=client), blocks(1, 64 * MIB))
     assert not direct_reads
 
 
-async def test_what_is_mapped_is_verified_through_the_cache(path, direct_reads):
+async def test_mapped_tensors_are_verified_through_the_page_cache(path, direct_reads):
     await aiotensor.save(blocks(1, 64 * MIB), path)
     evict(path)
     assert_same(await aiotensor.load(path, mmap=True), blocks(1, 64 * MIB))
@@ -79,7 +81,9 @@ async def test_what_is_mapped_is_verified_through_the_cache(path, direct_reads):
 
 
 @pytest.mark.parametrize("is_cached", [True, False])
-async def test_only_cached_reads_are_held_to_one_a_core(path, direct_reads, monkeypatch, is_cached):
+async def test_only_cached_reads_are_limited_to_one_per_core(
+    path, direct_reads, monkeypatch, is_cached
+):
     await aiotensor.save(blocks(1, 64 * MIB), path)
     if not is_cached:
         evict(path)
@@ -129,7 +133,7 @@ async def test_direct_reads_fall_back(path, direct_reads, monkeypatch, fault):
 
 @pytest.mark.parametrize("key", [None, KEY])
 @pytest.mark.parametrize("verify", [True, False])
-async def test_steps_give_the_same_bytes(path, key, verify):
+async def test_reading_in_steps_returns_the_same_bytes(path, key, verify):
     state = {"a": noise(100), "b": noise((5 * 1024 + 1, 1025)), "c": noise(3 * MIB + 7, seed=1)}
     await aiotensor.save(state, path, key=key)
     options = {"key": key, "verify": verify}
@@ -145,7 +149,7 @@ async def test_steps_give_the_same_bytes(path, key, verify):
 
 @pytest.mark.parametrize("chunk_nbytes", [960, 64 * 1023, MIB])
 @pytest.mark.parametrize("end", [3 * MIB, 16 * MIB - 12_000])
-async def test_steps_between_two_slices_of_a_tie(path, monkeypatch, chunk_nbytes, end):
+async def test_steps_between_two_slices_of_tied_tensors(path, monkeypatch, chunk_nbytes, end):
     monkeypatch.setattr(checksums, "CHUNK_NBYTES", chunk_nbytes)
     tensor = noise(20 * MIB)
     await aiotensor.save({"a": tensor, "b": tensor}, path)

@@ -1,8 +1,9 @@
-"""Local files: paths and file:// URLs.
+"""The driver for local paths and file:// URLs.
 
-A load holds a descriptor, so a file that is replaced meanwhile is read whole as it was, and one
-that is written in place is noticed. A save goes to a temporary file beside the destination, and
-one rename or link publishes it.
+A load keeps the file open. If the file is replaced during the load, the load still reads all of
+the old file. If the file is modified in place, the load raises `SourceChangedError`.
+
+A save writes a temporary file beside the destination, and publishes it with one rename or link.
 """
 
 import asyncio
@@ -38,14 +39,15 @@ from aiotensor.core.threads import FairSemaphore, ThreadPool, available_cores
 from aiotensor.core.urls import scheme_of
 from aiotensor.drivers.base import IsFolderError, Step, SteppingSource
 from aiotensor.drivers.file import direct_io
-from aiotensor.drivers.file.replace import mode_to_keep, publish, sync_folder, version_of
+from aiotensor.drivers.file.replace import check_destination, publish, sync_folder, version_of
 
-_WRITE_BACK_NBYTES = 16 << 20
-_TAKING_TURNS_NBYTES = 1 << 20
-_LOCK_SECONDS = 30
+_WRITE_BACK_NBYTES = 16 << 20  # a durable save starts flushing in multiples of this size
+_MIN_THROTTLED_NBYTES = 1 << 20  # shorter reads never wait for a core
+_LOCK_TIMEOUT_SECONDS = 30
 
 
 def path_of(url: str) -> str:
+    """Convert a file:// URL to a path. Any other string is returned unchanged."""
     if scheme_of(url) != "file":
         return url
     parts = urlsplit(url)
@@ -57,15 +59,20 @@ def path_of(url: str) -> str:
 
 
 class FileSource(SteppingSource):
+    """An open regular file. `FileDriver.open` owns the descriptor, and closes it.
+
+    Set `may_bypass_cache` to False to send every read through the page cache.
+    """
+
     def __init__(
-        self, fd: int, status: os.stat_result, workers: ThreadPool, turns: FairSemaphore
+        self, fd: int, status: os.stat_result, workers: ThreadPool, core_slots: FairSemaphore
     ) -> None:
         self.size = status.st_size
         self.version = version_of(status)
         self.fd = fd
-        self.may_bypass_cache = direct_io.can_pay(status)
+        self.may_bypass_cache = direct_io.is_supported(status)
         self._workers = workers
-        self._turns = turns
+        self._core_slots = core_slots
 
     async def read_into(
         self, buffer: memoryview, *, offset: int, on_filled: Callable[[], None] | None = None
@@ -77,36 +84,52 @@ class FileSource(SteppingSource):
 
     def _read(self, steps: Sequence[Step]) -> None:
         start, stop = steps[0].offset, steps[-1].offset + len(steps[-1].buffer)
-        way = direct_io.reader(self.fd, start, stop, allowed=self.may_bypass_cache)
-        with translate_os_errors(), way as direct, self._turn(start, stop, bool(direct)):
-            read = direct or partial(read_exactly, self.fd)
+        with (
+            translate_os_errors(),
+            direct_io.reader(self.fd, start, stop, allowed=self.may_bypass_cache) as read_direct,
+            self._throttle(start, stop, is_direct=read_direct is not None),
+        ):
+            read = read_direct or partial(read_exactly, self.fd)
             for buffer, offset, on_filled in steps:
                 read(buffer, offset)
-                # A write stamps the file before it copies, so checking afterwards misses none.
+                # The kernel updates the modification time before it copies a write's bytes, so a
+                # check after the read notices any write that the read saw.
                 if version_of(os.fstat(self.fd)) != self.version:
                     raise SourceChangedError("the file was written to while it was being read")
                 if on_filled:
                     on_filled()
 
-    def _turn(self, start: int, stop: int, is_direct: bool) -> AbstractContextManager[None]:
-        """A disk needs many threads. From the cache, more than one a core only stall the loop."""
-        is_long = stop - start >= _TAKING_TURNS_NBYTES
+    def _throttle(self, start: int, stop: int, *, is_direct: bool) -> AbstractContextManager[None]:
+        """Limit long reads from the page cache to one for each core.
+
+        A disk needs many reads in flight to reach its full speed. A read from the page cache uses
+        only the CPU, so more threads than cores would just starve the event loop.
+        """
+        is_long = stop - start >= _MIN_THROTTLED_NBYTES
         if is_long and not is_direct and is_cached(self.fd, stop - 1):
-            return self._turns.held(self.fd)
+            return self._core_slots.held(self.fd)
         return nullcontext()
 
 
 class FileDriver:
+    """Reads and writes local files, making the blocking calls in its own workers."""
+
     is_local = True
     request_nbytes = 16 << 20
 
     def __init__(self, *, timeout: float | None = None, direct_io: bool = True) -> None:
-        """`timeout` is accepted as everywhere, but a system call cannot be given one."""
+        """Take the storage options.
+
+        Args:
+            timeout: Ignored, because a system call cannot time out. It is accepted because the
+                other built-in drivers take it.
+            direct_io: Whether large reads of uncached data may bypass the page cache.
+        """
         check_flags(direct_io=direct_io)
         self._direct_io = direct_io
         cores = available_cores()
         self.concurrency = min(max(4, cores), 32)
-        self._turns = FairSemaphore(cores)
+        self._core_slots = FairSemaphore(cores)
         self._workers = ThreadPool("file", 2 * self.concurrency)
 
     @asynccontextmanager
@@ -123,11 +146,13 @@ class FileDriver:
             status = await self._workers.run(os.fstat, fd)
             if not stat.S_ISREG(status.st_mode):
                 raise NotFoundError("not a regular file; open it and pass the file object")
-            source = FileSource(fd, status, self._workers, self._turns)
+            source = FileSource(fd, status, self._workers, self._core_slots)
             source.may_bypass_cache &= self._direct_io
             yield source
 
     async def _open(self, cleanup: AsyncExitStack, path: str, flags: int) -> int:
+        """Return a descriptor that `cleanup` will close. Cancellation cannot leak it."""
+
         async def open_and_register() -> int:
             file = await aiofiles.open(
                 path,
@@ -143,7 +168,7 @@ class FileDriver:
             return await run_shielded(open_and_register())
 
     def sibling(self, url: str, name: str) -> str:
-        # Links stay unresolved: in a hub cache, shards are neighbours only as links.
+        # Do not resolve links. In a Hugging Face cache, only the links have the shards' names.
         return os.path.join(os.path.dirname(path_of(url)), name)
 
     async def is_within_folder(self, url: str, name: str) -> bool:
@@ -169,16 +194,16 @@ class FileDriver:
             raise ValueError("a path to save to must name a file, not a folder")
         run = self._workers.run
         with translate_os_errors():
-            # As a plain write would, go through a symbolic link and keep the file's mode.
+            # Follow a symbolic link and keep the file's mode, as an ordinary write would.
             path = await run(os.path.realpath, path_of(url))
-            mode = await run(mode_to_keep, path, overwrite)
+            mode = await run(check_destination, path, overwrite)
             temporary = os.path.join(os.path.dirname(path), f".aiotensor-{secrets.token_hex(8)}")
             async with AsyncExitStack() as cleanup:
                 cleanup.push_async_callback(lambda: run_shielded(self._discard(temporary)))
                 fd = await self._open(cleanup, temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
                 if mode is not None:
                     await run(os.fchmod, fd, mode)
-                await self._fill(fd, chunks, durable)
+                await self._write_contents(fd, chunks, durable)
                 await self._publish(temporary, path, overwrite, if_version)
                 if durable:
                     await run(sync_folder, path)
@@ -186,25 +211,28 @@ class FileDriver:
     async def _publish(
         self, temporary: str, path: str, overwrite: bool, if_version: str | None
     ) -> None:
-        deadline = time.monotonic() + _LOCK_SECONDS
+        """Publish, polling while the destination is locked so that the wait can be cancelled."""
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         while not await self._workers.run(publish, temporary, path, overwrite, if_version):
             if time.monotonic() > deadline:
                 raise TransportError("another program keeps the file locked")
             await asyncio.sleep(0.005)
 
-    async def _fill(self, fd: int, chunks: AsyncIterable[memoryview], durable: bool) -> None:
+    async def _write_contents(
+        self, fd: int, chunks: AsyncIterable[memoryview], durable: bool
+    ) -> None:
         end = flushed = 0
-        flushing: list[asyncio.Task[None]] = []
+        flushing: list[asyncio.Task[None]] = []  # the latest write-back, if any
         try:
             async for chunk in chunks:
                 data = memoryview(chunk).cast("B")
                 await self._workers.run(write_all, fd, data, end)
                 end += len(data)
-                # The disk works while we do, and leaves little for the fsync.
-                due = end - end % _WRITE_BACK_NBYTES
-                if durable and due > flushed and all(task.done() for task in flushing):
-                    flush = self._workers.run(start_write_back, fd, flushed, due - flushed)
-                    flushing, flushed = [asyncio.create_task(flush)], due
+                # Start the write-back early, so that the final fsync has little left to do.
+                flush_end = end - end % _WRITE_BACK_NBYTES
+                if durable and flush_end > flushed and all(task.done() for task in flushing):
+                    flush = self._workers.run(start_write_back, fd, flushed, flush_end - flushed)
+                    flushing, flushed = [asyncio.create_task(flush)], flush_end
         finally:
             await cancel_and_wait(flushing)
         if durable:
@@ -223,7 +251,11 @@ class FileDriver:
 
 
 def _is_within_folder(path: str, name: str) -> bool:
-    """In a hub cache the file itself is a link, and its neighbours lead to where it does."""
-    target = Path(path).parent.joinpath(name).resolve()
+    """Return whether `name` resolves into the folder of `path`, or of the file that it links to.
+
+    The second folder is allowed for the sake of a Hugging Face cache, where `path` and its
+    neighbours are all links into one folder of blobs.
+    """
+    resolved = Path(path).parent.joinpath(name).resolve()
     folders = (Path(path).parent.resolve(), Path(path).resolve().parent)
-    return any(target.is_relative_to(folder) for folder in folders)
+    return any(resolved.is_relative_to(folder) for folder in folders)

@@ -1,4 +1,4 @@
-"""Putting a finished file in the place of another, in one step. All of it blocks."""
+"""Publishing a finished temporary file in one atomic step. Run these functions in a worker."""
 
 import errno
 import fcntl
@@ -11,11 +11,15 @@ from aiotensor.drivers.base import check_conditions
 
 
 def version_of(status: os.stat_result) -> str:
+    """Return a version that changes when the file is replaced or written to."""
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-def mode_to_keep(path: str, overwrite: bool) -> int | None:
-    """Refuse early what cannot be replaced; give the mode of the file that will be."""
+def check_destination(path: str, overwrite: bool) -> int | None:
+    """Raise if a save may not replace `path`, so that it fails before it writes anything.
+
+    Returns the permission bits of the existing file, or None if there is no file.
+    """
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
@@ -30,26 +34,32 @@ def mode_to_keep(path: str, overwrite: bool) -> int | None:
 
 
 def publish(temporary: str, path: str, overwrite: bool, if_version: str | None) -> bool:
-    """False if another save is publishing just now."""
+    """Move `temporary` to `path`, or raise if the write's conditions do not hold.
+
+    Returns False, having changed nothing, if the destination is locked or has just been replaced
+    by another save. The caller should then try again.
+    """
     if not overwrite:
-        os.link(temporary, path)  # unlike a rename, fails if the name is taken
+        os.link(temporary, path)  # unlike a rename, a link fails if the name is taken
         os.unlink(temporary)
         return True
     with ExitStack() as cleanup:
-        # Saves lock the file that they replace, so that none slips between another's check of
-        # its version and the rename.
+        # Every save locks the file that it replaces. Otherwise one save could publish between
+        # another save's version check and its rename.
         version = None
         try:
             fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
             cleanup.callback(os.close, fd)
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            cleanup.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child shares the lock
+            # Closing is not enough to unlock, because a forked child would still hold the lock.
+            cleanup.callback(fcntl.flock, fd, fcntl.LOCK_UN)
             version = version_of(os.fstat(fd))
-            if version != version_of(os.stat(path)):
+            if version != version_of(os.stat(path)):  # the file changed before it was locked
                 return False
         except BlockingIOError:
             return False
         except OSError as error:
+            # There is no file to lock, or it cannot be locked. Only `if_version` needs the lock.
             if if_version is not None and not isinstance(error, FileNotFoundError):
                 raise TransportError("this file system cannot replace conditionally") from error
         check_conditions(version, overwrite, if_version)
@@ -58,6 +68,7 @@ def publish(temporary: str, path: str, overwrite: bool, if_version: str | None) 
 
 
 def sync_folder(path: str) -> None:
+    """Flush the folder that contains `path`, so that its new name survives a power failure."""
     folder = os.open(os.path.dirname(path), os.O_RDONLY)
     try:
         os.fsync(folder)
