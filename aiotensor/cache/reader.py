@@ -1,4 +1,4 @@
-"""Reading an open object through the cache."""
+"""Reads an open object through the cache, fetching and storing the segments that are missing."""
 
 import asyncio
 import logging
@@ -7,48 +7,57 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiotensor.cache import entry, folder
-from aiotensor.cache.entry import BLOCK_NBYTES, Entry
+from aiotensor.cache import folder
+from aiotensor.cache.entry import SEGMENT_NBYTES, CacheEntry, file_nbytes
 from aiotensor.core.stats import Counters
 from aiotensor.core.tasks import run_all, run_shielded
 from aiotensor.core.threads import ThreadPool
 from aiotensor.drivers.store import Reader
 
-_PATIENCE_SECONDS = 30  # with another process's download, which may have stalled
+# How long to wait for another process's download, which may have stalled, before fetching anyway.
+_CLAIM_TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 0.01
 _log = logging.getLogger("aiotensor")
 
 
 @dataclass(frozen=True)
 class Cache:
+    """A client's cache settings, and the workers that read and write the cache's files."""
+
     path: Path
     limit: int
+    """The maximum total size of the entries, in bytes."""
     workers: ThreadPool
     counters: Counters
 
 
 class CachedReader:
-    """Takes room in the cache only at its first read."""
+    """A `Reader` with the cache in front of it.
+
+    The entry is opened at the first read, so an object that is never read takes no space. If the
+    entry cannot be opened, every read goes to the store.
+    """
 
     def __init__(self, reader: Reader, cache: Cache) -> None:
         self._reader = reader
         self._cache = cache
-        self._entry: Entry | None = None
-        self._is_opened = False
-        self._opening = asyncio.Lock()
+        self._entry: CacheEntry | None = None
+        self._has_tried_to_open = False
+        self._open_lock = asyncio.Lock()
         self._can_write = True
 
     async def aclose(self) -> None:
+        """Close the cache entry. The underlying reader stays open."""
         if self._entry:
-            await self._cache.workers.run_shielded(folder.close, self._entry.fd)
+            await self._cache.workers.run_shielded(folder.unlock_and_close, self._entry.fd)
 
-    def _open(self) -> None:
-        self._is_opened = True
+    def _open_entry(self) -> None:
+        self._has_tried_to_open = True
         source, cache = self._reader.source, self._cache
-        name = folder.name_for(self._reader.url, str(source.version), source.size)
+        name = folder.entry_name(self._reader.url, str(source.version), source.size)
         try:
-            fd = folder.open_entry(cache.path, name, entry.nbytes_for(source.size), cache.limit)
-            self._entry = None if fd is None else Entry(fd, source.size)
+            fd = folder.open_entry(cache.path, name, file_nbytes(source.size), cache.limit)
+            self._entry = None if fd is None else CacheEntry(fd, source.size)
         except OSError as error:
             _log.warning("the cache cannot be used: %s", str(error))
 
@@ -60,68 +69,87 @@ class CachedReader:
         *,
         is_checked: bool,
     ) -> None:
-        """With `is_checked` the caller verifies the bytes, and calls `forget` if they are wrong."""
-        async with self._opening:
-            if not self._is_opened:
-                await run_shielded(self._cache.workers.run(self._open))
+        """Fill `buffer` from the cache where possible, and otherwise from the store.
+
+        Args:
+            buffer: The memory to fill.
+            offset: The position in the object of the first byte to read.
+            on_filled: May be called in the worker that filled the buffer, or not at all.
+            is_checked: True if the caller verifies the bytes itself, and calls `forget` if they
+                are wrong. A range that is fully cached then skips the cache's own hash check.
+        """
+        run = self._cache.workers.run
+        async with self._open_lock:
+            if not self._has_tried_to_open:
+                await run_shielded(run(self._open_entry))
         if not self._entry or not buffer:
-            return await self._reader.read_into(buffer, offset, on_filled)
-        if is_checked and await self._cache.workers.run(
-            self._hit, buffer, offset, False, on_filled
-        ):
-            return None
-        # Whole blocks land in place. Those at the edges are shared with the reads next to this.
-        start = min(-offset % BLOCK_NBYTES, len(buffer))
-        stop = len(buffer) - (len(buffer) - start) % BLOCK_NBYTES
+            await self._reader.read_into(buffer, offset, on_filled)
+            return
+        if is_checked and await run(self._read_if_cached, buffer, offset, False, on_filled):
+            return
+        # The whole segments in buffer[start:stop] are read in place. A segment at either edge is
+        # shared with a neighbouring read, so it goes through a temporary buffer.
+        start = min(-offset % SEGMENT_NBYTES, len(buffer))
+        stop = len(buffer) - (len(buffer) - start) % SEGMENT_NBYTES
+        ranges = [
+            (self._read_partial_segment, 0, start),
+            (self._read_segments, start, stop),
+            (self._read_partial_segment, stop, len(buffer)),
+        ]
         await run_all(
-            read(buffer[first:last], offset + first)
-            for read, first, last in [
-                (self._part_of_a_block, 0, start),
-                (self._blocks, start, stop),
-                (self._part_of_a_block, stop, len(buffer)),
-            ]
-            if first < last
+            read(buffer[begin:end], offset + begin) for read, begin, end in ranges if begin < end
         )
 
     async def forget(self, offset: int, nbytes: int) -> None:
+        """Drop a range from the cache, so that the next read fetches it from the store."""
         if self._entry:
-            await self._cache.workers.run(self._entry.forget, offset, nbytes)
+            await self._cache.workers.run(self._entry.invalidate, offset, nbytes)
 
-    def _hit(
-        self, buffer: memoryview, offset: int, checks: bool, on_filled: Callable[[], None] | None
+    def _read_if_cached(
+        self, buffer: memoryview, offset: int, verify: bool, on_filled: Callable[[], None] | None
     ) -> bool:
+        """Fill `buffer` and return True if the whole range is cached. Runs in a worker."""
         assert self._entry
-        if not self._entry.read(buffer, offset, checks=checks):
+        if not self._entry.read(buffer, offset, verify=verify):
             return False
         self._cache.counters.add("bytes_from_cache", len(buffer))
         if on_filled:
             on_filled()
         return True
 
-    async def _part_of_a_block(self, buffer: memoryview, offset: int) -> None:
-        within = offset % BLOCK_NBYTES
-        block = memoryview(bytearray(min(BLOCK_NBYTES, self._reader.source.size - offset + within)))
-        await self._blocks(block, offset - within)
-        buffer[:] = block[within : within + len(buffer)]
+    async def _read_partial_segment(self, buffer: memoryview, offset: int) -> None:
+        """Read the whole segment that contains the range, and copy the range out of it."""
+        skip = offset % SEGMENT_NBYTES
+        segment_offset = offset - skip
+        segment_nbytes = min(SEGMENT_NBYTES, self._reader.source.size - segment_offset)
+        segment = memoryview(bytearray(segment_nbytes))
+        await self._read_segments(segment, segment_offset)
+        buffer[:] = segment[skip : skip + len(buffer)]
 
-    async def _blocks(self, buffer: memoryview, offset: int) -> None:
+    async def _read_segments(self, buffer: memoryview, offset: int) -> None:
+        """Read whole segments from the cache, or fetch and cache them if any is missing.
+
+        While another process has claimed the range, this waits for its download instead.
+        """
         assert self._entry
-        run, deadline = self._cache.workers.run, time.monotonic() + _PATIENCE_SECONDS
+        run = self._cache.workers.run
+        deadline = time.monotonic() + _CLAIM_TIMEOUT_SECONDS
         while not self._entry.claim(offset, len(buffer)) and time.monotonic() < deadline:
-            if await run(self._hit, buffer, offset, True, None):
+            if await run(self._read_if_cached, buffer, offset, True, None):
                 return
             await asyncio.sleep(_POLL_SECONDS)
         try:
-            if not await run(self._hit, buffer, offset, True, None):
+            if not await run(self._read_if_cached, buffer, offset, True, None):
                 await self._reader.read_into(buffer, offset)
-                await run(self._store, buffer, offset)
+                await run(self._write_segments, buffer, offset)
         finally:
             self._entry.release(offset, len(buffer))
 
-    def _store(self, blocks: memoryview, offset: int) -> None:
+    def _write_segments(self, segments: memoryview, offset: int) -> None:
+        """Cache fetched segments. After one failure, such as a full disk, stop trying."""
         try:
             if self._entry and self._can_write:
-                self._entry.write(blocks, offset)
+                self._entry.write(segments, offset)
         except OSError as error:
             self._can_write = False
             _log.warning("the cache cannot be written: %s", str(error))

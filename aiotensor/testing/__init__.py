@@ -1,5 +1,13 @@
-"""The conformance suite for drivers; docs/drivers.md shows its use."""
+"""Test support for the authors of drivers.
+
+`DriverConformance`, defined in `_conformance`, is the suite that every driver must pass.
+docs/drivers.md shows how to use it. This package is in the top layer, so it may import any other.
+It does not import pytest.
+"""
 
 from aiotensor.testing._conformance import DriverConformance
+
+# Documentation and reprs should show the public import path, not the private module.
+DriverConformance.__module__ = "aiotensor.testing"
 
 __all__ = ["DriverConformance"]

@@ -1,4 +1,7 @@
-"""The tests that every driver must pass. They need no plugin, and run their own loops."""
+"""The tests that every driver must pass.
+
+Each test runs its own event loop, so the suite needs no pytest plugin for asyncio.
+"""
 
 import asyncio
 import random
@@ -18,51 +21,57 @@ from aiotensor.core.tasks import cancel_and_wait, run_all
 
 Suite = TypeVar("Suite", bound="DriverConformance")
 
-_LARGE_NBYTES = (20 << 20) + 3  # more than one part or chunk on most stores
-_PIECE_NBYTES = (3 << 20) + 1
-_SECONDS = 120
+_LARGE_NBYTES = (20 << 20) + 3  # large enough that most stores split the upload
+_BUFFER_NBYTES = (3 << 20) + 1  # odd, so that buffers do not line up with a store's own units
+_TIMEOUT_SECONDS = 120  # for each test
 
 
 class _InterruptedError(Exception):
-    pass
+    """Raised by the input of a write, to make the write fail after it has sent its data."""
 
 
-def _noise(nbytes: int, seed: int = 0) -> bytes:
+def _random_bytes(nbytes: int, seed: int = 0) -> bytes:
     return random.Random(seed).randbytes(nbytes)
 
 
 def _require(condition: object, message: str) -> None:
+    """Like `assert`, but also works under `python -O`."""
     if not condition:
         raise AssertionError(message)
 
 
 @contextmanager
-def _raising(kind: type[BaseException], message: str) -> Iterator[None]:
+def _raising(expected: type[BaseException], action: str) -> Iterator[None]:
+    """Require the body to raise `expected`, or an `OSError` that translates to it."""
     try:
         with translate_os_errors():
             yield
-    except kind:
+    except expected:
         return
-    raise AssertionError(f"{message} must raise {kind.__name__}")
+    raise AssertionError(f"{action} must raise {expected.__name__}")
 
 
 async def _read(source: Any, offset: int, nbytes: int) -> bytes:
-    """Into the middle of a larger buffer, as the pipeline does."""
+    """Read a range into the middle of a larger buffer, as the pipeline does."""
     memory = bytearray(b"\xa5") * (nbytes + 2)
     await source.read_into(memoryview(memory)[1:-1], offset=offset)
     return bytes(memory[1:-1])
 
 
-async def _pieces(
+async def _reused_buffers(
     data: bytes, at_end: Callable[[], Awaitable[object]] | None = None
 ) -> AsyncIterator[memoryview]:
-    """Each from the same memory, which is spoilt when the next is requested."""
-    memory = bytearray(_PIECE_NBYTES)
-    for start in range(0, len(data), _PIECE_NBYTES):
-        piece = data[start : start + _PIECE_NBYTES]
-        memory[: len(piece)] = piece
-        yield memoryview(memory)[: len(piece)]
-        memory[:] = bytes(_PIECE_NBYTES)
+    """Yield `data` for a driver's `write`, and await `at_end` before the iteration ends.
+
+    Every buffer is a view of the same memory, which is zeroed when the next one is requested.
+    That exposes a driver that keeps a buffer instead of copying it.
+    """
+    memory = bytearray(_BUFFER_NBYTES)
+    for start in range(0, len(data), _BUFFER_NBYTES):
+        content = data[start : start + _BUFFER_NBYTES]
+        memory[: len(content)] = content
+        yield memoryview(memory)[: len(content)]
+        memory[:] = bytes(_BUFFER_NBYTES)
     if at_end:
         await at_end()
 
@@ -74,12 +83,16 @@ async def _write(
     at_end: Callable[[], Awaitable[object]] | None = None,
     **options: Any,
 ) -> None:
+    """Write `data`, and await `at_end` after the driver has received it but before it publishes.
+
+    Skips the test if the driver cannot write, or refuses a condition in `options`.
+    """
     if not hasattr(driver, "write"):
         raise SkipTest("the driver only reads")
-    usual = {"size": len(data), "overwrite": True, "if_version": None, "durable": True}
+    defaults = {"size": len(data), "overwrite": True, "if_version": None, "durable": True}
     try:
         with translate_os_errors():
-            await driver.write(url, _pieces(data, at_end), **(usual | options))
+            await driver.write(url, _reused_buffers(data, at_end), **(defaults | options))
     except ValueError:
         if options.keys() & {"overwrite", "if_version"}:
             raise SkipTest("the driver refuses the condition") from None
@@ -89,16 +102,20 @@ async def _write(
 def _with_driver(
     test: Callable[[Suite, Any, str], Coroutine[Any, Any, None]],
 ) -> Callable[[Suite], None]:
-    """Give the test a new driver, and the URL of an object that does not exist yet."""
+    """Turn an async test into an ordinary test method.
+
+    The test receives a new driver, and the URL of an object that does not exist yet.
+    """
 
     async def run(suite: Suite) -> None:
         async with AsyncExitStack() as cleanup:
             driver = await asyncio.to_thread(suite.make_driver)
             if hasattr(driver, "aclose"):
                 cleanup.push_async_callback(driver.aclose)
-            async with asyncio.timeout(_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 await test(suite, driver, suite.url(f"conformance-{secrets.token_hex(8)}"))
 
+    # No `functools.wraps`: pytest would then take `driver` and `url` for fixtures.
     def blocking(self: Suite) -> None:
         asyncio.run(run(self))
 
@@ -106,29 +123,85 @@ def _with_driver(
 
 
 class DriverConformance:
-    """Subclass this under a name that pytest collects, and supply the first four methods.
+    """A test suite that checks a driver against the contract of `aiotensor.Driver`.
 
-    `seed` and `stored` must reach the store by another route than the driver, so that a mistake
-    made in both reading and writing cannot hide.
+    Subclass it under a name that pytest collects, and implement `make_driver`, `url`, `seed` and,
+    if the driver can write or delete, `stored`. `leftovers` is optional. `seed` and `stored` must
+    reach the store without using the driver. Otherwise a mistake that the driver makes in both
+    reading and writing would go unnoticed.
+
+    The tests cover short reads, mixed versions, cancellation, early or partial publishing,
+    conditional writes and racing writers. A test raises `AssertionError` if the driver breaks the
+    contract, and `unittest.SkipTest` if it needs a feature that the driver lacks or refuses.
+
+    Example:
+        ```python
+        from aiotensor.testing import DriverConformance
+
+        class TestBytes(DriverConformance):
+            def make_driver(self):
+                return BytesDriver()  # see `aiotensor.Driver`
+
+            def url(self, name):
+                return f"bytes://{name}"
+
+            def seed(self, url, data):
+                BytesDriver.objects[url] = data
+
+            def stored(self, url):
+                return BytesDriver.objects.get(url)
+        ```
     """
 
     def make_driver(self) -> Any:
+        """Create the driver to test. Called once for each test, in a worker thread.
+
+        Returns:
+            A new driver. If it has an `aclose` method, the suite calls it after the test.
+        """
         raise NotImplementedError
 
     def url(self, name: str) -> str:
-        """The URL of an object with this plain name."""
+        """Choose where a test keeps its object.
+
+        Args:
+            name: A unique name that consists of letters, digits and hyphens.
+
+        Returns:
+            The URL of the object with that name. It must end with the name, because a test may
+            append to it to name a second object.
+        """
         raise NotImplementedError
 
     def seed(self, url: str, data: bytes) -> None:
-        """Store `data`, replacing any object there."""
+        """Store an object without using the driver.
+
+        Args:
+            url: The URL of the object. Any object that is already there must be replaced.
+            data: The content, which may be empty.
+        """
         raise NotImplementedError
 
     def stored(self, url: str) -> bytes | None:
-        """What a reader would find, or None. Not needed for a driver that only reads."""
+        """Read an object without using the driver. Not needed for a driver that only reads.
+
+        Args:
+            url: The URL of the object.
+
+        Returns:
+            The content that a reader would find, or None if there is no object.
+        """
         raise NotImplementedError
 
     def leftovers(self, url: str) -> list[object]:
-        """Any temporary files, open uploads or stray keys of writes to the URL."""
+        """List what writes have left behind. A failed or cancelled write must leave nothing.
+
+        Args:
+            url: The URL that was written to.
+
+        Returns:
+            Any temporary files, unfinished uploads or stray keys. The default is an empty list.
+        """
         return []
 
     @_with_driver
@@ -140,13 +213,14 @@ class DriverConformance:
     @_with_driver
     async def test_sizes(self, driver: Any, url: str) -> None:
         for nbytes in (0, 1, 70_000):
-            self.seed(url, _noise(nbytes))
+            self.seed(url, _random_bytes(nbytes))
             async with driver.open(url) as source:
                 _require(source.size == nbytes, f"size is {source.size}, not {nbytes}")
 
     @_with_driver
     async def test_reads_fill_their_buffers(self, driver: Any, url: str) -> None:
-        self.seed(url, data := _noise(_LARGE_NBYTES))
+        data = _random_bytes(_LARGE_NBYTES)
+        self.seed(url, data)
         ranges = [(0, 1), (len(data) - 1, 1), (0, len(data)), (65_000, 1000), (5, 9 << 20)]
         async with driver.open(url) as source:
             for offset, nbytes in ranges:
@@ -155,7 +229,8 @@ class DriverConformance:
 
     @_with_driver
     async def test_concurrent_reads(self, driver: Any, url: str) -> None:
-        self.seed(url, data := _noise(4 << 20))
+        data = _random_bytes(4 << 20)
+        self.seed(url, data)
         offsets = random.Random(1).sample(range(3 << 20), 48)
         async with driver.open(url) as source:
             found = await run_all(_read(source, offset, 300_000) for offset in offsets)
@@ -164,20 +239,21 @@ class DriverConformance:
 
     @_with_driver
     async def test_a_source_never_mixes_versions(self, driver: Any, url: str) -> None:
-        self.seed(url, old := _noise(4 << 20))
+        old = _random_bytes(4 << 20)
+        self.seed(url, old)
         async with driver.open(url) as source:
             await _read(source, 0, 1 << 20)
-            self.seed(url, _noise(len(old), seed=1))
+            self.seed(url, _random_bytes(len(old), seed=1))
             with suppress(SourceChangedError):
                 is_old = await _read(source, 1 << 20, 3 << 20) == old[1 << 20 :]
-                _require(is_old, "a source gave bytes of a version that it did not open")
+                _require(is_old, "a source returned bytes of a version that it did not open")
 
     @_with_driver
     async def test_versions(self, driver: Any, url: str) -> None:
         versions = []
-        for seed in (0, None, 1):
+        for seed in (0, None, 1):  # None opens the object again without changing it
             if seed is not None:
-                self.seed(url, _noise(1000, seed))
+                self.seed(url, _random_bytes(1000, seed))
             async with driver.open(url) as source:
                 versions.append(source.version)
         if versions != [None] * 3:
@@ -187,7 +263,8 @@ class DriverConformance:
 
     @_with_driver
     async def test_a_cancelled_read_leaves_its_buffer_alone(self, driver: Any, url: str) -> None:
-        self.seed(url, data := _noise(_LARGE_NBYTES))
+        data = _random_bytes(_LARGE_NBYTES)
+        self.seed(url, data)
         zeros = bytes(len(data))
         async with driver.open(url) as source:
             for delay in (0, 0.0002, 0.001, 0.004):
@@ -204,16 +281,17 @@ class DriverConformance:
     @_with_driver
     async def test_writes(self, driver: Any, url: str) -> None:
         for nbytes, size in [(_LARGE_NBYTES, None), (0, 0), (_LARGE_NBYTES, _LARGE_NBYTES), (1, 1)]:
-            await _write(driver, url, data := _noise(nbytes, nbytes), size=size)
+            data = _random_bytes(nbytes, seed=nbytes)
+            await _write(driver, url, data, size=size)
             _require(self.stored(url) == data, f"a write of {nbytes} bytes stored something else")
 
     @_with_driver
     async def test_nothing_is_published_early(self, driver: Any, url: str) -> None:
-        async def look() -> None:
+        async def check_still_old() -> None:
             _require(self.stored(url) == b"old", "the object changed before its write had ended")
 
         self.seed(url, b"old")
-        await _write(driver, url, _noise(_LARGE_NBYTES), look)
+        await _write(driver, url, _random_bytes(_LARGE_NBYTES), check_still_old)
 
     @_with_driver
     async def test_a_failed_write_changes_nothing(self, driver: Any, url: str) -> None:
@@ -223,32 +301,33 @@ class DriverConformance:
         for before in (None, b"old"):
             if before:
                 self.seed(url, before)
-            with _raising(_InterruptedError, "a write whose chunks raise that"):
-                await _write(driver, url, _noise(_LARGE_NBYTES), fail)
+            with _raising(_InterruptedError, "a write whose input raises an error"):
+                await _write(driver, url, _random_bytes(_LARGE_NBYTES), fail)
             self._check_untouched(url, before)
 
     @_with_driver
     async def test_a_cancelled_write_changes_nothing(self, driver: Any, url: str) -> None:
         async def cancel() -> None:
             writing.cancel()
-            await asyncio.sleep(_SECONDS)
+            await asyncio.sleep(_TIMEOUT_SECONDS)
 
         self.seed(url, b"old")
-        writing = asyncio.create_task(_write(driver, url, _noise(_LARGE_NBYTES), cancel))
+        writing = asyncio.create_task(_write(driver, url, _random_bytes(_LARGE_NBYTES), cancel))
         with _raising(asyncio.CancelledError, "a cancelled write"):
             await writing
         self._check_untouched(url, b"old")
 
     @_with_driver
     async def test_no_overwrite_holds_in_a_race(self, driver: Any, url: str) -> None:
-        async def get_there_first() -> None:
+        async def create_first() -> None:
             self.seed(url, b"first")
 
         for nbytes in (_LARGE_NBYTES, 10):
             with _raising(AlreadyExistsError, "overwrite=False on an object that exists by then"):
-                await _write(driver, url, _noise(nbytes), get_there_first, overwrite=False)
+                await _write(driver, url, _random_bytes(nbytes), create_first, overwrite=False)
             self._check_untouched(url, b"first")
-        await _write(driver, other := f"{url}-free", b"new", overwrite=False)
+        other = f"{url}-free"
+        await _write(driver, other, b"new", overwrite=False)
         _require(self.stored(other) == b"new", "overwrite=False did not write a new object")
 
     @_with_driver
@@ -265,28 +344,32 @@ class DriverConformance:
         for nbytes in (_LARGE_NBYTES, 10):
             self.seed(url, b"old")
             with _raising(SourceChangedError, "if_version on an object that was replaced"):
-                await _write(driver, url, _noise(nbytes), replace, if_version=await version())
+                await _write(
+                    driver, url, _random_bytes(nbytes), replace, if_version=await version()
+                )
             self._check_untouched(url, b"newer")
-            await _write(driver, url, data := _noise(nbytes), if_version=await version())
+            data = _random_bytes(nbytes)
+            await _write(driver, url, data, if_version=await version())
             _require(self.stored(url) == data, "if_version did not replace the version given")
 
     @_with_driver
     async def test_racing_writers_leave_one_whole_object(self, driver: Any, url: str) -> None:
-        contents = [_noise(_LARGE_NBYTES, seed) for seed in range(3)]
+        contents = [_random_bytes(_LARGE_NBYTES, seed) for seed in range(3)]
         await run_all(_write(driver, url, data) for data in contents)
         _require(self.stored(url) in contents, "racing writes left a mixture")
 
     @_with_driver
     async def test_one_of_several_conditional_writers_wins(self, driver: Any, url: str) -> None:
         async def race(**condition: Any) -> None:
-            together, winners = asyncio.Barrier(3), []
+            barrier = asyncio.Barrier(3)  # no writer publishes until all have sent their data
+            winners = []
 
             async def write(data: bytes) -> None:
                 with suppress(AlreadyExistsError, SourceChangedError):
-                    await _write(driver, url, data, together.wait, **condition)
+                    await _write(driver, url, data, barrier.wait, **condition)
                     winners.append(data)
 
-            await run_all(write(secrets.token_bytes(10)) for _ in range(together.parties))
+            await run_all(write(secrets.token_bytes(10)) for _ in range(barrier.parties))
             _require(winners == [self.stored(url)], f"{len(winners)} writers met one condition")
 
         await race(overwrite=False)
@@ -307,5 +390,6 @@ class DriverConformance:
             await driver.delete(url)
 
     def _check_untouched(self, url: str, before: bytes | None) -> None:
-        _require(self.stored(url) == before, "a write that did not end well changed the object")
-        _require(not (left := self.leftovers(url)), f"a write left {left} behind")
+        _require(self.stored(url) == before, "a failed or cancelled write changed the object")
+        leftovers = self.leftovers(url)
+        _require(not leftovers, f"a write left {leftovers} behind")

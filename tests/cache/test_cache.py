@@ -1,3 +1,5 @@
+"""The disk cache: hits, damaged entries, eviction, failures, and sharing between processes."""
+
 import errno
 import io
 import os
@@ -13,7 +15,7 @@ from tests.support.forge import saved
 from tests.support.samples import MIB, blocks, flipped, model
 
 KEY = bytes(range(32))
-INDEX_NBYTES = 3 * 65536
+INDEX_NBYTES = 3 * 65536  # a load that fetches less than this took its tensors from the cache
 
 
 @pytest.fixture
@@ -23,7 +25,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def load(web, cache):
-    """Gives the state, and the bytes that the server sent for it."""
+    """A function that loads through the cache. It returns the state and the bytes fetched."""
 
     def load(name, cache_bytes=None, **options):
         before = web.sent_nbytes
@@ -40,7 +42,7 @@ def as_pt(state):
 
 
 @pytest.mark.parametrize(
-    ("make", "options"),
+    ("serialize", "options"),
     [
         (saved, {}),
         (saved, {"verify": False}),
@@ -48,8 +50,8 @@ def as_pt(state):
         (as_pt, {}),
     ],
 )
-def test_a_second_load_and_a_damaged_entry(web, cache, load, make, options):
-    web.files["/model"] = make(model())
+def test_a_second_load_and_a_damaged_entry(web, cache, load, serialize, options):
+    web.files["/model"] = serialize(model())
     load("model?X-Amz-Signature=1", **options)
     state, nbytes = load("model?X-Amz-Signature=2", **options)
     assert_same(state, model())
@@ -85,7 +87,7 @@ def test_new_content_is_fetched_even_under_the_same_version(web, load):
         assert_same(load("model")[0], model(seed))
 
 
-def test_damage_on_the_way_is_not_kept(web, load):
+def test_bytes_damaged_in_transit_are_not_kept(web, load):
     for good in (saved(model()), as_pt(model())):
         web.files["/model"] = flipped(good, 5 * MIB)
         with pytest.raises(aiotensor.IntegrityError):
@@ -94,7 +96,7 @@ def test_damage_on_the_way_is_not_kept(web, load):
         assert_same(load("model")[0], model())
 
 
-def test_the_least_recently_used_goes(web, cache, load):
+def test_the_least_recently_used_entry_is_evicted(web, cache, load):
     web.files = {f"/{name}": saved(blocks(2)) for name in "abc"} | {"/large": saved(model())}
     cache.mkdir()
     (cache / "notes.txt").write_text("not an entry")
@@ -106,21 +108,23 @@ def test_the_least_recently_used_goes(web, cache, load):
 
 
 def test_a_cache_that_cannot_be_used(web, cache, load, monkeypatch, caplog):
-    def no_room(*_):
+    def disk_full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     web.files["/model"] = saved(model())
     cache.write_text("a file in the way")
     assert_same(load("model")[0], model())
     cache.unlink()
-    monkeypatch.setattr(entry, "write_all", no_room)
+    monkeypatch.setattr(entry, "write_all", disk_full)
     assert_same(load("model")[0], model())
     assert "cannot be used" in caplog.text and "No space" in caplog.text
 
 
-def load_together(rank, url, cache, dies):
+def load_together(rank, url, cache, rank_0_dies):
+    """Load in one of several processes. With `rank_0_dies`, rank 0 exits during its load."""
+
     def progress(done, total):
-        if dies and rank == 0 and done:
+        if rank_0_dies and rank == 0 and done:
             os._exit(1)
 
     torch.distributed.barrier()
@@ -129,10 +133,10 @@ def load_together(rank, url, cache, dies):
     return "same"
 
 
-@pytest.mark.parametrize("dies", [False, True])
-def test_four_processes_download_once(web, cache, dies):
+@pytest.mark.parametrize("rank_0_dies", [False, True])
+def test_four_processes_download_once(web, cache, rank_0_dies):
     web.files["/model"] = file = saved(blocks(8, 5 * MIB))
-    assert run_ranks(4, load_together, f"{web.url}/model", cache, dies)[dies:] == ["same"] * (
-        4 - dies
-    )
-    assert dies or web.sent_nbytes <= 1.1 * len(file)
+    results = run_ranks(4, load_together, f"{web.url}/model", cache, rank_0_dies)
+    first_survivor = 1 if rank_0_dies else 0
+    assert results[first_survivor:] == ["same"] * (4 - first_survivor)
+    assert rank_0_dies or web.sent_nbytes <= 1.1 * len(file)

@@ -1,4 +1,4 @@
-"""Every built-in driver, and the example, against the suite; and the suite against bad drivers."""
+"""Every built-in driver and the example driver pass the suite, and broken drivers fail it."""
 
 import asyncio
 import json
@@ -38,7 +38,8 @@ class TestFile(DriverConformance):
 
     def seed(self, url, data):
         (self.root / "seed").write_bytes(data)
-        os.utime(self.root / "seed", (0, secrets.randbelow(1 << 30)))  # nginx's ETag is the time
+        # nginx derives its ETag from the modification time, so each seed needs a different time.
+        os.utime(self.root / "seed", (0, secrets.randbelow(1 << 30)))
         (self.root / "seed").replace(self._path(url))
 
     def stored(self, url):
@@ -177,7 +178,9 @@ class TestTheExample(DriverConformance):
         return self.database.execute(query).fetchall()
 
 
-def reading_with(read):
+def driver_that_reads_with(read):
+    """Return a driver class whose sources read with the faulty function `read`."""
+
     class Broken(memory.MemoryDriver):
         @asynccontextmanager
         async def open(self, url):
@@ -201,7 +204,9 @@ async def read_latest(url, data, buffer, offset):
     buffer[:] = memory.objects[url].data[offset : offset + len(buffer)]
 
 
-async def read_unattended(url, data, buffer, offset):
+async def read_despite_cancellation(url, data, buffer, offset):
+    """Write to the buffer even after the read has been cancelled."""
+
     async def fill():
         await asyncio.sleep(0.02)
         buffer[:] = data[offset : offset + len(buffer)]
@@ -209,14 +214,17 @@ async def read_unattended(url, data, buffer, offset):
     await asyncio.shield(fill())
 
 
-class PublishesAsItGoes(memory.MemoryDriver):
+class PublishesEarly(memory.MemoryDriver):
     async def write(self, url, chunks, **_):
         data = b""
         async for chunk in chunks:
-            memory.objects[url] = memory.MemorySource(data := data + chunk)
+            data += chunk
+            memory.objects[url] = memory.MemorySource(data)
 
 
 class ChecksThenPublishes(memory.MemoryDriver):
+    """Leaves a gap between checking `overwrite` and publishing."""
+
     async def write(self, url, chunks, *, overwrite, **_):
         data = b"".join([bytes(chunk) async for chunk in chunks])
         if url in memory.objects and not overwrite:
@@ -226,6 +234,8 @@ class ChecksThenPublishes(memory.MemoryDriver):
 
 
 class KeepsChunks(memory.MemoryDriver):
+    """Keeps the buffers without copying them, and ignores the conditions."""
+
     async def write(self, url, chunks, **_):
         memory.objects[url] = memory.MemorySource(b"".join([chunk async for chunk in chunks]))
 
@@ -233,12 +243,15 @@ class KeepsChunks(memory.MemoryDriver):
 @pytest.mark.parametrize(
     ("driver", "test"),
     [
-        (reading_with(read_short), "test_reads_fill_their_buffers"),
-        (reading_with(read_latest), "test_a_source_never_mixes_versions"),
-        (reading_with(read_unattended), "test_a_cancelled_read_leaves_its_buffer_alone"),
-        (PublishesAsItGoes, "test_nothing_is_published_early"),
-        (PublishesAsItGoes, "test_a_failed_write_changes_nothing"),
-        (PublishesAsItGoes, "test_a_cancelled_write_changes_nothing"),
+        (driver_that_reads_with(read_short), "test_reads_fill_their_buffers"),
+        (driver_that_reads_with(read_latest), "test_a_source_never_mixes_versions"),
+        (
+            driver_that_reads_with(read_despite_cancellation),
+            "test_a_cancelled_read_leaves_its_buffer_alone",
+        ),
+        (PublishesEarly, "test_nothing_is_published_early"),
+        (PublishesEarly, "test_a_failed_write_changes_nothing"),
+        (PublishesEarly, "test_a_cancelled_write_changes_nothing"),
         (ChecksThenPublishes, "test_one_of_several_conditional_writers_wins"),
         (KeepsChunks, "test_writes"),
         (KeepsChunks, "test_no_overwrite_holds_in_a_race"),
@@ -250,3 +263,7 @@ def test_the_suite_catches_a_broken_driver(monkeypatch, driver, test):
     suite.make_driver = driver
     with pytest.raises(AssertionError):
         getattr(suite, test)()
+
+
+def test_the_suite_names_its_public_module():
+    assert DriverConformance.__module__ == "aiotensor.testing"
