@@ -1,7 +1,8 @@
-"""The collectives of one call. All of them block, and are made from one thread, in order.
+"""The collectives of one `distributed.load`, arranged so that a failure on one rank stops all.
 
-Each step starts with a vote on whether any rank has failed. So a rank that fails, wherever it
-is, has only to vote once more: that meets the others' next step, and all leave it together.
+Every step starts with a vote: an all-reduce that tells whether any rank has failed. A rank that
+fails, at whatever point, only has to vote once more, in `conclude`. That vote meets the first vote
+of the other ranks' next step, so all ranks leave together and the group stays usable.
 """
 
 from collections.abc import Iterator
@@ -16,106 +17,122 @@ from aiotensor.core.errors import AiotensorError, TransportError
 from aiotensor.tensors import ops
 from aiotensor.tensors.options import CudaContext
 
+_COLLECTIVE_FAILED = "a collective failed: another rank has died or timed out"
+
 
 class OtherRankFailedError(Exception):
-    """Replaced by that rank's own error before it reaches the caller."""
+    """Stops this rank because another has failed.
+
+    The caller never sees it: `distributed.load` raises the other rank's error instead.
+    """
 
 
 class Ranks:
+    """This rank's view of a process group, for one call.
+
+    Every method blocks. Create the object and call its methods on one thread, in the same order on
+    every rank. Ranks are numbered within the group.
+    """
+
     def __init__(self, group: Any, cuda_context: CudaContext) -> None:
         if not distributed.is_initialized():
             raise ValueError(
                 "call torch.distributed.init_process_group first, or use aiotensor.load"
             )
         self._group: Any = group or distributed.group.WORLD
-        self.own = distributed.get_rank(self._group)
-        if self.own < 0:
+        self.rank = distributed.get_rank(self._group)
+        if self.rank < 0:
             raise ValueError("this rank is not in the group")
         self.count = distributed.get_world_size(self._group)
         backend = str(distributed.get_backend(self._group))
-        needs_gpu = "nccl" in backend and "gloo" not in backend
-        self._device = (
-            torch.device("cuda", cuda_context.device) if needs_gpu else torch.device("cpu")
-        )
-        if needs_gpu:
+        self._device = torch.device("cpu")
+        if "nccl" in backend and "gloo" not in backend:  # NCCL can send only from GPU memory
+            self._device = torch.device("cuda", cuda_context.device)
             torch.cuda.set_device(self._device)
-        self._has_failure = self._is_broken = False
+        self._any_rank_failed = False
+        """True once a vote has reported a failure. No rank votes after that."""
+        self._is_broken = False
+        """True once a collective has itself failed, after which the group cannot be used."""
+
+    def gather(self, value: object) -> list[Any]:
+        """Return the `value` of every rank, in rank order."""
+        with self._translate_collective_errors():
+            self._begin_step()
+            return self._all_gather(value)
+
+    def broadcast(self, buffer: memoryview, sender: int) -> None:
+        """Fill every rank's `buffer` from the buffer of the rank `sender`."""
+        with self._translate_collective_errors():
+            self._begin_step()
+            on_host = ops.from_buffer(buffer)
+            via_gpu = self._device.type != "cpu"
+            tensor = torch.empty_like(on_host, device=self._device) if via_gpu else on_host
+            if via_gpu and sender == self.rank:
+                tensor.copy_(on_host)
+            global_sender = distributed.get_global_rank(self._group, sender)
+            distributed.broadcast(tensor, global_sender, self._group)
+            if via_gpu and sender != self.rank:
+                on_host.copy_(tensor)
+
+    def conclude(self, error: BaseException | None) -> Exception | None:
+        """Take the last step, in which the ranks exchange their errors. Every rank must call it.
+
+        `error` is what this rank raised, if anything. Returns an error to raise if the group is
+        broken, or if only other ranks failed. Returns None if this rank's own outcome stands.
+        """
+        if self._is_broken:
+            return TransportError(_COLLECTIVE_FAILED)
+        failed_here = error is not None and not isinstance(error, OtherRankFailedError)
+        with self._translate_collective_errors():
+            self._vote(failed_here)
+            if not self._any_rank_failed:
+                return None
+            report = (type(error).__name__, _safe_message(error)) if failed_here else None
+            reports = self._all_gather(report)
+        if failed_here:
+            return None
+        first_failed = next(rank for rank, report in enumerate(reports) if report)
+        class_name, message = reports[first_failed]
+        global_rank = distributed.get_global_rank(self._group, first_failed)
+        return _error_class(class_name)(f"rank {global_rank} raised {class_name}: {message}")
 
     @contextmanager
-    def _collectively(self) -> Iterator[None]:
+    def _translate_collective_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             self._is_broken = True
-            raise TransportError(
-                "a collective failed: another rank has died or timed out"
-            ) from error
-
-    def _vote(self, has_failed: bool) -> None:
-        if not self._has_failure:
-            flag = torch.tensor([int(has_failed)], device=self._device)
-            distributed.all_reduce(flag, group=self._group)
-            self._has_failure = bool(flag.item())
+            raise TransportError(_COLLECTIVE_FAILED) from error
 
     def _begin_step(self) -> None:
         if not self._is_broken:
-            self._vote(False)
-        if self._has_failure or self._is_broken:
+            self._vote(has_failed=False)
+        if self._any_rank_failed or self._is_broken:
             raise OtherRankFailedError
 
-    def _gathered(self, value: object) -> list[Any]:
+    def _vote(self, has_failed: bool) -> None:
+        if not self._any_rank_failed:
+            failures = torch.tensor([int(has_failed)], device=self._device)
+            distributed.all_reduce(failures, group=self._group)
+            self._any_rank_failed = bool(failures.item())
+
+    def _all_gather(self, value: object) -> list[Any]:
         values: list[Any] = [None] * self.count
         distributed.all_gather_object(values, value, group=self._group)
         return values
 
-    def gather(self, value: object) -> list[Any]:
-        with self._collectively():
-            self._begin_step()
-            return self._gathered(value)
 
-    def share(self, buffer: memoryview, owner: int) -> None:
-        """Fill every rank's buffer from the owner's."""
-        with self._collectively():
-            self._begin_step()
-            on_host = ops.over(buffer)
-            sent = (
-                on_host
-                if self._device.type == "cpu"
-                else torch.empty_like(on_host, device=self._device)
-            )
-            if owner == self.own and sent is not on_host:
-                sent.copy_(on_host)
-            distributed.broadcast(
-                sent, distributed.get_global_rank(self._group, owner), self._group
-            )
-            if owner != self.own and sent is not on_host:
-                on_host.copy_(sent)
-
-    def conclude(self, error: BaseException | None) -> Exception | None:
-        """The last step. Gives the error to raise in the place of this rank's outcome, if any."""
-        if self._is_broken:
-            return TransportError("a collective failed: another rank has died or timed out")
-        is_own = error is not None and not isinstance(error, OtherRankFailedError)
-        with self._collectively():
-            self._vote(is_own)
-            if not self._has_failure:
-                return None
-            reports = self._gathered((type(error).__name__, _words(error)) if is_own else None)
-        if is_own:
-            return None
-        rank, (kind, words) = next(pair for pair in enumerate(reports) if pair[1])
-        rank = distributed.get_global_rank(self._group, rank)
-        known = {"ValueError": ValueError, "TypeError": TypeError} | {
-            name: one
-            for name, one in vars(errors).items()
-            if isinstance(one, type) and issubclass(one, AiotensorError)
-        }
-        made: Exception = known.get(kind, TransportError)(f"rank {rank} raised {kind}: {words}")
-        return made
+def _safe_message(error: BaseException | None) -> str:
+    """Return the text to send to other ranks. The text of other error classes may hold secrets."""
+    if isinstance(error, AiotensorError | ValueError | TypeError):
+        return str(error)
+    return "see its log"
 
 
-def _words(error: BaseException | None) -> str:
-    """Other errors' texts have not been cleared of secrets."""
-    return (
-        str(error) if isinstance(error, AiotensorError | ValueError | TypeError) else "see its log"
-    )
+def _error_class(name: str) -> type[Exception]:
+    """Return the class to raise here when another rank has raised the class called `name`."""
+    known: dict[str, type[Exception]] = {"ValueError": ValueError, "TypeError": TypeError}
+    for class_name, value in vars(errors).items():
+        if isinstance(value, type) and issubclass(value, AiotensorError):
+            known[class_name] = value
+    return known.get(name, TransportError)

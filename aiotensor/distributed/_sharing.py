@@ -1,6 +1,8 @@
-"""A transfer in which each batch is fetched by one rank, and broadcast to the others.
+"""The transfer of `distributed.load`: one rank fetches each batch, and broadcasts it to the others.
 
-Bytes are sent as they are stored, so every rank decrypts and verifies all that it hands out.
+Bytes are broadcast as they are stored, so every rank decrypts and verifies everything that it
+returns. Fetches overlap, but broadcasts run one at a time in the order of the batches, because
+collectives must be called in the same order on every rank.
 """
 
 import asyncio
@@ -18,6 +20,13 @@ if TYPE_CHECKING:
 
 
 class SharedTransfer(Transfer):
+    """A `Transfer` that shares its fetches with the other ranks, if all planned the same reads.
+
+    If the plans differ, each rank fetches its own batches like an ordinary `Transfer`. `thread`
+    runs the collectives, and only the first `fetching_ranks` ranks fetch shared batches. The other
+    arguments go to `Transfer`.
+    """
+
     def __init__(
         self, ranks: "Ranks", thread: ThreadPool, fetching_ranks: int, *args: Any, **kwargs: Any
     ) -> None:
@@ -25,42 +34,49 @@ class SharedTransfer(Transfer):
         self._ranks = ranks
         self._thread = thread
         self._fetching_ranks = fetching_ranks
-        self._owners: list[int] = []
-        self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._senders: list[int] = []
+        """The rank that fetches each batch. Empty if the batches are not shared."""
+        self._may_broadcast: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        """For each batch number, an event that is set once all earlier batches are broadcast."""
 
     async def run(self) -> None:
         batches = self._request.batches
-        plans = await self._thread.run(self._ranks.gather, await self._thread.run(_digest, batches))
-        if len(set(plans)) == 1:  # ranks that want different bytes each fetch their own
-            self._owners = await self._thread.run(_divide, batches, self._fetching_ranks)
+        digest = await self._thread.run(_plan_digest, batches)
+        all_digests = await self._thread.run(self._ranks.gather, digest)
+        if len(set(all_digests)) == 1:
+            self._senders = await self._thread.run(_assign_senders, batches, self._fetching_ranks)
+            # Most fetch tasks only wait for a broadcast, so more are needed to keep the store busy.
             self._fetchers *= self._ranks.count
-            self._pace = None  # a broadcast says nothing of the server
-            self._turns[0].set()
+            self._pace = None  # the time that a broadcast takes says nothing about the server
+            self._may_broadcast[0].set()
         await super().run()
 
     async def _receive(self, inflight: InflightBatch) -> None:
-        if not self._owners:
-            return await super()._receive(inflight)
+        if not self._senders:
+            await super()._receive(inflight)
+            return
         batch = inflight.batch
-        buffer, owner = inflight.stored[: batch.nbytes], self._owners[batch.number]
-        if owner == self._ranks.own:
+        buffer, sender = inflight.stored[: batch.nbytes], self._senders[batch.number]
+        if sender == self._ranks.rank:
             await self._read(batch, buffer, None, is_checked=False)
-        await self._turns[batch.number].wait()
+        await self._may_broadcast[batch.number].wait()
         if buffer:
-            await self._thread.run(self._ranks.share, buffer, owner)
-        del self._turns[batch.number]
-        self._turns[batch.number + 1].set()
+            await self._thread.run(self._ranks.broadcast, buffer, sender)
+        del self._may_broadcast[batch.number]
+        self._may_broadcast[batch.number + 1].set()
 
 
-def _digest(batches: Sequence[Batch]) -> bytes:
-    places = [(batch.source, batch.offset, batch.nbytes) for batch in batches]
-    return hashlib.sha256(repr(places).encode()).digest()
+def _plan_digest(batches: Sequence[Batch]) -> bytes:
+    """Return a hash that is equal on ranks that plan the same reads in the same order."""
+    reads = [(batch.source, batch.offset, batch.nbytes) for batch in batches]
+    return hashlib.sha256(repr(reads).encode()).digest()
 
 
-def _divide(batches: Sequence[Batch], count: int) -> list[int]:
-    """Each batch goes to the rank that has the fewest bytes so far."""
-    owners, nbytes = [], [0] * count
+def _assign_senders(batches: Sequence[Batch], rank_count: int) -> list[int]:
+    """Assign each batch to the rank that has the fewest bytes to fetch so far."""
+    senders, nbytes_by_rank = [], [0] * rank_count
     for batch in batches:
-        owners.append(nbytes.index(min(nbytes)))
-        nbytes[owners[-1]] += batch.nbytes
-    return owners
+        rank = nbytes_by_rank.index(min(nbytes_by_rank))
+        senders.append(rank)
+        nbytes_by_rank[rank] += batch.nbytes
+    return senders

@@ -1,4 +1,9 @@
-"""`StorageReader`: each rank reads just its parts, of any checkpoint that aiotensor reads."""
+"""`StorageReader`: lets `torch.distributed.checkpoint` (DCP) load any checkpoint aiotensor reads.
+
+DCP calls the reader's methods in the order in which they are defined here. The checkpoint is opened
+twice, once to describe it and once to read it. The reader checks that both times, and on every
+rank, it has opened the same version.
+"""
 
 import dataclasses
 import io
@@ -12,9 +17,10 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from aiotensor.api.blocking import blocking
 from aiotensor.api.client import AnyClient, BlockingClient, open_session
+from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import StorageOptions
 from aiotensor.core.errors import FormatError, SourceChangedError, error_context
-from aiotensor.distributed._tree import PICKLED_KEY, items_of
+from aiotensor.distributed._tree import PICKLED_KEY, flatten, item_name
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
 from aiotensor.pipeline.keys import Keys
@@ -26,13 +32,40 @@ from aiotensor.tensors.options import TensorOptions
 from aiotensor.tensors.request import TensorRequest
 
 
+@with_option_docs
 class StorageReader(dcp.StorageReader):
-    """For `torch.distributed.checkpoint.load`, on any number of ranks.
+    """A storage reader for `torch.distributed.checkpoint.load`.
 
-    The options are those of `aiotensor.sync.load`.
+    It reads any checkpoint that `aiotensor.load` reads, on any number of ranks. Each rank fetches
+    only what its own shards need, and its tensors are filled in place. The reader's methods block,
+    so a `client` must be an `aiotensor.sync.Client`.
 
+    aiotensor never unpickles an object. But if the state asks for an item that `StorageWriter`
+    stored as a pickle, torch's planner does unpickle it, so load such items only from checkpoints
+    that you trust.
+
+    Args:
+        url: The path or URL of the checkpoint, or of the folder that holds it. A `checkpoint_id`
+            passed to `dcp.load` replaces it.
+
+    Raises:
+        TypeError, ValueError: An option is invalid. The constructor does no I/O, so the errors
+            below arise in `dcp.load`, which reports them in a `CheckpointException`.
+        NotFoundError: There is no checkpoint at `url`.
+        FormatError: The checkpoint is malformed.
+        IntegrityError: Stored bytes fail verification.
+        WrongKeyError: The checkpoint is encrypted, and no key that was given opens it.
+        SourceChangedError: The ranks opened different versions of the checkpoint, or it was
+            replaced during the load.
+
+    Example:
+        import torch.distributed.checkpoint as dcp
+
+        state = {"model": model.state_dict()}
         dcp.load(state, storage_reader=aiotensor.distributed.StorageReader("s3://runs/7.aiot"))
     """
+
+    __module__ = "aiotensor.distributed"
 
     def __init__(
         self,
@@ -49,7 +82,8 @@ class StorageReader(dcp.StorageReader):
         self._open_options = OpenOptions(root, verify, expect, key, None, False)
         self._client: Any = client
         self._storage_options = storage_options
-        self._identity: ContentId | None = None
+        self._content_id: ContentId | None = None
+        """Identifies the version of the checkpoint that `read_metadata` described."""
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -59,25 +93,29 @@ class StorageReader(dcp.StorageReader):
         self._url = os.fspath(checkpoint_id or self._url)
 
     def read_metadata(self) -> dcp.Metadata:
-        return blocking(self._describe)(client=self._client)
+        """Read the index, and describe the checkpoint's items to the planner."""
+        return blocking(self._read_metadata)(client=self._client)
 
-    async def _describe(self, *, client: AnyClient) -> dcp.Metadata:
+    async def _read_metadata(self, *, client: AnyClient) -> dcp.Metadata:
         async with open_session(
             self._url, self._open_options, client, self._storage_options
         ) as session:
-            self._identity, pickled = session.identity(), self._pickled(session)
-            described: dict[str, Any] = {}
+            self._content_id = session.identity()
+            pickled_names = self._pickled_names(session)
+            items: dict[str, Any] = {}
             paths = {}
-            for path, node in items_of(session.catalog.tree):
-                paths[name := ".".join(map(str, path))] = path
-                is_tensor = isinstance(node, TensorEntry) and name not in pickled
-                described[name] = _description(node) if is_tensor else dcp.BytesStorageMetadata()
-            return dcp.Metadata(described, planner_data=paths)
+            for path, node in flatten(session.catalog.tree):
+                name = item_name(path)
+                paths[name] = path
+                is_tensor = isinstance(node, TensorEntry) and name not in pickled_names
+                items[name] = _tensor_metadata(node) if is_tensor else dcp.BytesStorageMetadata()
+            return dcp.Metadata(items, planner_data=paths)
 
-    def _pickled(self, session: ReadSession) -> set[str]:
-        listed = session.opened.manifest.metadata.get(PICKLED_KEY, "[]")
+    def _pickled_names(self, session: ReadSession) -> set[str]:
+        """Return the names, relative to `root`, of the uint8 tensors that hold pickles."""
+        encoded = session.opened.manifest.metadata.get(PICKLED_KEY, "[]")
         try:
-            names = msgspec.json.decode(listed, type=list[str])
+            names = msgspec.json.decode(encoded, type=list[str])
         except msgspec.MsgspecError:
             with error_context(self._url):
                 raise FormatError(f"the metadata entry {PICKLED_KEY!r} is damaged") from None
@@ -90,86 +128,95 @@ class StorageReader(dcp.StorageReader):
         pass
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return dataclasses.replace(plan, storage_data=self._identity)
+        """Attach the version that this rank opened to its plan, for the coordinator to compare."""
+        return dataclasses.replace(plan, storage_data=self._content_id)
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        """Check, on the coordinator, that all ranks opened the same version."""
         check_one_version((plan.storage_data for plan in plans), self._url)
         return plans
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
-        filled = [
+        """Load this rank's items. Blocks, and returns a future that is already complete."""
+        tensor_items = [
             (item, planner.resolve_tensor(item).detach())
             for item in plan.items
             if item.type != LoadItemType.BYTE_IO
         ]
-        items = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+        value_items = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         try:
-            pickles = blocking(self._read)(filled, items, client=self._client)
-        finally:
-            for _, tensor in filled:
-                ops.count_write(tensor)
-        for item, pickle in zip(items, pickles, strict=True):
+            pickles = blocking(self._read_items)(tensor_items, value_items, client=self._client)
+        finally:  # a read that failed may have written to the tensors too
+            for _, tensor in tensor_items:
+                ops.bump_version(tensor)
+        for item, pickle in zip(value_items, pickles, strict=True):
             planner.load_bytes(item, io.BytesIO(pickle))
-        for item, tensor in filled:
+        for item, tensor in tensor_items:
             planner.commit_tensor(item, tensor)
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done
 
-    async def _read(
+    async def _read_items(
         self,
-        filled: list[tuple[dcp.ReadItem, torch.Tensor]],
-        items: list[dcp.ReadItem],
+        tensor_items: list[tuple[dcp.ReadItem, torch.Tensor]],
+        value_items: list[dcp.ReadItem],
         *,
         client: AnyClient,
     ) -> list[bytes]:
-        """Fill the tensors, and give the pickles that the planner expects for the items."""
-        tensor_options, names = TensorOptions(), [item.storage_index.fqn for item in items]
+        """Fill the tensors, and return a pickle of each value, which is what the planner takes."""
+        tensor_options = TensorOptions()
+        value_names = [item.storage_index.fqn for item in value_items]
         async with open_session(
             self._url, self._open_options, client, self._storage_options
         ) as session:
-            if session.identity() != self._identity:
+            if session.identity() != self._content_id:
                 with error_context(self._url):
                     raise SourceChangedError("the checkpoint was replaced while it was being read")
             request = await session.run_in_worker(
-                _build_request, session.catalog, filled, names, tensor_options
+                _build_request, session.catalog, tensor_items, value_names, tensor_options
             )
             await session.plan(request)
             await session.transfer(request, None)
-            pickled, values = self._pickled(session), request.take_results()
+            pickled_names, values = self._pickled_names(session), request.take_results()
         return [
-            value.numpy().tobytes() if name in pickled else _pickle_of(value)
-            for name, value in zip(names, values, strict=True)
+            value.numpy().tobytes() if name in pickled_names else _pickle(value)
+            for name, value in zip(value_names, values, strict=True)
         ]
 
 
 def _build_request(
     catalog: Catalog,
-    filled: list[tuple[dcp.ReadItem, torch.Tensor]],
+    tensor_items: list[tuple[dcp.ReadItem, torch.Tensor]],
     value_names: list[str],
     options: TensorOptions,
 ) -> TensorRequest:
-    nodes = {".".join(map(str, path)): node for path, node in items_of(catalog.tree)}
+    """Build a request that fills the tensors, and whose result is the list of named values."""
+    nodes = {item_name(path): node for path, node in flatten(catalog.tree)}
     request, device_cache = options.new_request(), devices.DeviceCache(options.cuda_context)
-    for item, tensor in filled:
-        name, starts = item.storage_index.fqn, item.storage_offsets
-        ranges = tuple(range(a, a + n) for a, n in zip(starts, item.lengths, strict=True))
+    for item, tensor in tensor_items:
+        name = item.storage_index.fqn
+        ranges = tuple(
+            range(start, start + length)
+            for start, length in zip(item.storage_offsets, item.lengths, strict=True)
+        )
         if tensor.shape != item.lengths or ops.why_unsupported(tensor):
-            raise ValueError(f"the tensor that is to get {name!r} cannot take it")
-        request.fill(name, nodes[name], ranges, tensor, device_cache.of(tensor))
+            raise ValueError(f"the tensor for {name!r} has the wrong shape, or cannot be filled")
+        request.add_user_tensor(name, nodes[name], ranges, tensor, device_cache.device_of(tensor))
     values = [nodes[name] for name in value_names]
     request.tree = tree.replace_leaves(values, TensorEntry, request.add_unconverted)
     return request
 
 
-def _description(entry: TensorEntry) -> dcp.TensorStorageMetadata:
-    """As one chunk: which files hold its parts is for the pipeline to know."""
+def _tensor_metadata(entry: TensorEntry) -> dcp.TensorStorageMetadata:
+    """Describe a tensor to DCP as unsharded. The pipeline finds which files hold which bytes."""
     size = torch.Size(entry.shape)
     whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
     properties = dcp.metadata.TensorProperties(ops.torch_dtype(entry.dtype))
     return dcp.TensorStorageMetadata(properties, size, [whole])
 
 
-def _pickle_of(value: object) -> bytes:
-    torch.save(value, buffer := io.BytesIO())
+def _pickle(value: object) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
     return buffer.getvalue()

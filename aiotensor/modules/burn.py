@@ -1,4 +1,8 @@
-"""Burn's conventions: a Linear weight is [in, out], and a norm has `gamma` and `beta`."""
+"""Translates between the conventions of torch modules and those of Burn, the Rust framework.
+
+Burn stores the weight of a Linear layer as [in, out], the transpose of torch's. It calls the weight
+and bias of a normalization layer `gamma` and `beta`, and it has no `num_batches_tracked`.
+"""
 
 from functools import partial
 from typing import Any
@@ -10,7 +14,8 @@ _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase
 
 
 def options(module: nn.Module, *, to_burn: bool) -> dict[str, Any]:
-    names: dict[str, str] = {}
+    """Return the keyword arguments for saving `module` for Burn, or for loading it from Burn."""
+    burn_names: dict[str, str] = {}  # by torch's name
     transposed = set()
     for path, layer in module.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
@@ -19,18 +24,20 @@ def options(module: nn.Module, *, to_burn: bool) -> dict[str, Any]:
                 raise ValueError(f"{path!r} is parametrized, which Burn's Linear cannot be")
             transposed.add(f"{prefix}weight")
         elif isinstance(layer, _NORMS):
-            names |= {f"{prefix}weight": f"{prefix}gamma", f"{prefix}bias": f"{prefix}beta"}
+            burn_names |= {f"{prefix}weight": f"{prefix}gamma", f"{prefix}bias": f"{prefix}beta"}
     transform = partial(_transpose, transposed, to_burn)
     if to_burn:
-        return {"select": _is_in_burn, "rename": names, "transform": transform}
-    return {"rename": {burn: own for own, burn in names.items()}, "transform": transform}
+        return {"select": _exists_in_burn, "rename": burn_names, "transform": transform}
+    torch_names = {burn_name: torch_name for torch_name, burn_name in burn_names.items()}
+    return {"rename": torch_names, "transform": transform}
 
 
 def _transpose(names: set[str], is_saving: bool, name: str, tensor: torch.Tensor) -> torch.Tensor:
     if name not in names:
         return tensor
-    return tensor.t() if is_saving else tensor.t().contiguous()  # a save needs no copy
+    # A save can read a strided view, so it needs no contiguous copy.
+    return tensor.t() if is_saving else tensor.t().contiguous()
 
 
-def _is_in_burn(name: str) -> bool:
+def _exists_in_burn(name: str) -> bool:
     return name.rpartition(".")[2] != "num_batches_tracked"

@@ -1,4 +1,4 @@
-"""Comparing a live module with a checkpoint."""
+"""Compares the tensors of a module with those of a checkpoint, for `verify(module=...)`."""
 
 from functools import partial
 
@@ -6,35 +6,46 @@ import torch
 
 from aiotensor.modules import dtensor
 from aiotensor.modules.filling import ModuleRequest
-from aiotensor.modules.matching import Match, Pair, raise_any
+from aiotensor.modules.matching import ModuleMatch, TensorPair, raise_mismatches
 from aiotensor.tensors import devices, ops
 from aiotensor.tensors.options import TensorOptions
 
 
 class Comparison(ModuleRequest):
-    def __init__(self, tensor_options: TensorOptions, matched: Match) -> None:
+    """A read request that compares each stored tensor with the module's, bit for bit.
+
+    Each stored tensor is read to the CPU, cast to the module's dtype, compared and dropped.
+    """
+
+    def __init__(self, tensor_options: TensorOptions, matched: ModuleMatch) -> None:
         super().__init__(tensor_options, matched, strict=True)
-        raise_any(
-            f"{p.name!r} is on the meta device" for p in matched.pairs if p.slot.tensor.is_meta
+        raise_mismatches(
+            f"{pair.name!r} is on the meta device"
+            for pair in matched.pairs
+            if pair.slot.tensor.is_meta
         )
         self._devices = devices.DeviceCache(tensor_options.cuda_context)
-        self._different: set[Pair] = set()
+        self._different: set[TensorPair] = set()
         for pair in matched.pairs:
-            self._want_apart(pair, devices.HOST, pair.dtype)
+            self._read_into_new_tensor(pair, devices.HOST, pair.module_dtype)
 
-    def _receive(self, pair: Pair, tensor: torch.Tensor) -> None:
-        live = dtensor.local_part(pair.slot.tensor).detach()
-        self._devices.of(live).run(partial(self._compare, pair, live, tensor.to(live.dtype)))
+    def _on_loaded(self, pair: TensorPair, tensor: torch.Tensor) -> None:
+        live = dtensor.local_tensor(pair.slot.tensor).detach()
+        device = self._devices.device_of(live)
+        device.run_copies(partial(self._compare, pair, live, tensor.to(live.dtype)))
 
-    def _compare(self, pair: Pair, live: torch.Tensor, stored: torch.Tensor) -> None:
-        if not ops.equal(live, stored):
+    def _compare(self, pair: TensorPair, live: torch.Tensor, stored: torch.Tensor) -> None:
+        if not ops.bitwise_equal(live, stored):
             self._different.add(pair)
 
     def conclude(self) -> tuple[list[str], list[str]]:
-        """The names that were compared, and those that were not."""
+        """Return the names that were compared and the names that were not, after the transfer.
+
+        Raises `MismatchError` if any tensor differs. Extra state is not compared.
+        """
         matched = self.matched
-        raise_any(f"{p.name!r} has other values" for p in matched.pairs if p in self._different)
-        return [n for n in matched.loaded if n not in matched.extra_state], [
-            *matched.extra_state,
-            *matched.left_meta,
-        ]
+        raise_mismatches(
+            f"{pair.name!r} has other values" for pair in matched.pairs if pair in self._different
+        )
+        compared = [name for name in matched.loaded if name not in matched.extra_state]
+        return compared, [*matched.extra_state, *matched.left_meta]

@@ -1,7 +1,8 @@
-"""Building a module with its parameters on the meta device.
+"""Builds modules with their parameters on the meta device, for `empty_weights`.
 
-torch's registration hook is global, so it is installed once and acts only in the context that
-asked for it. Removing it would disturb other threads as they go through the hooks.
+Importing this module installs a hook that torch calls whenever any module registers a parameter.
+The hook is global, so it acts only in the thread or task that entered `parameters_on_meta`. It is
+never removed, because removing it would disturb other threads that are iterating over the hooks.
 """
 
 from collections.abc import Iterator
@@ -12,36 +13,43 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 
-class _Block:
+class _MetaScope:
+    """The state of one `with parameters_on_meta()` statement."""
+
     def __init__(self) -> None:
-        self.is_open = True  # tasks that were started in it outlive it
-        self.emptied = WeakIdKeyDictionary()
+        self.is_active = True
+        """False after the statement. Tasks that were started inside it still see this object."""
+        self.replacements = WeakIdKeyDictionary()
+        """The meta version of each parameter, so that one registered twice stays tied."""
 
 
-_block: ContextVar[_Block | None] = ContextVar("aiotensor_empty_weights", default=None)
+_scope: ContextVar[_MetaScope | None] = ContextVar("aiotensor_empty_weights", default=None)
 
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    token = _block.set(block := _Block())
+    """Move each parameter to the meta device when a module registers it. Buffers stay real."""
+    scope = _MetaScope()
+    token = _scope.set(scope)
     try:
         yield
     finally:
-        block.is_open = False
-        _block.reset(token)
+        scope.is_active = False
+        _scope.reset(token)
 
 
-def _empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-    block = _block.get()
-    if not block or not block.is_open or parameter.is_meta or nn.parameter.is_lazy(parameter):
+def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    """The hook: returns the parameter to register instead, or None to keep `parameter`."""
+    scope = _scope.get()
+    if not scope or not scope.is_active or parameter.is_meta or nn.parameter.is_lazy(parameter):
         return None
-    if parameter not in block.emptied:  # one that is registered twice stays tied
-        empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        empty.__class__ = type(parameter)
-        vars(empty).update(vars(parameter))
-        block.emptied[parameter] = empty
-    replacement: nn.Parameter = block.emptied[parameter]
+    if parameter not in scope.replacements:
+        meta = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        meta.__class__ = type(parameter)
+        vars(meta).update(vars(parameter))
+        scope.replacements[parameter] = meta
+    replacement: nn.Parameter = scope.replacements[parameter]
     return replacement
 
 
-nn.modules.module.register_module_parameter_registration_hook(_empty)  # type: ignore[arg-type]
+nn.modules.module.register_module_parameter_registration_hook(_move_to_meta)  # type: ignore[arg-type]

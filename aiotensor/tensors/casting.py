@@ -1,4 +1,4 @@
-"""The `dtype` option."""
+"""The `dtype` option: chooses the dtype that each tensor is cast to."""
 
 import torch
 
@@ -8,13 +8,22 @@ from aiotensor.tensors import ops
 
 
 class DtypeRule:
+    """The validated form of a `dtype` option.
+
+    None keeps every dtype. A single dtype applies only to the floating-point tensors whose dtype
+    is in `dtypes.CASTABLE`. A function of (name, info) chooses for each tensor: it may return any
+    dtype that torch can cast to, or None to keep the stored dtype.
+    """
+
     def __init__(self, option: object) -> None:
+        # A class such as `float` is callable too, but was meant as a dtype.
         self._choose = option if callable(option) and not isinstance(option, type) else None
         self._dtype = None if option is None or self._choose else _name_of(option)
         if self._dtype and self._dtype not in dtypes.CASTABLE:
             raise ValueError(f"dtype must be one of {sorted(dtypes.CASTABLE)}, not {self._dtype}")
 
     def dtype_for(self, name: str, stored: TensorEntry | TensorInfo) -> str:
+        """Return the name of the dtype that the tensor `name` should have."""
         if not self._choose:
             return self._dtype if self._dtype and stored.dtype in dtypes.CASTABLE else stored.dtype
         info = stored if isinstance(stored, TensorInfo) else TensorInfo.of(stored)
@@ -25,12 +34,13 @@ class DtypeRule:
         return dtype
 
 
-def can_cast(stored: str, dtype: str) -> bool:
-    if stored == dtype:
+def can_cast(from_dtype: str, to_dtype: str) -> bool:
+    """Return whether torch can cast between two dtypes, by trying it on one element."""
+    if from_dtype == to_dtype:
         return True
-    one = torch.zeros(dtypes.ITEMSIZE[stored], dtype=torch.uint8, device="cpu")
+    element = torch.zeros(dtypes.ITEMSIZE[from_dtype], dtype=torch.uint8, device="cpu")
     try:
-        one.view(ops.torch_dtype(stored)).to(ops.torch_dtype(dtype))
+        element.view(ops.torch_dtype(from_dtype)).to(ops.torch_dtype(to_dtype))
     except RuntimeError:
         return False
     return True

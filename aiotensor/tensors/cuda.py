@@ -1,7 +1,11 @@
-"""Every call that aiotensor makes to CUDA, and no logic. Tests put a double in `calls`.
+"""A thin wrapper around the `torch.cuda` calls that loads and saves use.
 
-Calls made in workers first select their device, and stay on it: a new thread starts on device 0,
-where any call would create a context.
+The wrapper holds no logic, so that tests can replace `calls` with a fake and check the ordering
+rules of `devices` without a GPU.
+
+Each method that runs in a worker first selects its device, and leaves it selected. A new thread
+starts on device 0, and any CUDA call there would create a context on a GPU that the application
+may not be using.
 """
 
 from collections.abc import Callable
@@ -11,10 +15,13 @@ import torch
 
 
 class CudaCalls:
+    """The real CUDA calls. An `index` is the number of a GPU."""
+
     def index_of(self, tensor: torch.Tensor) -> int | None:
+        """Return the GPU that holds `tensor`, or None if it is not a CUDA tensor."""
         return tensor.device.index if tensor.is_cuda else None
 
-    def is_started(self) -> bool:
+    def is_initialized(self) -> bool:
         return bool(torch.cuda.is_initialized())
 
     def device_count(self) -> int:
@@ -33,27 +40,32 @@ class CudaCalls:
         torch.cuda.set_device(index)
         return torch.cuda.Stream(index)
 
-    def pinned(self, nbytes: int, index: int) -> torch.Tensor:
+    def allocate_pinned(self, nbytes: int, index: int) -> torch.Tensor:
         torch.cuda.set_device(index)
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, stream: Any) -> torch.Tensor:
+        """Allocate a tensor that torch's caching allocator assigns to `stream`."""
         torch.cuda.set_device(stream.device)
         with torch.cuda.stream(stream):
             return torch.empty(shape, dtype=dtype, device=stream.device)
 
-    def wait_for(self, stream: Any, other: Any) -> None:
+    def wait_stream(self, stream: Any, other: Any) -> None:
+        """Make later work on `stream` wait for the work queued on `other`. Does not block."""
         torch.cuda.set_device(stream.device)
         stream.wait_stream(other)
 
-    def enqueue(self, stream: Any, copies: Callable[[], None]) -> None:
+    def enqueue(self, stream: Any, work: Callable[[], None]) -> None:
+        """Call `work` with `stream` as the current stream."""
         torch.cuda.set_device(stream.device)
         with torch.cuda.stream(stream):
-            copies()
+            work()
 
-    def record(self, stream: Any) -> Any:
+    def record_event(self, stream: Any) -> Any:
+        """Return an event that fires when the work queued on `stream` so far has completed."""
         torch.cuda.set_device(stream.device)
-        return stream.record_event(torch.cuda.Event(blocking=True))  # sleeps, not spins
+        # A thread that waits for a blocking event sleeps instead of spinning.
+        return stream.record_event(torch.cuda.Event(blocking=True))
 
 
 calls = CudaCalls()

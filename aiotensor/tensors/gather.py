@@ -1,13 +1,13 @@
-"""A run of a tensor's bytes into a staging buffer, whatever its strides or device.
+"""The gather stage of a save: copies a byte range of a tensor into a staging buffer.
 
-A run of elements of a row-major tensor, as a few rectangular parts of it.
-
-This is how a batch reaches a strided tensor of any size without a whole copy of it.
+Byte ranges count in the stored layout, which is row-major and little-endian, whatever the tensor's
+strides or device. A range of a strided tensor is copied as a few rectangular slices, so a tensor
+of any size is saved without a contiguous copy of the whole of it.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy
 import torch
@@ -17,60 +17,65 @@ from aiotensor.tensors import ops
 from aiotensor.tensors.devices import Device
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory already is its stored form."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+def from_tensors(copies: list[tuple[torch.Tensor, int, memoryview]], device: Device) -> None:
+    """For each (tensor, start, buffer), fill the buffer with the tensor's bytes from `start` on.
 
+    All the tensors are on `device`. Blocks until the buffers are filled.
+    """
 
-def from_tensors(parts: list[tuple[torch.Tensor, int, memoryview]], device: Device) -> None:
-    def copies() -> None:
-        for tensor, start, buffer in parts:
+    def copy_all() -> None:
+        for tensor, start, buffer in copies:
             _from_tensor(tensor.detach(), start, buffer, device.non_blocking)
 
-    device.run(copies)
+    device.run_copies(copy_all)
 
 
 def _from_tensor(tensor: torch.Tensor, start: int, buffer: memoryview, non_blocking: bool) -> None:
-    if is_plain(tensor):
-        run = ops.as_bytes(tensor)[start : start + len(buffer)]
-        ops.over(buffer).copy_(run, non_blocking=non_blocking)
+    if ops.has_stored_layout(tensor):
+        source = ops.as_bytes(tensor)[start : start + len(buffer)]
+        ops.from_buffer(buffer).copy_(source, non_blocking=non_blocking)
         return
-    width = tensor.element_size()
-    for box in strided_slices(tensor.shape, start // width, (start + len(buffer)) // width):
-        part = ops.as_bits(tensor[box].resolve_conj().resolve_neg())
-        destination, buffer = buffer[: part.nbytes], buffer[part.nbytes :]
-        if address_of(destination) % width:
-            part = ops.as_bytes(part.contiguous())
-        ops.over(destination, part.dtype).view(part.shape).copy_(part, non_blocking)
+    itemsize = tensor.element_size()
+    first, stop = start // itemsize, (start + len(buffer)) // itemsize
+    for slices in strided_slices(tensor.shape, first, stop):
+        source = ops.as_bits(tensor[slices].resolve_conj().resolve_neg())
+        destination, buffer = buffer[: source.nbytes], buffer[source.nbytes :]
+        if address_of(destination) % itemsize:  # misaligned for elements, so copy bytes
+            source = ops.as_bytes(source.contiguous())
+        ops.from_buffer(destination, source.dtype).view(source.shape).copy_(source, non_blocking)
 
 
 def from_array(array: Any, start: int, buffer: memoryview) -> None:
-    flat = numpy.frombuffer(buffer, array.dtype.newbyteorder("<"))
+    """Fill `buffer` with the bytes of a NumPy array from `start` on."""
+    unfilled = numpy.frombuffer(buffer, array.dtype.newbyteorder("<"))
     first = start // array.itemsize
-    for box in strided_slices(array.shape, first, first + len(flat)):
-        part = array[(*box, ...)]
-        numpy.copyto(flat[: part.size].reshape(part.shape), part)
-        flat = flat[part.size :]
+    for slices in strided_slices(array.shape, first, first + len(unfilled)):
+        source = array[(*slices, ...)]  # the ellipsis keeps a 0-d array from becoming a scalar
+        numpy.copyto(unfilled[: source.size].reshape(source.shape), source)
+        unfilled = unfilled[source.size :]
 
 
-Box: TypeAlias = tuple[slice, ...]
+def strided_slices(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """Yield rectangular slices that cover the elements [start, stop), in row-major order.
 
-
-def strided_slices(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """At most two boxes a dimension, which in order cover the elements [start, stop)."""
+    A range consists of the end of a first row, some whole rows, and the start of a last row. The
+    whole rows are one slice, and each partial row is split in the same way, so there are at most
+    two slices per dimension.
+    """
     if start >= stop:
         return
     if not shape:
         yield ()
         return
-    row = math.prod(shape[1:])
+    row_size = math.prod(shape[1:])
     while start < stop:
-        index, within = divmod(start, row)
-        if within or stop - start < row:
-            end = min(row, stop - index * row)
-            for inner in strided_slices(shape[1:], within, end):
-                yield (slice(index, index + 1), *inner)
-            start = index * row + end
+        row, start_in_row = divmod(start, row_size)
+        if start_in_row or stop - start < row_size:
+            stop_in_row = min(row_size, stop - row * row_size)
+            for inner in strided_slices(shape[1:], start_in_row, stop_in_row):
+                yield (slice(row, row + 1), *inner)
+            start = row * row_size + stop_in_row
         else:
-            yield (slice(index, stop // row), *(slice(0, length) for length in shape[1:]))
-            start = stop // row * row
+            stop_row = stop // row_size
+            yield (slice(row, stop_row), *(slice(0, length) for length in shape[1:]))
+            start = stop_row * row_size

@@ -1,4 +1,4 @@
-"""The `mmap` option: tensors over a private mapping of their file."""
+"""The `mmap` option: builds tensors over a copy-on-write mapping of their file."""
 
 import mmap
 from collections.abc import Mapping
@@ -11,21 +11,30 @@ from aiotensor.tensors.request import TensorRequest
 
 
 def map_tensors(request: TensorRequest, readers: Mapping[str, Reader]) -> ReadRequest:
-    """Leave in `request` only what has to be read after all. Gives what there is to verify."""
-    sources = {n: r.source for n, r in readers.items() if isinstance(r.source, FileSource)}
+    """Map every tensor of `request` that the file holds exactly as it is wanted. Runs in a worker.
+
+    The parts that still have to be read stay in `request`. Returns a second request, which
+    verifies the mapped bytes and creates no tensors.
+    """
+    sources = {
+        name: reader.source
+        for name, reader in readers.items()
+        if isinstance(reader.source, FileSource)
+    }
     if len(sources) < len(readers) or not request.device.is_host:
         raise ValueError("mmap=True needs the path of a local file, and the CPU as its device")
     for source in sources.values():
-        source.may_bypass_cache = False  # what is verified will be wanted again
+        # Verifying should fill the page cache, because the tensors will use the same pages.
+        source.may_bypass_cache = False
     mappings: dict[str, memoryview] = {}
-    taken = set()
-    to_check, to_read, mapped = ReadRequest(), [], []
+    # An extent is mapped once: two tensors over the same pages would see each other's changes.
+    mapped_extents = set()
+    mapped_targets, to_read, to_verify = [], [], ReadRequest()
     for part in request.parts:
         extent, target = part.extent, part.target
         dtype, offset = ops.torch_dtype(target.dtype), extent.offset + part.start
-        is_plain = target.takes_raw_bytes and part.nbytes and not (part.tile or extent.decoder)
-        # Two tensors over the same pages would see each other's changes.
-        if not is_plain or extent in taken or offset % dtype.itemsize:
+        is_verbatim = target.takes_raw_bytes and part.nbytes and not (part.tile or extent.decoder)
+        if not is_verbatim or extent in mapped_extents or offset % dtype.itemsize:
             to_read.append(part)
             continue
         if extent.source not in mappings:
@@ -33,11 +42,11 @@ def map_tensors(request: TensorRequest, readers: Mapping[str, Reader]) -> ReadRe
             mapping = mmap.mmap(source.fd, source.size, access=mmap.ACCESS_COPY)
             mappings[extent.source] = memoryview(mapping)
         memory = mappings[extent.source][offset : offset + part.nbytes]
-        target.tensor = ops.over(memory, dtype).view(target.shape)
-        mapped.append(target)
-        taken.add(extent)
+        target.tensor = ops.from_buffer(memory, dtype).view(target.shape)
+        mapped_targets.append(target)
+        mapped_extents.add(extent)
         if extent.is_checked:
-            unheld = Target(target.name, target.dtype, target.dtype, target.shape, target.nbytes)
-            to_check.parts.append(Part(unheld, extent, part.start, part.nbytes))
-    request.parts, request.unfinished = to_read, mapped
-    return to_check
+            stand_in = Target(target.name, target.dtype, target.dtype, target.shape, target.nbytes)
+            to_verify.parts.append(Part(stand_in, extent, part.start, part.nbytes))
+    request.parts, request.mapped_targets = to_read, mapped_targets
+    return to_verify

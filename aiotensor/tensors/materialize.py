@@ -1,6 +1,12 @@
-"""The materialize stage: verified bytes into tensors, cast where they end up.
+"""The materialize stage of a load: copies verified bytes from a staging buffer into tensors.
 
-Small tensors, made many to a call of torch's: for these the call costs more than the copy.
+Bytes take one of three paths:
+
+- Small CPU tensors of the same dtype and shape are created together by one torch call, because a
+  call for each would cost more than copying the bytes.
+- A CPU tensor that takes the stored bytes unchanged is filled by `memmove`.
+- Everything else is copied by torch: casts, strided slices, and tensors on other devices. A cast
+  for a GPU runs on that GPU.
 """
 
 import ctypes
@@ -21,50 +27,67 @@ from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
 from aiotensor.tensors import ops
 from aiotensor.tensors.devices import Device
 
+# A tensor is small below this size. torch would spread a longer copy over its own threads.
+_SMALL_NBYTES = 32 << 10
+# The most bytes of small tensors that one torch call creates. It bounds their temporary copy.
+_SMALL_GROUP_NBYTES = 1 << 20
+# The dtypes that `unbind_copy` copies bit for bit.
+_COPIED_EXACTLY = dtypes.NUMPY - {"bool"}
+
+# torch's type stub wrongly says that `unbind_copy` returns None.
+_unbind_copy: Callable[..., Any] = torch.unbind_copy
+
 
 class TorchMaterializer:
+    """The pipeline's `Materializer` for torch. Several workers call one instance at once."""
+
     def __init__(self) -> None:
         self.allocator: Allocator = allocate_pageable
-        self._allocating = threading.Lock()
+        self._allocation_lock = threading.Lock()
 
     def allocate(self, *targets: Target) -> None:
-        with self._allocating:  # their other pieces may be with other workers
-            new = [target for target in targets if target.tensor is None]
-            for target in new:
-                target.tensor = _empty(target)
-            ops.prefer_huge(target.tensor for target in new if target.device.is_host)
+        """Allocate the tensor of each target that has none yet."""
+        with self._allocation_lock:  # other workers may hold other pieces of the same targets
+            unallocated = [target for target in targets if target.tensor is None]
+            for target in unallocated:
+                target.tensor = _empty_tensor(target)
+            ops.advise_huge_pages(target.tensor for target in unallocated if target.device.is_host)
 
     def memory_of(self, piece: Piece) -> memoryview:
+        """Return the memory that `piece` fills in its only target, which must be allocated."""
         [part] = piece.parts
         return ops.memory_of(part.target.tensor, piece.start - part.start, piece.nbytes)
 
     def materialize(self, batch: Batch, data: memoryview) -> None:
-        address = address_of(data) if data else 0
-        through_torch: dict[Device, list[tuple[Part, int, memoryview]]] = {}
-        for piece in make_small_tensors(batch, data):
+        """Copy a batch from `data` to its tensors. On return the caller may reuse `data`."""
+        data_address = address_of(data) if data else 0
+        torch_copies: dict[Device, list[tuple[Part, int, memoryview]]] = {}
+        other_pieces = _create_small_tensors(batch, data)
+        for piece in other_pieces:
             position = piece.offset - batch.offset
-            elements, origin = data[position : position + piece.nbytes], address + position
+            elements, address = data[position : position + piece.nbytes], data_address + position
             if piece.nbytes and (decoder := piece.extent.decoder):
                 elements = memoryview(decoder.decode(elements)).cast("B")
-                origin = address_of(elements)
+                address = address_of(elements)
             for part in piece.parts:
                 target = part.target
                 if target.tensor is None:
                     self.allocate(target)
                 target.is_touched = True
+                # The overlap of the part and the piece, counted from the start of their extent.
                 start = max(part.start, piece.start)
                 stop = min(part.start + part.nbytes, piece.start + len(elements))
                 if target.takes_raw_bytes and part.nbytes and not part.tile:
                     destination = target.tensor.data_ptr() + start - part.start
-                    ctypes.memmove(destination, origin + start - piece.start, stop - start)
+                    ctypes.memmove(destination, address + start - piece.start, stop - start)
                 elif target.nbytes:
-                    own = elements[start - piece.start : stop - piece.start]
-                    through_torch.setdefault(target.device, []).append((part, start, own))
-        for device, copies in through_torch.items():
-            device.run(partial(_copy_all, copies, device.non_blocking))
+                    overlap = elements[start - piece.start : stop - piece.start]
+                    torch_copies.setdefault(target.device, []).append((part, start, overlap))
+        for device, copies in torch_copies.items():
+            device.run_copies(partial(_copy_all, copies, device.non_blocking))
 
 
-def _empty(target: Target) -> Any:
+def _empty_tensor(target: Target) -> Any:
     try:
         return target.device.empty(target.shape, ops.torch_dtype(target.dtype))
     except RuntimeError as error:
@@ -78,74 +101,86 @@ def _empty(target: Target) -> Any:
 def _copy_all(copies: list[tuple[Part, int, memoryview]], non_blocking: bool) -> None:
     for part, start, data in copies:
         if part.nbytes:
-            _copy(part, start, ops.over(data), non_blocking)
-        else:
+            _copy(part, start, ops.from_buffer(data), non_blocking)
+        else:  # a tensor that was stored without data loads as zeros
             ops.as_bits(part.target.tensor).zero_()
 
 
 def _copy(part: Part, start: int, raw: torch.Tensor, non_blocking: bool) -> None:
-    """`raw` holds the extent's bytes from `start` on."""
+    """Copy `raw`, a uint8 tensor of the extent's bytes from `start` on, into the part's target."""
     target = part.target
     if target.dtype == target.stored_dtype and not part.tile:
         first = start - part.start
         ops.as_bytes(target.tensor)[first : first + len(raw)].copy_(raw, non_blocking)
         return
-    stored = ops.torch_dtype(target.stored_dtype)
-    # Bytes cross to a GPU as they are stored. Some files leave elements misaligned.
+    stored_dtype = ops.torch_dtype(target.stored_dtype)
+    # Bytes go to a GPU as they are stored, and are cast or scattered there.
     device = target.tensor.device if non_blocking else raw.device
-    misaligned = raw.data_ptr() % stored.itemsize != 0
-    values = raw.to(device, non_blocking=non_blocking, copy=misaligned).view(stored)
+    # Some files do not align their elements. A copy does.
+    is_misaligned = raw.data_ptr() % stored_dtype.itemsize != 0
+    values = raw.to(device, non_blocking=non_blocking, copy=is_misaligned).view(stored_dtype)
     if part.tile:
-        _scatter(part.tile, values, start // stored.itemsize, target.tensor)
+        _scatter(part.tile, values, start // stored_dtype.itemsize, target.tensor)
     else:
-        first = (start - part.start) // stored.itemsize
-        ops.flat(target.tensor)[first : first + len(values)].copy_(values)
+        first = (start - part.start) // stored_dtype.itemsize
+        ops.as_flat(target.tensor)[first : first + len(values)].copy_(values)
 
 
 def _scatter(tile: Tile, values: torch.Tensor, first: int, tensor: torch.Tensor) -> None:
+    """Copy the elements of `tile` that lie in `values` to their positions in `tensor`.
+
+    `values` holds consecutive elements of the tile's extent, starting at element `first`.
+    """
     for corner, view in tile.view.within(first, first + len(values), tile.corner):
         source = values.as_strided(view.shape, view.strides, view.offset - first)
-        source = source.conj() if tile.is_conj else source
-        source = source.neg() if tile.is_neg else source
-        box = tuple(slice(at, at + length) for at, length in zip(corner, view.shape, strict=True))
-        ops.copy(tensor[box], source)
+        if tile.is_conj:
+            source = source.conj()
+        if tile.is_neg:
+            source = source.neg()
+        slices = tuple(
+            slice(start, start + length) for start, length in zip(corner, view.shape, strict=True)
+        )
+        ops.copy(tensor[slices], source)
 
 
-_SMALL_NBYTES = 32 << 10  # torch would spread a longer copy over threads of its own
-_GATHERED_NBYTES = 1 << 20
-_COPIED_EXACTLY = dtypes.NUMPY - {"bool"}
-_unbind_copy: Callable[..., Any] = torch.unbind_copy  # whose stub says that it returns nothing
-
-
-def make_small_tensors(batch: Batch, data: memoryview) -> list[Piece]:
-    """Make the small, plain tensors that a piece holds whole. Gives the other pieces."""
-    rest, origin = [], batch.offset
-    alike = defaultdict[tuple[str, tuple[int, ...]], list[tuple[Target, int]]](list)
+def _create_small_tensors(batch: Batch, data: memoryview) -> list[Piece]:
+    """Create the small CPU tensors that each equal one whole piece. Returns the other pieces."""
+    other_pieces, batch_offset = [], batch.offset
+    by_dtype_and_shape = defaultdict[tuple[str, tuple[int, ...]], list[tuple[Target, int]]](list)
     for piece in batch.pieces:
         part = piece.parts[0] if len(piece.parts) == 1 else None
         if part and 0 < part.target.nbytes == part.nbytes == piece.nbytes < _SMALL_NBYTES:
             target, extent = part.target, piece.extent
-            is_new = (
-                target.takes_raw_bytes and target.tensor is None and target.dtype in _COPIED_EXACTLY
-            )
-            if is_new and part.start == piece.start and not (part.tile or extent.decoder):
-                start = extent.offset + piece.start - origin
-                alike[target.dtype, target.shape].append((target, start))
+            if (
+                target.takes_raw_bytes
+                and target.tensor is None
+                and target.dtype in _COPIED_EXACTLY
+                and part.start == piece.start
+                and not (part.tile or extent.decoder)
+            ):
+                position = extent.offset + piece.start - batch_offset
+                by_dtype_and_shape[target.dtype, target.shape].append((target, position))
                 continue
-        rest.append(piece)
-    for group in alike.values():
-        count = _GATHERED_NBYTES // group[0][0].nbytes
-        for first in range(0, len(group), count):
-            _make_alike(group[first : first + count], data)
-    return rest
+        other_pieces.append(piece)
+    for similar in by_dtype_and_shape.values():
+        first_target, _ = similar[0]
+        group_size = _SMALL_GROUP_NBYTES // first_target.nbytes
+        for first in range(0, len(similar), group_size):
+            _create_group(similar[first : first + group_size], data)
+    return other_pieces
 
 
-def _make_alike(group: list[tuple[Target, int]], data: memoryview) -> None:
-    model, _ = group[0]
-    nbytes = model.nbytes
-    gathered = bytearray().join([data[start : start + nbytes] for _, start in group])
-    rows = ops.over(memoryview(gathered), ops.torch_dtype(model.dtype))
-    ops.expect_small(len(gathered))
-    made = _unbind_copy(rows.view(len(group), *model.shape))
-    for (target, _), tensor in zip(group, made, strict=True):
+def _create_group(group: list[tuple[Target, int]], data: memoryview) -> None:
+    """Create tensors of one dtype and shape. Each target comes with its position in `data`.
+
+    The bytes are stacked in one temporary tensor, and `unbind_copy` then copies each row into a
+    tensor with its own storage.
+    """
+    first_target, _ = group[0]
+    nbytes = first_target.nbytes
+    stacked = bytearray().join([data[position : position + nbytes] for _, position in group])
+    rows = ops.from_buffer(memoryview(stacked), ops.torch_dtype(first_target.dtype))
+    ops.prefault_heap(len(stacked))
+    tensors = _unbind_copy(rows.view(len(group), *first_target.shape))
+    for (target, _), tensor in zip(group, tensors, strict=True):
         target.tensor = tensor

@@ -1,6 +1,8 @@
-"""Tensors as bytes, whatever their dtype.
+"""Small operations on the memory of a tensor, whatever its dtype.
 
-The memory of new tensors: page faults are most of a cached load. All of it is only advice.
+These functions view a tensor as bytes, copy and compare it bit for bit, and check that it can be
+stored. The last two advise the kernel about the memory of new tensors, because page faults take
+most of the time of a load from the page cache. That advice affects only speed.
 """
 
 import ctypes
@@ -16,10 +18,17 @@ from aiotensor.core.memory import use_huge_pages
 from aiotensor.format import dtypes, limits
 from aiotensor.format.view import View
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 if sys.byteorder != "little":
     raise ImportError("aiotensor needs a little-endian machine")
+
+_INTEGER_BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_HUGE_PAGE_NBYTES = 2 << 20
+_MIN_PREFAULT_NBYTES = 64 << 10
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14; older kernels reject it, which is harmless
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -34,87 +43,114 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """On the CPU, even if the program has set another default device."""
+    """Allocate on the CPU, even if the application has set another default device."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def memory_of(tensor: torch.Tensor, start: int, nbytes: int) -> memoryview:
-    """A view of a contiguous host tensor. Unlike `.numpy()`, it leaves the storage resizable."""
-    # ctypes makes a class for each length, so one vast array stands for them all.
+    """Return a writable view of a byte range of a contiguous CPU tensor.
+
+    The view keeps the tensor alive. Unlike `tensor.numpy()`, it leaves the storage resizable.
+    """
+    # ctypes creates a class for every array length, so use one huge length and slice the view.
     array: Any = (ctypes.c_ubyte * sys.maxsize).from_address(tensor.data_ptr())
     array.owner = tensor
     return memoryview(array).cast("B")[start : start + nbytes]
 
 
-def over(buffer: memoryview, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+def from_buffer(buffer: memoryview, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """Return a 1-D tensor that shares the memory of `buffer`."""
     return torch.frombuffer(buffer, dtype=dtype)
 
 
-def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor with stride 1, which `view(-1)` does not give a lone element."""
+def as_flat(tensor: torch.Tensor) -> torch.Tensor:
+    """View a contiguous tensor as 1-D with stride 1.
+
+    `view(-1)` is not enough, because it can leave a single element with another stride.
+    """
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return flat(tensor).view(torch.uint8)
+    """View a contiguous tensor as 1-D uint8."""
+    return as_flat(tensor).view(torch.uint8)
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory in a dtype that torch can copy, and copies bit for bit."""
-    return tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+    """View a tensor as integers of the same width, which torch can always copy bit for bit.
+
+    complex128 is wider than any integer, and keeps its dtype.
+    """
+    return tensor.view(_INTEGER_BY_ITEMSIZE.get(tensor.element_size(), tensor.dtype))
+
+
+def has_stored_layout(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's memory holds exactly the bytes that a save would store."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def copy(destination: torch.Tensor, source: torch.Tensor) -> None:
-    """With any strides. Casts, or else keeps every bit."""
+    """Copy between tensors of any strides. Casts if the dtypes differ, else keeps every bit."""
     if destination.dtype == source.dtype:
         destination, source = as_bits(destination), as_bits(source.resolve_conj().resolve_neg())
     destination.copy_(source)
 
 
-def writable(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, free of autograd and of inference mode, which both refuse writes."""
+def writable_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor over the same memory that neither autograd nor inference mode protects.
+
+    Writes through the alias do not change the original's version: call `bump_version` for that.
+    """
     alias: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
     return cast(torch.Tensor, alias)
 
 
-def count_write(tensor: torch.Tensor) -> None:
-    """So that autograd, and a save that is running, notice."""
+def bump_version(tensor: torch.Tensor) -> None:
+    """Record an in-place write, so that autograd and any save in flight notice it."""
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
 
 
-def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Bit for bit, so that NaN equals itself and 0 is not -0."""
-    if (one.dtype, one.shape) != (other.dtype, other.shape):
+def bitwise_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Compare dtypes, shapes and bits, so that NaN equals itself and 0.0 differs from -0.0."""
+    if (left.dtype, left.shape) != (right.dtype, right.shape):
         return False
-    one, other = (as_bits(t.resolve_conj().resolve_neg()).contiguous() for t in (one, other))
-    return one.is_meta or torch.equal(as_bytes(one), as_bytes(other.to(one.device)))
+    left = as_bits(left.resolve_conj().resolve_neg()).contiguous()
+    right = as_bits(right.resolve_conj().resolve_neg()).contiguous()
+    return left.is_meta or torch.equal(as_bytes(left), as_bytes(right.to(left.device)))
 
 
-def is_backed(tensor: torch.Tensor) -> bool:
-    """Whether its storage still holds all of it. Offloading and FSDP resize storages."""
+def fits_its_storage(tensor: torch.Tensor) -> bool:
+    """Return whether the storage still holds every element. Offloading and FSDP shrink storages."""
     if tensor.is_meta or not tensor.numel():
         return True
     if tensor.is_contiguous():
         span = tensor.numel()
     else:
         span = View(0, tuple(tensor.shape), tensor.stride()).span
-    needed = (tensor.storage_offset() + span) * tensor.element_size()
-    return bool(needed <= tensor.untyped_storage().nbytes())
+    needed_nbytes = (tensor.storage_offset() + span) * tensor.element_size()
+    return bool(needed_nbytes <= tensor.untyped_storage().nbytes())
 
 
 def memory_identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory, while they live."""
+    """Return a key that is equal for tied tensors: the same view of the same memory.
+
+    The key is valid only while the tensor is alive.
+    """
     if not tensor.numel():
         return id(tensor)
-    # A storage has one Python object for as long as it lives. Meta storages have no address.
     view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+    # A storage keeps one Python object for life, so its id identifies it. Its address would not,
+    # because meta storages have none.
     return id(tensor.untyped_storage()), tensor.dtype, view, tensor.is_conj(), tensor.is_neg()
 
 
 def why_unsupported(tensor: torch.Tensor) -> str | None:
-    """What the tensor is, if not strided memory of a dtype of fixed width."""
+    """Describe a tensor that cannot be stored or filled, such as "a nested tensor".
+
+    Returns None for a supported tensor: strided memory of a dtype with a fixed width.
+    """
     if tensor.is_quantized or dtype_name(tensor.dtype) not in dtypes.ITEMSIZE:
         return f"a quantized tensor ({dtype_name(tensor.dtype)})"
     if tensor.is_nested:
@@ -124,36 +160,32 @@ def why_unsupported(tensor: torch.Tensor) -> str | None:
     if torch.nn.parameter.is_lazy(tensor):
         return "an uninitialized lazy parameter"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"a {type(tensor).__name__}, with no plain data of its own"
-    if not is_backed(tensor):
+        return f"a {type(tensor).__name__}, with no data of its own"
+    if not fits_its_storage(tensor):
         return "a tensor whose storage was freed or shrunk"
-    return f"a tensor of rank over {limits.RANK}" if tensor.dim() > limits.RANK else None
+    if tensor.dim() > limits.RANK:
+        return f"a tensor of rank over {limits.RANK}"
+    return None
 
 
-_HUGE_NBYTES = 2 << 20
-_WORTH_POPULATING_NBYTES = 64 << 10
-_MADV_POPULATE_WRITE = 23  # Linux 5.14
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-
-
-def prefer_huge(tensors: Iterable[torch.Tensor]) -> None:
+def advise_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
     """Ask for huge pages under large CPU tensors that are about to be filled completely."""
     for tensor in tensors:
-        if tensor.nbytes >= _HUGE_NBYTES and use_huge_pages():
+        if tensor.nbytes >= _HUGE_PAGE_NBYTES and use_huge_pages():
             start = tensor.data_ptr()
-            slack = start % mmap.PAGESIZE
-            _madvise(start - slack, tensor.nbytes + slack, mmap.MADV_HUGEPAGE)
+            page_offset = start % mmap.PAGESIZE
+            _madvise(start - page_offset, tensor.nbytes + page_offset, mmap.MADV_HUGEPAGE)
 
 
-def expect_small(nbytes: int) -> None:
-    """For small tensors of that size in all, which this thread is about to make.
+def prefault_heap(nbytes: int) -> None:
+    """Prepare this thread's heap for small tensors that add up to `nbytes`.
 
-    glibc would grow a thread's heap by one page at a time, with a system call and a fault each.
-    They are cut from a block that was just freed instead.
+    glibc would grow the heap one page at a time, with a system call and a page fault for each.
+    This function allocates one region, faults it in with one call and frees it, so that the small
+    tensors are cut from that region instead.
     """
-    if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= _WORTH_POPULATING_NBYTES:
-        block = torch.empty(nbytes + nbytes // 4, dtype=torch.uint8, device="cpu")
-        start = block.data_ptr()
-        _madvise(start - start % mmap.PAGESIZE, block.nbytes, _MADV_POPULATE_WRITE)
+    is_linux = hasattr(mmap, "MADV_HUGEPAGE")
+    if is_linux and nbytes >= _MIN_PREFAULT_NBYTES:
+        region = torch.empty(nbytes + nbytes // 4, dtype=torch.uint8, device="cpu")
+        start = region.data_ptr()
+        _madvise(start - start % mmap.PAGESIZE, region.nbytes, _MADV_POPULATE_WRITE)

@@ -1,6 +1,7 @@
-"""The form in which a call wants its tensors. Checked at the call, without torch.
+"""The options that shape a call's tensors, and the CUDA context that the call starts from.
 
-The caller's current CUDA device and streams, which are per thread and so must be carried.
+Both are captured when the call starts, on the caller's thread. This module must not import torch,
+because `import aiotensor` loads it.
 """
 
 import inspect
@@ -20,33 +21,48 @@ _FRAMEWORKS = ("torch", "numpy", "paddle")
 
 @dataclass(frozen=True)
 class CudaContext:
+    """The caller's current GPU and streams.
+
+    torch keeps both per thread, so a call has to carry them to its workers.
+    """
+
     device: int = 0
     streams: dict[int, Any] = field(default_factory=dict)
+    """The current stream of each GPU, by index. A GPU without an entry uses its default stream."""
 
 
 bridged_cuda_context: ContextVar[CudaContext | None] = ContextVar("aiotensor_caller", default=None)
-"""Set by the sync facade, whose loop is not on the caller's thread."""
+"""The caller's context during a blocking call, whose event loop runs on another thread."""
 
 
 def thread_cuda_context() -> CudaContext:
-    """Never imports torch or starts CUDA: until both have happened, all is at its default."""
-    if not hasattr(sys.modules.get("torch"), "compiler"):  # also while it is being imported
+    """Return this thread's CUDA context, without importing torch or initializing CUDA.
+
+    Until the application has done both, the device and the streams can only be the defaults.
+    """
+    # `torch.compiler` is set late in torch's import, so this also covers an import in flight.
+    if not hasattr(sys.modules.get("torch"), "compiler"):
         return CudaContext()
     from aiotensor.tensors import cuda
 
-    if not cuda.calls.is_started():
+    if not cuda.calls.is_initialized():
         return CudaContext()
     streams = {i: cuda.calls.current_stream(i) for i in range(cuda.calls.device_count())}
     return CudaContext(cuda.calls.current_device(), streams)
 
 
 def current_cuda_context() -> CudaContext:
+    """Return the CUDA context of the application's thread, in an async or a blocking call."""
     return bridged_cuda_context.get() or thread_cuda_context()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorOptions:
-    """Must be made on the caller's thread."""
+    """The form in which a call wants its tensors.
+
+    Create it on the caller's thread, not in a worker, because it captures the CUDA context.
+    `device` and `dtype` need torch, so `new_request` validates them later.
+    """
 
     device: object = "cpu"
     dtype: object = None
@@ -63,9 +79,10 @@ class TensorOptions:
         if transform is not None and (
             not callable(transform) or inspect.iscoroutinefunction(transform)
         ):
-            raise TypeError("transform must be a plain function of a name and a tensor")
+            raise TypeError("transform must be a synchronous function of a name and a tensor")
 
     def new_request(self) -> "TensorRequest":
-        from aiotensor.tensors.request import TensorRequest  # imports torch, so only in a worker
+        """Return an empty request with these options. Call it in a worker: it imports torch."""
+        from aiotensor.tensors.request import TensorRequest
 
         return TensorRequest(self)

@@ -1,4 +1,9 @@
-"""The options that shape tensors, applied to those that a call wants."""
+"""Lists the tensors that one call wants, and applies the call's `TensorOptions` to them.
+
+A request goes through three steps. The call adds a target for each tensor. The pipeline fills the
+targets, and passes each completed one to `finish` if the options call for more work. The call then
+collects the results.
+"""
 
 import math
 from collections.abc import Callable
@@ -20,31 +25,34 @@ from aiotensor.tensors.options import TensorOptions
 
 
 class TensorRequest(ReadRequest):
-    """The tensors of one load, get or stream."""
+    """The tensors of one load, get or stream. It is created and filled in a worker."""
 
     def __init__(self, tensor_options: TensorOptions) -> None:
         super().__init__()
-        self.device = devices.named(tensor_options.device, tensor_options.cuda_context)
-        self.dtype_rule = DtypeRule(tensor_options.dtype)
+        self.device = devices.resolve_device(tensor_options.device, tensor_options.cuda_context)
+        self._dtype_rule = DtypeRule(tensor_options.dtype)
         self.tree: Tree = None
-        self.unfinished: list[Target] = []
-        """Targets that got their tensors by other means than a transfer."""
-        self._aliases: dict[Target, list[str]] = {}
+        """What `take_results` returns, with a `Target` in place of each tensor. Set by the call."""
+        self.mapped_targets: list[Target] = []
+        """The targets that `mmap` filled. No transfer finishes them, so `take_results` does."""
         self.materializer = self._materializer = TorchMaterializer()
         self._framework = tensor_options.framework
         self._transform = tensor_options.transform
-        self._shared: dict[object, Target] = {}
-        self._results: dict[Target, dict[str, Any]] = {}
         self._consume: Callable[[str, torch.Tensor], None] | None = None
-        self._extents: set[Extent] = set()
-        self._unstored_nbytes = 0
+        self._shared_targets: dict[object, Target] = {}
+        self._tied_names: dict[Target, list[str]] = {}
+        """The other names of each target that has more than one."""
+        self._finished: dict[Target, dict[str, Any]] = {}
+        """The transformed or converted tensor for each name of a target."""
+        self._counted_extents: set[Extent] = set()
+        self._dataless_nbytes = 0
         if self._framework == "numpy" and not self.device.is_host:
             raise ValueError("NumPy arrays can only be on the CPU")
         if self._transform or self._framework != "torch":
             self.finish = self._finish_all
 
     def set_consumer(self, consume: Callable[[str, torch.Tensor], None]) -> None:
-        """Give each tensor to `consume` when it is done, in a worker, instead of keeping it."""
+        """Pass each completed tensor to `consume`, in a worker, instead of keeping it."""
         self._consume, self.finish = consume, self._finish_all
 
     def add_tensor(
@@ -58,41 +66,52 @@ class TensorRequest(ReadRequest):
         dtype: str | None = None,
         is_shared: bool = True,
     ) -> Target:
-        """Names that are tied get one target. In a tree, NumPy values stay what they were."""
+        """Add a target for a new tensor that the call's options apply to.
+
+        Args:
+            name: The flat name, for `transform`, `dtype` and error messages.
+            entry: The stored tensor.
+            ranges: The indices to read in each dimension, or None for the whole tensor.
+            in_tree: True if the result keeps the saved tree. A value that was saved as a NumPy
+                array or scalar is then returned as one.
+            device: Overrides the `device` option.
+            dtype: Overrides the `dtype` option.
+            is_shared: True to reuse an earlier target for the same tensor, so that tied names
+                stay tied.
+        """
         kind = entry.kind if in_tree else "tensor"
         if kind == "ndarray" and self._framework == "numpy":
             kind = "tensor"
         if kind != "tensor":
             device, dtype = devices.HOST, entry.dtype
-        elif self._transform:
+        elif self._transform:  # it sees the stored dtype, and the cast comes after it
             dtype = entry.dtype
-        device, dtype = device or self.device, dtype or self.dtype_rule.dtype_for(name, entry)
+        device = device or self.device
+        dtype = dtype or self._dtype_rule.dtype_for(name, entry)
         if kind == "tensor" and self._framework != "torch":
             frameworks.check_dtype(self._framework, name, dtype)
-        # Here and below, the usual tensor makes no container: thousands would start a collection.
+        # The usual tensor needs neither a tuple for its key nor a list for its names. Thousands of
+        # new containers would trigger the garbage collector.
         is_usual = ranges is None and dtype == entry.dtype and kind == "tensor"
         key = entry if is_usual else (entry, ranges, dtype, kind)
-        if is_shared and (target := self._shared.get(key)):
-            self._aliases.setdefault(target, []).append(name)
+        if is_shared and (target := self._shared_targets.get(key)):
+            self._tied_names.setdefault(target, []).append(name)
             return target
-        target = self._shared[key] = self._target(name, entry, ranges, dtype, device)
+        target = self._shared_targets[key] = self._new_target(name, entry, ranges, dtype, device)
         target.kind, target.applies_options = kind, True
         if device.is_meta:  # nothing to fetch
             target.nbytes = 0
         self.add(target, entry, ranges)
         return target
 
-    def names_of(self, target: Target) -> list[str]:
-        return [target.name, *self._aliases.get(target, ())]
-
     def add_unconverted(self, name: str, entry: TensorEntry) -> Target:
-        """On the CPU, whatever the options."""
-        target = self._target(name, entry, None, entry.dtype, devices.HOST)
+        """Add a target that ignores the call's options: it is on the CPU, in its stored dtype."""
+        target = self._new_target(name, entry, None, entry.dtype, devices.HOST)
         target.kind = entry.kind
         self.add(target, entry, None)
         return target
 
-    def fill(
+    def add_user_tensor(
         self,
         name: str,
         entry: TensorEntry,
@@ -100,14 +119,17 @@ class TensorRequest(ReadRequest):
         tensor: torch.Tensor,
         device: Device,
     ) -> Target:
-        """Into a tensor of the caller's, which has the right shape."""
-        target = self._target(name, entry, ranges, ops.dtype_name(tensor.dtype), device)
-        target.tensor, target.is_user_tensor = ops.writable(tensor), True
+        """Add a target that fills the caller's `tensor` in place, in that tensor's dtype.
+
+        `tensor` must already have the right shape, and `device` must be the device that it is on.
+        """
+        target = self._new_target(name, entry, ranges, ops.dtype_name(tensor.dtype), device)
+        target.tensor, target.is_user_tensor = ops.writable_alias(tensor), True
         target.takes_raw_bytes &= tensor.is_contiguous()
         self.add(target, entry, ranges, is_strided=not tensor.is_contiguous())
         return target
 
-    def _target(
+    def _new_target(
         self, name: str, entry: TensorEntry, ranges: Ranges | None, dtype: str, device: Device
     ) -> Target:
         shape, nbytes = entry.shape, entry.nbytes
@@ -115,50 +137,62 @@ class TensorRequest(ReadRequest):
             shape = tuple(map(len, ranges))
             nbytes = math.prod(shape) * dtypes.ITEMSIZE[entry.dtype]
         if not device.is_meta:
-            self._count_unstored(entry, nbytes)
-        if device.allocator is not allocate_pageable:
+            self._check_dataless_limit(entry, nbytes)
+        if device.allocator is not allocate_pageable:  # one GPU target pins all staging buffers
             self._materializer.allocator = device.allocator
-        is_plain = dtype == entry.dtype and device.is_host
-        return Target(name, entry.dtype, dtype, shape, nbytes, device, is_plain)
+        takes_raw_bytes = dtype == entry.dtype and device.is_host
+        return Target(name, entry.dtype, dtype, shape, nbytes, device, takes_raw_bytes)
 
-    def _count_unstored(self, entry: TensorEntry, nbytes: int) -> None:
-        """Meta tensors, broadcasts and overlapping views let a small file ask for much."""
-        self._unstored_nbytes += nbytes
-        for extent in [tile.extent for tile in entry.tiles] if entry.tiles else [entry.extent]:
-            if extent not in self._extents:
-                self._extents.add(extent)
-                self._unstored_nbytes -= extent.decoder.nbytes if extent.decoder else extent.nbytes
-        if self._unstored_nbytes > 0:
+    def _check_dataless_limit(self, entry: TensorEntry, nbytes: int) -> None:
+        """Limit how far the tensors of a request may exceed the stored bytes that they come from.
+
+        Without a limit, a small file could demand any amount of memory through meta tensors,
+        broadcasts or overlapping views.
+        """
+        self._dataless_nbytes += nbytes
+        extents = [tile.extent for tile in entry.tiles] if entry.tiles else [entry.extent]
+        for extent in extents:
+            if extent not in self._counted_extents:
+                self._counted_extents.add(extent)
+                self._dataless_nbytes -= extent.decoder.nbytes if extent.decoder else extent.nbytes
+        if self._dataless_nbytes > 0:
             what = "the size of the tensors stored without data of their own"
-            limits.check(what, self._unstored_nbytes, limits.DATALESS_NBYTES)
+            limits.check(what, self._dataless_nbytes, limits.DATALESS_NBYTES)
+
+    def names_of(self, target: Target) -> list[str]:
+        """Return every name that was added for `target`. Tied tensors have several."""
+        return [target.name, *self._tied_names.get(target, ())]
 
     def take_results(self) -> Tree:
-        """The tree, with tensors for its targets."""
+        """Return `tree` with a result in place of each target, and drop the request's tensors."""
         try:
             if self.finish:
-                self.finish(self.unfinished)
-            return tree.replace_leaves(self.tree, Target, self._result_by_name)
+                self.finish(self.mapped_targets)
+            return tree.replace_leaves(self.tree, Target, self._leaf_result)
         finally:
             self.drop_tensors()
 
-    def _result_by_name(self, name: str, target: Target) -> Any:
+    def _leaf_result(self, name: str, target: Target) -> Any:
+        """`result`, with its arguments in the order that `tree.replace_leaves` passes them."""
         return self.result(target, name)
 
     def result(self, target: Target, name: str) -> Any:
-        if target in self._results:
-            return self._results[target][name]
+        """Return the value that the caller receives for one name of a completed target."""
+        if target in self._finished:
+            return self._finished[target][name]
         if target.kind == "tensor":
             return target.tensor
         array = frameworks.to_numpy(target.tensor)
         return array[()] if target.kind == "npscalar" else array
 
     def release(self, target: Target) -> None:
+        """Drop the request's references to the tensors of one target."""
         target.tensor = None
-        self._results.pop(target, None)
+        self._finished.pop(target, None)
 
     def drop_tensors(self) -> None:
         super().drop_tensors()
-        self._results.clear()
+        self._finished.clear()
 
     def _finish_all(self, targets: list[Target]) -> None:
         for target in targets:
@@ -166,27 +200,38 @@ class TensorRequest(ReadRequest):
                 target.device.compute(partial(self._finish, target))
 
     def _finish(self, target: Target) -> None:
-        names, loaded, target.tensor = self.names_of(target), target.tensor, None
-        if self._transform:
-            # A transform may work in place, so tied names get copies, and stay tied if it allows.
-            copies = [*(loaded.clone() for _ in names[1:]), loaded]
-            done = [self.transformed(*pair) for pair in zip(names, copies, strict=True)]
-            done[1:] = [done[0] if ops.equal(done[0], one) else one for one in done[1:]]
-        else:
-            done = [loaded] * len(names)
+        """Transform a filled target, then pass it to the consumer or convert it and keep it."""
+        names = self.names_of(target)
+        loaded, target.tensor = target.tensor, None
+        tensors = self._transform_tied(names, loaded) if self._transform else [loaded] * len(names)
         if self._consume:
-            for name, tensor in zip(names, done, strict=True):
+            for name, tensor in zip(names, tensors, strict=True):
                 self._consume(name, tensor)
             return
-        distinct = {id(tensor): tensor for tensor in done}
-        converted = {key: frameworks.convert(t, self._framework) for key, t in distinct.items()}
-        self._results[target] = {n: converted[id(t)] for n, t in zip(names, done, strict=True)}
+        # Each distinct tensor is converted once, so that tied names share the converted object.
+        distinct = {id(tensor): tensor for tensor in tensors}
+        converted = {
+            key: frameworks.from_torch(tensor, self._framework) for key, tensor in distinct.items()
+        }
+        self._finished[target] = {
+            name: converted[id(tensor)] for name, tensor in zip(names, tensors, strict=True)
+        }
 
-    def transformed(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _transform_tied(self, names: list[str], loaded: torch.Tensor) -> list[torch.Tensor]:
+        """Transform a tensor once for each name. A result that equals the first stays tied."""
+        # A transform may work in place, so every name but the last gets a copy.
+        inputs = [*(loaded.clone() for _ in names[1:]), loaded]
+        first, *others = [
+            self._apply_transform(name, tensor) for name, tensor in zip(names, inputs, strict=True)
+        ]
+        return [first, *(first if ops.bitwise_equal(first, other) else other for other in others)]
+
+    def _apply_transform(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Call the caller's `transform`, then apply the `dtype` option to what it returns."""
         assert self._transform
-        answer = self._transform(name, frameworks.convert(tensor, self._framework))
-        result = frameworks.as_torch(answer)
+        returned = self._transform(name, frameworks.from_torch(tensor, self._framework))
+        result = frameworks.to_torch(returned)
         if not isinstance(result, torch.Tensor):
-            raise TypeError(f"transform gave {type(answer).__name__} for {name!r}, not a tensor")
+            raise TypeError(f"transform gave {type(returned).__name__} for {name!r}, not a tensor")
         info = TensorInfo(ops.dtype_name(result.dtype), tuple(result.shape), result.nbytes)
-        return result.to(ops.torch_dtype(self.dtype_rule.dtype_for(name, info)))
+        return result.to(ops.torch_dtype(self._dtype_rule.dtype_for(name, info)))

@@ -1,4 +1,9 @@
-"""The options that choose what a save stores."""
+"""Applies the options that choose what a save stores: `select`, `rename`, `transform` and `flat`.
+
+Any of these options flattens the state to `{flat name: tensor}`, and keeps only tensors and a
+module's extra state. `flat` gives extra state no special treatment, so only the tensors inside it
+are kept. Everything here runs in a worker, and the caller's tensors are never changed.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,61 +14,109 @@ import torch
 
 from aiotensor.format import tree
 from aiotensor.pipeline.selection import Selection, Selector, renamed
-from aiotensor.tensors import devices, frameworks, gather, ops
-from aiotensor.tensors.options import TensorOptions
+from aiotensor.tensors import devices, frameworks, ops
+from aiotensor.tensors.options import CudaContext, TensorOptions
 from aiotensor.tensors.source import StateSource
 
 
 def source_for(
     state: Any, selection: Selection, tensor_options: TensorOptions, non_persistent: bool
 ) -> StateSource:
-    flat, select, rename = selection.flat, selection.select, selection.rename
+    """Return the source for saving `state`, which is a module or a tree."""
     if isinstance(state, torch.nn.Module):
-        state = state_of(state, non_persistent)
+        state = _module_state(state, non_persistent)
     elif non_persistent:
         raise ValueError("non_persistent is about a module's buffers, so pass the module itself")
     if selection.is_flat or tensor_options.transform is not None:
-        keys = state if isinstance(state, Mapping) and not flat else ()
-        extra = {key: state[key] for key in keys if str(key).rpartition(".")[2] == "_extra_state"}
-        named = _flat_tensors(
-            {k: v for k, v in state.items() if k not in extra} if extra else state
-        )
-        is_selected = Selector(select, named | extra)
-        state, extra = (
-            renamed({n: some[n] for n in filter(is_selected, some)}, rename)
-            for some in (named, extra)
-        )
-        if tensor_options.transform:
-            state = _transformed(state, tensor_options)
-        state |= extra
+        state = _selected_state(state, selection, tensor_options)
     return StateSource(
         state, tensor_options.cuda_context, arrays_are_tensors=tensor_options.framework == "numpy"
     )
 
 
-def _transformed(state: dict[str, Any], tensor_options: TensorOptions) -> dict[str, Any]:
-    where, results = devices.DeviceCache(tensor_options.cuda_context), {}
-    firsts: dict[object, Any] = {}
+def _module_state(module: torch.nn.Module, non_persistent: bool) -> dict[str, Any]:
+    state = module.state_dict()
+    if non_persistent:
+        for name, buffer in module.named_buffers(remove_duplicate=False):
+            state.setdefault(name, buffer)
+    return state
 
-    def transform(name: str, value: Any) -> None:
-        result = _on_a_copy(partial(tensor_options.transform, name), value)  # type: ignore[arg-type, misc]
+
+def _selected_state(
+    state: Any, selection: Selection, tensor_options: TensorOptions
+) -> dict[str, Any]:
+    """Flatten, select, rename and transform. Extra state is only selected and renamed."""
+    extra_state = {}
+    if isinstance(state, Mapping) and not selection.flat:
+        extra_state = {
+            key: state[key] for key in state if str(key).rpartition(".")[2] == "_extra_state"
+        }
+    if extra_state:
+        state = {key: value for key, value in state.items() if key not in extra_state}
+    tensors = _flat_tensors(state)
+    is_selected = Selector(selection.select, tensors | extra_state)
+
+    def select_and_rename(values: dict[str, Any]) -> dict[str, Any]:
+        selected = {name: value for name, value in values.items() if is_selected(name)}
+        return renamed(selected, selection.rename)
+
+    tensors, extra_state = select_and_rename(tensors), select_and_rename(extra_state)
+    if tensor_options.transform:
+        tensors = _transform_all(tensors, tensor_options.transform, tensor_options.cuda_context)
+    return tensors | extra_state
+
+
+def _flat_tensors(state: object) -> dict[str, Any]:
+    """Return the tensors of a tree by flat name, leaving out every other value."""
+    tensors: dict[str, Any] = {}
+    for name, leaf in tree.leaves(state):
+        # `tree.leaves` descends into dicts, but not into other mappings.
+        inner = _flat_tensors(dict(leaf)) if isinstance(leaf, Mapping) else {"": leaf}
+        for key, value in inner.items():
+            flat_name = ".".join(filter(None, (name, key)))
+            if _is_tensor(value) and tensors.setdefault(flat_name, value) is not value:
+                raise ValueError(f"several tensors have the flat name {flat_name!r}")
+    return tensors
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor | numpy.ndarray) or frameworks.is_paddle(value)
+
+
+def _transform_all(
+    tensors: dict[str, Any], transform: Callable[[str, Any], Any], cuda_context: CudaContext
+) -> dict[str, Any]:
+    """Transform every tensor. Tied tensors stay tied if their results are equal."""
+    device_cache = devices.DeviceCache(cuda_context)
+    results: dict[str, Any] = {}
+    first_results: dict[object, Any] = {}  # by the memory identity of the input
+
+    def transform_one(name: str, value: Any) -> None:
+        result = _transform_a_copy(partial(transform, name), value)
         if not _is_tensor(result):
             raise TypeError(f"transform gave {type(result).__name__} for {name!r}, not a tensor")
         if isinstance(value, torch.Tensor) and isinstance(result, torch.Tensor):
-            first = firsts.setdefault(ops.memory_identity(value), result)
-            result = first if first is result or ops.equal(first, result) else result
+            first = first_results.setdefault(ops.memory_identity(value), result)
+            if first is not result and ops.bitwise_equal(first, result):
+                result = first
         results[name] = result
 
-    for name, value in state.items():
-        if isinstance(value, torch.Tensor) and (problem := ops.why_unsupported(value)):
-            raise TypeError(f"{name!r} is {problem}, which cannot be stored")
-        device = where.of(value) if isinstance(value, torch.Tensor) else devices.HOST
-        device.compute(partial(transform, name, value))
+    for name, value in tensors.items():
+        device = devices.HOST
+        if isinstance(value, torch.Tensor):
+            if problem := ops.why_unsupported(value):
+                raise TypeError(f"{name!r} is {problem}, which cannot be stored")
+            device = device_cache.device_of(value)
+        device.compute(partial(transform_one, name, value))
     return results
 
 
-def _on_a_copy(transform: Callable[[Any], Any], value: Any) -> Any:
-    """A transform may work in place. One that only takes a view leaves no copy to be held."""
+def _transform_a_copy(transform: Callable[[Any], Any], value: Any) -> Any:
+    """Call `transform` on a copy of `value`, because a transform may work in place.
+
+    If the transform only takes a view, such as a transpose, this function returns the same view of
+    the original. The copy is then freed, instead of being held until the save ends.
+    """
     if not isinstance(value, torch.Tensor):
         result = transform(value.clone() if frameworks.is_paddle(value) else value.copy())
         return numpy.asarray(result) if isinstance(result, numpy.generic) else result
@@ -72,31 +125,10 @@ def _on_a_copy(transform: Callable[[Any], Any], value: Any) -> Any:
     is_view = (
         isinstance(result, torch.Tensor)
         and result.untyped_storage() is copy.untyped_storage()
-        and (result.dtype, result.is_conj(), result.is_neg()) == (value.dtype, False, False)
+        and result.dtype == value.dtype
+        and not (result.is_conj() or result.is_neg())
     )
-    if is_view and gather.is_plain(value) and ops.equal(copy, value):
+    if is_view and ops.has_stored_layout(value) and ops.bitwise_equal(copy, value):
         offset = value.storage_offset() + result.storage_offset()
         return value.detach().as_strided(result.shape, result.stride(), offset)
     return result
-
-
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor | numpy.ndarray) or frameworks.is_paddle(value)
-
-
-def _flat_tensors(state: object) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for name, leaf in tree.leaves(state):
-        inner = _flat_tensors(dict(leaf)) if isinstance(leaf, Mapping) else {"": leaf}
-        for key, value in inner.items():
-            path = ".".join(filter(None, (name, key)))
-            if _is_tensor(value) and named.setdefault(path, value) is not value:
-                raise ValueError(f"several tensors have the flat name {path!r}")
-    return named
-
-
-def state_of(module: torch.nn.Module, non_persistent: bool) -> dict[str, Any]:
-    state = module.state_dict()
-    for name, buffer in module.named_buffers(remove_duplicate=False) if non_persistent else ():
-        state.setdefault(name, buffer)
-    return state

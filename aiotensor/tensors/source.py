@@ -1,4 +1,8 @@
-"""The caller's state as a tree of entries. What cannot be stored is refused here, by path."""
+"""Turns the caller's state into a tree of `TensorEntry` values, and supplies their bytes to a save.
+
+A value that cannot be stored is rejected while the tree is built, with an error that gives the
+value's flat name.
+"""
 
 import ctypes
 from collections import OrderedDict
@@ -21,19 +25,28 @@ from aiotensor.tensors import frameworks, gather, ops
 from aiotensor.tensors.devices import HOST, Device, DeviceCache
 from aiotensor.tensors.options import CudaContext
 
-_GROUP_NBYTES = 32 << 20
+# Tensors are snapshotted in groups of about this size, so that each is worth a job for a worker.
+_SNAPSHOT_GROUP_NBYTES = 32 << 20
 
 
-class _Held(Struct, gc=False):
+class _LiveTensor(Struct, gc=False):
+    """The tensor or NumPy value that holds the bytes of an entry."""
+
     name: str
     value: Any
     device: Device | None
-    """None for a NumPy array."""
+    """None for a NumPy value."""
     version: int | None
+    """torch's count of in-place writes when the save began, or None if there is none to check."""
 
 
 class StateSource:
-    """The supply of a save. Made in a worker."""
+    """The pipeline's `TensorSource` for state that is already in memory. Create it in a worker.
+
+    The source refers to the caller's tensors and does not copy them, unless `snapshot` is called.
+    Tied tensors become one entry. With `arrays_are_tensors`, NumPy arrays are stored as tensors;
+    otherwise they are marked to load as arrays again.
+    """
 
     def __init__(
         self, state: object, cuda_context: CudaContext, *, arrays_are_tensors: bool = False
@@ -41,23 +54,25 @@ class StateSource:
         self._array_kind: Kind = "tensor" if arrays_are_tensors else "ndarray"
         self.allocator: Allocator = allocate_pageable
         self._devices = DeviceCache(cuda_context)
-        self._held: dict[TensorEntry, _Held] = {}
-        self._from_paddle: dict[int, tuple[object, torch.Tensor]] = {}
-        self._by_memory: dict[Hashable, TensorEntry] = {}
+        self._live: dict[TensorEntry, _LiveTensor] = {}
+        self._paddle_tensors: dict[int, tuple[object, torch.Tensor]] = {}
+        """Each Paddle tensor by id, with its torch view. Holding the tensor keeps its id unique."""
+        self._entries_by_memory: dict[Hashable, TensorEntry] = {}
         self.tree = self._convert(state, "", 0)
         tree.check_names(self.tree)
 
     def _convert(self, node: object, name: str, depth: int) -> Tree:
+        """Return a copy of `node` with an entry in place of each tensor."""
         if frameworks.is_paddle(node):
-            if id(node) not in self._from_paddle:  # so that ties stay
-                self._from_paddle[id(node)] = node, frameworks.as_torch(node)
-            _, node = self._from_paddle[id(node)]
+            if id(node) not in self._paddle_tensors:  # convert once, so that tied tensors stay tied
+                self._paddle_tensors[id(node)] = node, frameworks.to_torch(node)
+            _, node = self._paddle_tensors[id(node)]
         if isinstance(node, torch.Tensor):
             return self._tensor_entry(node, name)
         if isinstance(node, numpy.ndarray | numpy.number | numpy.bool_):
             return self._array_entry(node, name)
         if not isinstance(node, Mapping | list | tuple):
-            return _plain(node, name)
+            return _to_primitive(node, name)
         if depth == limits.NESTING:
             raise ValueError(f"{name[:200]!r} contains itself or is nested over {depth} deep")
         prefix = f"{name}." if depth else ""
@@ -66,47 +81,49 @@ class StateSource:
             return items if isinstance(node, list) else tuple(items)
         mapping: dict[str | int, Tree] = OrderedDict() if isinstance(node, OrderedDict) else {}
         for key, value in list(node.items()):
-            key = _key(key, name)
+            key = _to_key(key, name)
             mapping[key] = self._convert(value, f"{prefix}{key}", depth + 1)
         if isinstance(node, OrderedDict) and getattr(node, "_metadata", None) is not None:
-            vars(mapping)["_metadata"] = self._versions(vars(node)["_metadata"], prefix, depth)
+            metadata = self._convert_metadata(vars(node)["_metadata"], prefix, depth)
+            vars(mapping)["_metadata"] = metadata
         return mapping
 
-    def _versions(self, versions: object, prefix: str, depth: int) -> Tree:
-        plain = self._convert(versions, f"{prefix}_metadata", depth + 1)
-        has_tensors = any(isinstance(leaf, TensorEntry) for _, leaf in tree.leaves(plain))
-        if has_tensors or not isinstance(plain, dict):
-            raise TypeError(f"'{prefix}_metadata' must be a dict of plain values")
-        return plain
+    def _convert_metadata(self, metadata: object, prefix: str, depth: int) -> Tree:
+        """Convert the `_metadata` attribute of a state dict, where torch keeps module versions."""
+        converted = self._convert(metadata, f"{prefix}_metadata", depth + 1)
+        has_tensors = any(isinstance(leaf, TensorEntry) for _, leaf in tree.leaves(converted))
+        if has_tensors or not isinstance(converted, dict):
+            raise TypeError(f"'{prefix}_metadata' must be a dict without tensors")
+        return converted
 
     def _tensor_entry(self, tensor: torch.Tensor, name: str) -> TensorEntry:
         if problem := ops.why_unsupported(tensor):
             raise TypeError(f"{name!r} is {problem}, which cannot be stored")
         dtype, shape = ops.dtype_name(tensor.dtype), tuple(tensor.shape)
         identity = ops.memory_identity(tensor)
-        if identity not in self._by_memory:
+        if identity not in self._entries_by_memory:
             is_meta = tensor.is_meta and tensor.numel() > 0
-            entry = self._by_memory[identity] = TensorEntry(
-                dtype, shape, tensor.nbytes, is_meta=is_meta
-            )
-            device = self._devices.of(tensor)
-            if device.allocator is not allocate_pageable:
+            entry = TensorEntry(dtype, shape, tensor.nbytes, is_meta=is_meta)
+            self._entries_by_memory[identity] = entry
+            device = self._devices.device_of(tensor)
+            if device.allocator is not allocate_pageable:  # one GPU tensor pins all staging buffers
                 self.allocator = device.allocator
-            self._held[entry] = _Held(name, tensor, device, _version_of(tensor))
-        return self._by_memory[identity]
+            self._live[entry] = _LiveTensor(name, tensor, device, _version_of(tensor))
+        return self._entries_by_memory[identity]
 
     def _array_entry(self, value: Any, name: str) -> TensorEntry:
         if value.dtype.name not in dtypes.NUMPY or isinstance(value, numpy.ma.MaskedArray):
             raise TypeError(
                 f"{name!r} is a {type(value).__name__} of {value.dtype}, which cannot be stored"
             )
-        if id(value) not in self._by_memory:
+        if id(value) not in self._entries_by_memory:
             kind: Kind = self._array_kind if isinstance(value, numpy.ndarray) else "npscalar"
-            entry = self._by_memory[id(value)] = TensorEntry(
-                value.dtype.name, value.shape, value.nbytes, kind=kind
-            )
-            self._held[entry] = _Held(name, value, None, None)
-        return self._by_memory[id(value)]
+            entry = TensorEntry(value.dtype.name, value.shape, value.nbytes, kind=kind)
+            self._entries_by_memory[id(value)] = entry
+            self._live[entry] = _LiveTensor(name, value, None, None)
+        return self._entries_by_memory[id(value)]
+
+    # Every tensor is in memory from the start, so the next three methods have nothing to do.
 
     def reading_pass(self, placements: Sequence[Placement]) -> AbstractAsyncContextManager[object]:
         return nullcontext()
@@ -118,75 +135,83 @@ class StateSource:
         pass
 
     def groups(self) -> list[list[TensorEntry]]:
-        """The tensors with data, in lots that are worth a job each."""
+        """Divide the entries that have data into groups, each for one call of `snapshot`."""
         groups: list[list[TensorEntry]] = []
-        nbytes = _GROUP_NBYTES
-        for entry in self._held:
-            if nbytes >= _GROUP_NBYTES:
+        group_nbytes = 0
+        for entry in self._live:
+            if not groups or group_nbytes >= _SNAPSHOT_GROUP_NBYTES:
                 groups.append([])
-                nbytes = 0
-            groups[-1] += [entry] if entry.stored_nbytes else []
-            nbytes += entry.nbytes
+                group_nbytes = 0
+            if entry.stored_nbytes:
+                groups[-1].append(entry)
+            group_nbytes += entry.nbytes
         return groups
 
     def snapshot(self, entries: Sequence[TensorEntry]) -> None:
-        """Copy these to the host, and let go of the caller's."""
+        """Copy the entries' tensors to the CPU, and drop the caller's. Runs in a worker."""
         for entry in entries:
             copy = ops.empty_on_host((entry.nbytes,), torch.uint8)
-            ops.prefer_huge([copy])
+            ops.advise_huge_pages([copy])
             whole = BlockPart(0, entry, 0, entry.nbytes, 0, b"")
             self.gather([whole], ops.memory_of(copy, 0, entry.nbytes))
-            held = self._held[entry]
-            _check_unchanged(held)
+            live = self._live[entry]
+            _check_unchanged(live)
             shaped = copy.view(ops.torch_dtype(entry.dtype)).view(entry.shape)
-            self._held[entry] = _Held(held.name, shaped, HOST, None)
+            self._live[entry] = _LiveTensor(live.name, shaped, HOST, None)
 
     def gather(self, parts: Sequence[BlockPart], block: memoryview, /) -> None:
-        by_device: dict[Device, list[tuple[torch.Tensor, int, memoryview]]] = {}
+        """Copy the bytes of each part to its position in `block`. Runs in a worker."""
+        torch_copies: dict[Device, list[tuple[torch.Tensor, int, memoryview]]] = {}
         for part in parts:
             entry, start = part.entry, part.start
             buffer = block[part.position : part.position + part.nbytes]
-            held = self._held[entry]
-            if held.device is None:
-                gather.from_array(numpy.asarray(held.value), start, buffer)
+            live = self._live[entry]
+            if live.device is None:
+                gather.from_array(numpy.asarray(live.value), start, buffer)
                 continue
-            # Its memory is read by address, so it must still be what it was.
-            is_same = held.value.shape == entry.shape and held.value.nbytes == entry.nbytes
-            if not is_same or not ops.is_backed(held.value):
-                raise _changed(held.name)
-            if held.device.is_host and gather.is_plain(held.value):
-                source = held.value.data_ptr() + start
-                ctypes.memmove(address_of(buffer), source, len(buffer))
+            # The memory may be read by address, which is unsafe if the caller has resized it.
+            is_same_size = live.value.shape == entry.shape and live.value.nbytes == entry.nbytes
+            if not is_same_size or not ops.fits_its_storage(live.value):
+                raise _changed_error(live.name)
+            if live.device.is_host and ops.has_stored_layout(live.value):
+                ctypes.memmove(address_of(buffer), live.value.data_ptr() + start, len(buffer))
             else:
-                by_device.setdefault(held.device, []).append((held.value, start, buffer))
-        for device, copies in by_device.items():
+                torch_copies.setdefault(live.device, []).append((live.value, start, buffer))
+        for device, copies in torch_copies.items():
             gather.from_tensors(copies, device)
 
     def check_unchanged(self) -> None:
-        """Best effort: fused optimizers and writes through `.data` leave no trace."""
-        for held in self._held.values():
-            _check_unchanged(held)
+        """Raise `SourceChangedError` if a tensor was written in place since the save began.
+
+        The check is best effort: fused optimizers and writes through `.data` leave no trace.
+        """
+        for live in self._live.values():
+            _check_unchanged(live)
 
 
-def _check_unchanged(held: _Held) -> None:
-    if held.version is not None and held.version != _version_of(held.value):
-        raise _changed(held.name)
+def _check_unchanged(live: _LiveTensor) -> None:
+    if live.version is not None and live.version != _version_of(live.value):
+        raise _changed_error(live.name)
 
 
-def _changed(name: str) -> SourceChangedError:
+def _changed_error(name: str) -> SourceChangedError:
     return SourceChangedError(f"tensor {name!r} was changed while it was being saved")
 
 
 def _version_of(tensor: torch.Tensor) -> int | None:
-    with suppress(RuntimeError):  # tensors made in inference mode keep no count
-        return int(tensor._version)  # autograd's counter has no other name
+    with suppress(RuntimeError):  # tensors created in inference mode have no version counter
+        return int(tensor._version)  # torch has no public name for the counter
     return None
 
 
-def _plain(value: object, name: str) -> object:
-    """Subclasses, such as torch's version string, are stored as their base."""
+def _to_primitive(value: object, name: str) -> object:
+    """Return `value` as exactly None, bool, int, float, bytes or str, or raise.
+
+    An instance of a subclass, such as torch's version string, is converted to the base type.
+    """
     if value is None or isinstance(value, bool):
         return value
+    # The base type's methods are called directly, in case a subclass overrides them.
     if isinstance(value, int):
         return int.__int__(value)
     if isinstance(value, float):
@@ -203,12 +228,13 @@ def _plain(value: object, name: str) -> object:
     raise TypeError(f"{where} is of type {type(value).__name__}, which cannot be stored{advice}")
 
 
-def _key(key: object, name: str) -> str | int:
+def _to_key(key: object, name: str) -> str | int:
+    """Return a key of the mapping `name` as exactly str or int, or raise."""
     if isinstance(key, bool) or not isinstance(key, str | int):
         where = repr(name) if name else "the state"
         raise TypeError(f"{where} has the key {key!r}, which is not a string or an integer")
     if isinstance(key, str):
-        return str(_plain(key, name))
+        return str(_to_primitive(key, name))
     if key.bit_length() > limits.KEY_BITS:
         raise ValueError(f"{name!r} has an integer key of over {limits.KEY_BITS} bits")
     return int(key)

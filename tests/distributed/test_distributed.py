@@ -1,4 +1,9 @@
-"""On real processes. Bytes are counted at the server."""
+"""`distributed.load`, sharded modules, and the storage reader and writer, on real processes.
+
+`run_ranks` calls a function in one process per rank, with the rank as its first argument. For each
+rank it returns the function's result, or the class name and message of its error. The bytes that
+the ranks download are counted at the server.
+"""
 
 import argparse
 import asyncio
@@ -29,41 +34,41 @@ from tests.support.samples import MIB, blocks, flipped, model, noise
 KEY = bytes(range(32))
 
 
-def large():
+def large_state():
     return model() | blocks(5, 6 * MIB) | {"none": torch.empty(0), "step": 3}
 
 
 def load_all(rank, url, options):
-    assert_same(aiotensor.sync.distributed.load(url, **options), large())
-    distributed.barrier()  # the group is still in step
+    assert_same(aiotensor.sync.distributed.load(url, **options), large_state())
+    distributed.barrier()  # hangs if the ranks' collectives are out of step
     return "same"
 
 
 @pytest.mark.parametrize("options", [{}, {"key": KEY}])
 def test_four_ranks_fetch_a_model_once(web, options):
-    web.files["/model"] = file = saved(large(), **options)
+    web.files["/model"] = file = saved(large_state(), **options)
     assert run_ranks(4, load_all, f"{web.url}/model", options) == ["same"] * 4
     assert web.sent_nbytes <= 1.1 * len(file)
 
 
-def load_with_own_options(rank, url):
-    pair = [distributed.new_group(ranks) for ranks in ([0], [1, 2])][min(rank, 1)]
+def load_with_per_rank_options(rank, url):
+    subgroup = [distributed.new_group(ranks) for ranks in ([0], [1, 2])][min(rank, 1)]
     rows = (slice(rank, None, 3),)
-    own = aiotensor.sync.distributed.load(
+    loaded = aiotensor.sync.distributed.load(
         url, select="embed", slices={"embed": rows} if rank else None
     )
-    assert_same(own["embed"], model()["embed"][rows if rank else ...])
-    assert_same(aiotensor.sync.distributed.load(url, group=pair), model())
+    assert_same(loaded["embed"], model()["embed"][rows if rank else ...])
+    assert_same(aiotensor.sync.distributed.load(url, group=subgroup), model())
     return "same"
 
 
 def test_subgroups_ranks_that_differ_and_a_store_without_versions(web):
     torch.save(model(), file := io.BytesIO())
     web.files["/model"], web.handler = file.getvalue(), lambda r: r.serve(headers={"ETag": None})
-    assert run_ranks(3, load_with_own_options, f"{web.url}/model") == ["same"] * 3
+    assert run_ranks(3, load_with_per_rank_options, f"{web.url}/model") == ["same"] * 3
 
 
-def load_and_go_on(rank, urls):
+def load_then_barrier(rank, urls):
     try:
         aiotensor.sync.distributed.load(urls[rank])
     finally:
@@ -71,7 +76,7 @@ def load_and_go_on(rank, urls):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error", "words"),
+    ("fault", "error", "text"),
     [
         ("damaged", "IntegrityError", "tensor 'block.3'"),
         ("missing", "NotFoundError", "/missing"),
@@ -79,16 +84,16 @@ def load_and_go_on(rank, urls):
         ("denied", "AccessError", "403"),
     ],
 )
-def test_what_one_rank_meets_every_rank_raises(web, fault, error, words):
-    file = saved(large())
+def test_an_error_on_one_rank_is_raised_on_every_rank(web, fault, error, text):
+    file = saved(large_state())
     web.files = {"/model": file, "/denied": file, "/other": saved(model())}
     web.files["/damaged"] = flipped(file, 33 * MIB)
     web.handler = lambda r: r.reply(403) if r.path == "/denied" and r.is_data else r.serve()
     urls = [
         f"{web.url}/{fault if rank == 1 or fault == 'damaged' else 'model'}" for rank in range(3)
     ]
-    for kind, message in run_ranks(3, load_and_go_on, urls):
-        assert kind == error and words in message
+    for kind, message in run_ranks(3, load_then_barrier, urls):
+        assert kind == error and text in message
 
 
 def test_two_files_with_one_size_and_version_are_not_mixed(web):
@@ -96,20 +101,24 @@ def test_two_files_with_one_size_and_version_are_not_mixed(web):
         f"/{seed}": safetensors.torch.save({"w": noise((MIB,), seed=seed)}) for seed in (0, 1)
     }
     web.handler = lambda request: request.serve(headers={"ETag": '"same"'}, conditional=False)
-    outcomes = run_ranks(2, load_and_go_on, [f"{web.url}/0", f"{web.url}/1"])
+    outcomes = run_ranks(2, load_then_barrier, [f"{web.url}/0", f"{web.url}/1"])
     assert [kind for kind, _ in outcomes] == ["SourceChangedError"] * 2
     assert (
-        run_ranks(2, load_and_go_on, [f"{web.url}/0?Signature={n}" for n in (0, 1)]) == [None] * 2
+        run_ranks(2, load_then_barrier, [f"{web.url}/0?Signature={n}" for n in (0, 1)])
+        == [None] * 2
     )
 
 
 def misuse(rank, path):
+    """Cancel on one rank, disagree on `mmap`, disagree on `verify`, then run two loads at once."""
+
     async def outcomes(*loads, cancel=False):
         tasks = list(map(asyncio.create_task, loads))
         await asyncio.sleep(0)
         if cancel:
             tasks[0].cancel()
-        return [type(one).__name__ for one in await asyncio.gather(*tasks, return_exceptions=True)]
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+        return [type(result).__name__ for result in results]
 
     load = partial(aiotensor.distributed.load, path)
     return [
@@ -130,7 +139,9 @@ def leave_half_way(rank, url, how):
     async def load():
         def progress(done, total):
             if rank == 1 and done:
-                os._exit(1) if how == "die" else task.cancel()
+                if how == "die":
+                    os._exit(1)
+                task.cancel()
 
         task = asyncio.current_task()
         await aiotensor.distributed.load(url, progress=progress)
@@ -139,13 +150,13 @@ def leave_half_way(rank, url, how):
 
 
 @pytest.mark.parametrize("how", ["die", "cancel"])
-def test_a_rank_that_leaves(path, how):
+def test_the_other_ranks_raise_when_one_dies_or_is_cancelled(path, how):
     aiotensor.sync.save(blocks(20, 4 * MIB), path)
     first, _, third = run_ranks(3, leave_half_way, path, how, timeout=5)
     assert first[0] == third[0] == "TransportError"
 
 
-def rows_model():
+def linear_model():
     torch.manual_seed(0)
     return nn.Sequential(
         nn.Linear(1024, 8192), nn.Linear(1024, 4096), nn.Linear(7, 3), nn.Linear(5, 9)
@@ -154,7 +165,7 @@ def rows_model():
 
 def fill_shards(rank, url, layout):
     with aiotensor.empty_weights() if layout == "rows" else torch.no_grad():
-        module = rows_model()
+        module = linear_model()
     if layout == "rows":
         fully_shard(module, mesh=init_device_mesh("cpu", (4,)))
     else:
@@ -172,18 +183,19 @@ def fill_shards(rank, url, layout):
         n: t.full_tensor() if hasattr(t, "full_tensor") else t
         for n, t in module.state_dict().items()
     }
-    assert_same(whole, dict(rows_model().state_dict()))
+    assert_same(whole, dict(linear_model().state_dict()))
     return "same"
 
 
 @pytest.mark.parametrize("layout", ["rows", "mixed"])
 def test_each_rank_fills_its_shard(web, layout):
-    web.files["/model"] = file = saved(rows_model())
+    web.files["/model"] = file = saved(linear_model())
     assert run_ranks(4, fill_shards, f"{web.url}/model", layout) == ["same"] * 4
     assert layout != "rows" or web.sent_nbytes <= 1.1 * len(file)
 
 
 def checkpoint(seed=0, mesh=None):
+    """Return a training state. With a `mesh`, its weights are distributed over that mesh."""
     tensors = {
         "rows": (noise((1001, 300), torch.float32, seed), Shard(0)),
         "columns": (noise((50, 7), torch.bfloat16, seed), Shard(1)),
@@ -191,8 +203,8 @@ def checkpoint(seed=0, mesh=None):
         "copied": (noise((5,), torch.float32, seed), Replicate()),
     }
     weights = {
-        name: distribute_tensor(tensor, mesh, [how]) if mesh else tensor
-        for name, (tensor, how) in tensors.items()
+        name: distribute_tensor(tensor, mesh, [placement]) if mesh else tensor
+        for name, (tensor, placement) in tensors.items()
     }
     groups = [{"lr": 0.1 * seed, "betas": (0.9, seed), "params": ["a", str(seed)]}]
     return {
@@ -208,9 +220,10 @@ def save_checkpoint(rank, url, seed, how):
     writer = aiotensor.distributed.StorageWriter(url, key=KEY, checksum="blake3", prune=True)
     if how == "die" and rank == 2:
         writer.write_data = lambda *_: os._exit(1)
-    dcp.async_save(state, storage_writer=writer).result() if how == "async" else dcp.save(
-        state, storage_writer=writer
-    )
+    if how == "async":
+        dcp.async_save(state, storage_writer=writer).result()
+    else:
+        dcp.save(state, storage_writer=writer)
     return "saved"
 
 
@@ -228,7 +241,7 @@ def load_checkpoint(rank, url, seed):
 
 def test_a_checkpoint_of_four_ranks_loads_on_any_number(tmp_path):
     url = str(tmp_path / "run") + "/"
-    assert run_ranks(4, save_checkpoint, url, 1, "plain") == ["saved"] * 4
+    assert run_ranks(4, save_checkpoint, url, 1, "sync") == ["saved"] * 4
     assert run_ranks(4, save_checkpoint, url, 2, "async") == ["saved"] * 4
     assert len(list(Path(url).iterdir())) == 5
     assert "saved" not in run_ranks(4, save_checkpoint, url, 3, "die", timeout=5)
@@ -255,7 +268,7 @@ def test_a_checkpoint_on_every_store(folder):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_the_reader_casts_in_inference_mode_counts_writes_and_takes_a_client(tmp_path):
+def test_the_reader_casts_in_inference_mode_bumps_versions_and_takes_a_client(tmp_path):
     url = f"file://{tmp_path}/new/run.aiot"
     saved_state = {"w": argparse.Namespace(), "model": {"w": torch.ones(3)}}
     dcp.save(saved_state, storage_writer=aiotensor.distributed.StorageWriter(url))
@@ -277,7 +290,7 @@ def test_the_writer_refuses_another_format(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 cannot run forward on a CPU")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="older FSDP2 cannot run forward on a CPU")
 def test_the_example_under_torchrun(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]

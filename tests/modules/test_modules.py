@@ -1,4 +1,4 @@
-"""`load_into`, `empty_weights`, and modules in `save` and `verify`."""
+"""Calls that take a module: `load_into`, `empty_weights`, `save`, `verify` and the Burn options."""
 
 import asyncio
 import io
@@ -18,6 +18,8 @@ URL = "test://model"
 
 
 class Net(nn.Module):
+    """A module with tied weights, a frozen parameter and a non-persistent buffer."""
+
     def __init__(self, seed=0, rows=50):
         super().__init__()
         torch.manual_seed(seed)
@@ -30,11 +32,11 @@ class Net(nn.Module):
         self.register_buffer("angles", torch.rand(3), persistent=False)
 
 
-def assert_holds(module, expected):
+def assert_same_state(module, expected):
     assert_same(dict(module.state_dict()), dict(expected.state_dict()))
 
 
-def file_of(state, **options):
+def saved_file(state, **options):
     return io.BytesIO(saved(state, **options))
 
 
@@ -43,16 +45,20 @@ def file_of(state, **options):
 async def test_filling_keeps_memory_dtype_strides_and_gradients(atomic, transform):
     source, module = Net(1, 200_000), Net(2, 200_000)
     module.linear.weight = nn.Parameter(torch.zeros(8, 4, dtype=torch.bfloat16).T)
-    facts = [(p, p.data_ptr(), p.dtype, p.stride(), p.requires_grad) for p in module.parameters()]
-    stale = (module.norm.weight**2).sum()
-    report = await aiotensor.load_into(module, file_of(source), atomic=atomic, transform=transform)
+    originals = [
+        (p, p.data_ptr(), p.dtype, p.stride(), p.requires_grad) for p in module.parameters()
+    ]
+    earlier_loss = (module.norm.weight**2).sum()
+    report = await aiotensor.load_into(
+        module, saved_file(source), atomic=atomic, transform=transform
+    )
     assert report == aiotensor.LoadReport(list(module.state_dict()), [], [])
-    for (before, *rest), p in zip(facts, module.parameters(), strict=True):
+    for (before, *rest), p in zip(originals, module.parameters(), strict=True):
         assert p is before and rest == [p.data_ptr(), p.dtype, p.stride(), p.requires_grad]
     source.linear.weight.data = source.linear.weight.data.bfloat16()
-    assert_holds(module, source)
+    assert_same_state(module, source)
     with pytest.raises(RuntimeError, match="inplace operation"):
-        stale.backward()
+        earlier_loss.backward()
 
 
 async def test_channels_last_and_inference_tensors():
@@ -60,8 +66,8 @@ async def test_channels_last_and_inference_tensors():
     with torch.inference_mode():
         module = nn.Conv2d(300, 400, 3).to(memory_format=torch.channels_last)
     async with aiotensor.Client(max_inflight_bytes=2 << 20) as client:
-        await aiotensor.load_into(module, file_of(source), client=client)
-    assert_holds(module, source)
+        await aiotensor.load_into(module, saved_file(source), client=client)
+    assert_same_state(module, source)
 
 
 @pytest.mark.parametrize("atomic", [False, True])
@@ -71,8 +77,8 @@ async def test_an_empty_module_is_made_real_and_stays_tied(atomic, left_out):
     with aiotensor.empty_weights():
         module = Net()
     assert all(p.is_meta for p in module.parameters()) and not module.angles.is_meta
-    await aiotensor.load_into(module, file_of(state, format="safetensors"), atomic=atomic)
-    assert_holds(module, Net(1))
+    await aiotensor.load_into(module, saved_file(state, format="safetensors"), atomic=atomic)
+    assert_same_state(module, Net(1))
     assert module.head.weight is module.embed.weight and type(module.head.weight) is nn.Parameter
     assert module.linear.weight.requires_grad and not module.linear.bias.requires_grad
 
@@ -80,17 +86,19 @@ async def test_an_empty_module_is_made_real_and_stays_tied(atomic, left_out):
 async def test_ties_in_the_file_do_not_tie_a_module():
     with aiotensor.empty_weights():
         module = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
-    file = file_of(dict.fromkeys(("0.weight", "1.weight"), torch.ones(2, 2)))
+    file = saved_file(dict.fromkeys(("0.weight", "1.weight"), torch.ones(2, 2)))
     await aiotensor.load_into(module, file, dtype=torch.bfloat16)
     assert module[0].weight.data_ptr() != module[1].weight.data_ptr()
     assert module[1].weight.dtype == torch.bfloat16
 
 
-async def test_a_buffer_that_is_not_persistent():
+async def test_a_non_persistent_meta_buffer_is_missing_unless_it_was_saved():
     for non_persistent in (False, True):
         with torch.device("meta"):
             module = Net()
-        report = await aiotensor.load_into(module, file_of(Net(1), non_persistent=non_persistent))
+        report = await aiotensor.load_into(
+            module, saved_file(Net(1), non_persistent=non_persistent)
+        )
         assert report.missing == ([] if non_persistent else ["angles"])
     assert_same(module.angles, Net(1).angles)
 
@@ -110,16 +118,16 @@ async def test_every_problem_is_listed_before_anything_is_touched():
     state["norm.bias"] = torch.ones(5)
     module = Net()
     with pytest.raises(aiotensor.MismatchError) as raised:
-        await aiotensor.load_into(module, file_of(state))
+        await aiotensor.load_into(module, saved_file(state))
     for problem in ("did you mean 'linear.weights'", "'linear.weights' is not in", "(5,) in the"):
         assert problem in str(raised.value)
     with pytest.raises(aiotensor.MismatchError, match=r"norm\.bias"):
-        await aiotensor.load_into(module, file_of(state), strict=False)
+        await aiotensor.load_into(module, saved_file(state), strict=False)
     with pytest.raises(aiotensor.MismatchError, match=r"linear\.weight"):
-        await aiotensor.load_into(module, file_of(Net(1)), transform=lambda _, t: t.t())
-    assert_holds(module, Net())
+        await aiotensor.load_into(module, saved_file(Net(1)), transform=lambda _, t: t.t())
+    assert_same_state(module, Net())
     del state["norm.bias"]
-    report = await aiotensor.load_into(module, file_of(state), strict=False)
+    report = await aiotensor.load_into(module, saved_file(state), strict=False)
     assert (report.missing, report.unexpected) == (
         ["linear.weight", "norm.bias"],
         ["linear.weights"],
@@ -129,17 +137,18 @@ async def test_every_problem_is_listed_before_anything_is_touched():
 async def test_strict_covers_only_what_is_selected():
     module, state = Net(), Net(1).state_dict()
     report = await aiotensor.load_into(
-        module, file_of({"net": state}), root="net", select="linear.*"
+        module, saved_file({"net": state}), root="net", select="linear.*"
     )
     assert report.loaded == ["linear.weight", "linear.bias"]
-    assert_holds(module.linear, Net(1).linear), assert_holds(module.embed, Net().embed)
+    assert_same_state(module.linear, Net(1).linear)
+    assert_same_state(module.embed, Net().embed)
     del state["linear.bias"]
     with pytest.raises(aiotensor.MismatchError, match=r"linear\.bias"):
-        await aiotensor.load_into(module, file_of(state), select="linear.*")
+        await aiotensor.load_into(module, saved_file(state), select="linear.*")
 
 
 @pytest.mark.parametrize("atomic", [False, True])
-async def test_a_damaged_last_chunk(store, atomic):
+async def test_a_damaged_last_chunk_reports_which_tensors_changed(store, atomic):
     def build(seed):
         torch.manual_seed(seed)
         return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
@@ -159,18 +168,21 @@ async def test_a_damaged_last_chunk(store, atomic):
 @pytest.mark.parametrize("make_lock", [asyncio.Lock, threading.Lock])
 async def test_a_commit_waits_for_the_lock(make_lock):
     module, lock, fetched = Net(), make_lock(), asyncio.Event()
-    await lock.acquire() if make_lock is asyncio.Lock else lock.acquire()
+    if make_lock is asyncio.Lock:
+        await lock.acquire()
+    else:
+        lock.acquire()
     options = {"atomic": True, "lock": lock, "progress": lambda done, _: done and fetched.set()}
-    swapping = asyncio.create_task(aiotensor.load_into(module, file_of(Net(1)), **options))
+    loading = asyncio.create_task(aiotensor.load_into(module, saved_file(Net(1)), **options))
     await fetched.wait()
     await asyncio.sleep(0.1)
-    assert_holds(module, Net())
+    assert_same_state(module, Net())
     lock.release()
-    await swapping
-    assert_holds(module, Net(1))
+    await loading
+    assert_same_state(module, Net(1))
 
 
-class WithExtra(nn.Linear):
+class WithExtraState(nn.Linear):
     extra = None
 
     def get_extra_state(self):
@@ -181,11 +193,11 @@ class WithExtra(nn.Linear):
 
 
 async def test_a_commit_that_has_begun_finishes():
-    module, begun, cancelled = WithExtra(2, 2), threading.Event(), threading.Event()
+    module, begun, cancelled = WithExtraState(2, 2), threading.Event(), threading.Event()
     module.set_extra_state = lambda state: (begun.set(), cancelled.wait())
     finished = []
     module.register_load_state_dict_post_hook(lambda _, keys: finished.append(keys.missing_keys))
-    file = file_of(WithExtra(2, 2))
+    file = saved_file(WithExtraState(2, 2))
     task = asyncio.create_task(aiotensor.load_into(module, file, atomic=True, lock=asyncio.Lock()))
     await asyncio.to_thread(begun.wait)
     task.cancel()
@@ -196,23 +208,26 @@ async def test_a_commit_that_has_begun_finishes():
 
 
 async def test_extra_state_is_honoured_and_load_hooks_are_refused():
-    module = nn.Sequential(WithExtra(2, 2), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
-    report = await aiotensor.load_into(module, file := file_of(module))
+    module = nn.Sequential(
+        WithExtraState(2, 2), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    )
+    file = saved_file(module)
+    report = await aiotensor.load_into(module, file)
     assert "0._extra_state" in report.loaded
     assert_same(module[0].extra, module[0].get_extra_state())
 
-    def mend_names(*_):
+    def fix_names(*_):
         pass
 
-    module[1].register_load_state_dict_pre_hook(mend_names)
-    with pytest.raises(ValueError, match=r"'1' has the load hook .*mend_names"):
+    module[1].register_load_state_dict_pre_hook(fix_names)
+    with pytest.raises(ValueError, match=r"'1' has the load hook .*fix_names"):
         await aiotensor.load_into(module, file)
     with pytest.raises(ValueError, match="lazy"):
-        await aiotensor.load_into(nn.LazyLinear(2), file_of(nn.Linear(2, 2)))
+        await aiotensor.load_into(nn.LazyLinear(2), saved_file(nn.Linear(2, 2)))
 
 
 async def test_comparing_a_module():
-    module, file = Net(), file_of(Net())
+    module, file = Net(), saved_file(Net())
     assert (await aiotensor.verify(file, module=module)).checked == list(module.state_dict())
     module.linear.bias[0] += 1
     with pytest.raises(
@@ -224,55 +239,61 @@ async def test_comparing_a_module():
 async def test_burns_conventions():
     source, module = Net(1), Net()
     source.head, module.head = nn.LayerNorm(4), nn.LayerNorm(4)
-    burn = await aiotensor.load(file := file_of(source, **aiotensor.to_burn(source)))
+    file = saved_file(source, **aiotensor.to_burn(source))
+    burn = await aiotensor.load(file)
     assert_same(burn["linear.weight"], source.linear.weight.detach().T)
     assert_same(burn["embed.weight"], source.embed.weight.detach())
     assert {"norm.gamma", "norm.beta", "head.gamma"} < burn.keys()
     assert "norm.num_batches_tracked" not in burn
     await aiotensor.load_into(module, file, **aiotensor.from_burn(module))
-    assert_holds(module, source)
+    assert_same_state(module, source)
 
 
 async def test_what_is_missing_after_a_select_and_a_rename():
     module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     state = {f"x.{name}": tensor for name, tensor in module.state_dict().items()}
     options = {"select": "x.0.*", "rename": lambda name: name[2:]}
-    assert (await aiotensor.load_into(module, file_of(state), **options)).missing == []
+    assert (await aiotensor.load_into(module, saved_file(state), **options)).missing == []
     del state["x.0.bias"]
     with pytest.raises(aiotensor.MismatchError, match=r"'0\.bias' is missing"):
-        await aiotensor.load_into(module, file_of(state), **options)
+        await aiotensor.load_into(module, saved_file(state), **options)
 
 
 async def test_extra_state_is_renamed_like_the_rest():
-    module = nn.Sequential(WithExtra(2, 2))
-    file = file_of(module, rename=lambda name: f"net.{name}")
+    module = nn.Sequential(WithExtraState(2, 2))
+    file = saved_file(module, rename=lambda name: f"net.{name}")
     await aiotensor.load_into(module, file, rename=lambda name: name.removeprefix("net."))
     assert module[0].extra["mode"] == "fast"
     with pytest.raises(aiotensor.MismatchError, match="'_extra_state' is not in the module"):
-        await aiotensor.load_into(nn.Linear(2, 2), file_of(WithExtra(2, 2)))
+        await aiotensor.load_into(nn.Linear(2, 2), saved_file(WithExtraState(2, 2)))
 
 
 async def test_a_load_cancelled_while_it_waits_for_the_lock_commits_nothing():
     module, lock = Net(), threading.Lock()
     with lock, pytest.raises(TimeoutError):
         await asyncio.wait_for(
-            aiotensor.load_into(module, file_of(Net(1)), atomic=True, lock=lock), 0.3
+            aiotensor.load_into(module, saved_file(Net(1)), atomic=True, lock=lock), 0.3
         )
-    assert_holds(module, Net())
+    assert_same_state(module, Net())
 
 
-async def test_a_failed_load_counts_as_a_change():
+async def test_autograd_notices_the_writes_of_a_failed_load():
+    def fail_after_the_weight(name, tensor):
+        if name != "weight":
+            raise ZeroDivisionError
+        return tensor
+
     module = nn.Linear(2, 2)
-    stale = (module.weight**2).sum()
+    earlier_loss = (module.weight**2).sum()
     with pytest.raises(ZeroDivisionError):
-        await aiotensor.load_into(
-            module, file_of(module), transform=lambda n, t: t / (1 / (n == "weight"))
-        )
+        await aiotensor.load_into(module, saved_file(module), transform=fail_after_the_weight)
     with pytest.raises(RuntimeError, match="inplace operation"):
-        stale.backward()
+        earlier_loss.backward()
 
 
-async def test_a_saves_transform_leaves_the_tensors_alone_and_tied():
+async def test_a_transform_on_save_keeps_the_originals_unchanged_and_the_results_tied():
     tied = torch.ones(2)
-    loaded = await aiotensor.load(file_of({"a": tied, "b": tied}, transform=lambda _, t: t.mul_(2)))
+    loaded = await aiotensor.load(
+        saved_file({"a": tied, "b": tied}, transform=lambda _, t: t.mul_(2))
+    )
     assert (tied.tolist(), loaded["a"].tolist()) == ([1, 1], [2, 2]) and loaded["a"] is loaded["b"]

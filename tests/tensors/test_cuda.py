@@ -1,4 +1,4 @@
-"""On a real GPU."""
+"""Saving and loading CUDA tensors. These tests need a real GPU."""
 
 import asyncio
 
@@ -18,7 +18,7 @@ def keep_the_stream_busy():
 
 
 @pytest.mark.parametrize("budget", [2 * MIB, 256 * MIB])
-async def test_every_dtype_there_and_back(path, budget):
+async def test_every_dtype_round_trips(path, budget):
     state = {str(dtype): noise((30, 40), dtype) for dtype in DTYPES} | model()
     state |= {"empty": torch.empty(3, 0), "scalar": torch.tensor(2)}
     await aiotensor.save(state | {"random": numpy.arange(3)}, path)
@@ -44,7 +44,7 @@ async def test_casts_on_the_device(path):
     assert_same(loaded, {"w": weight.bfloat16(), "m": torch.zeros(3).bfloat16()})
 
 
-async def test_memory_still_in_use_and_another_stream(path):
+async def test_a_load_into_reused_memory_is_ready_on_another_stream(path):
     state = blocks(8, 8 * MIB)
     await aiotensor.save(state, path)
     earlier = [torch.empty(8 * MIB, dtype=torch.uint8, device="cuda") for _ in state]
@@ -70,13 +70,18 @@ def test_a_save_right_after_a_queued_operation(path):
 async def test_a_cancelled_load_frees_its_device_memory(path):
     await aiotensor.save(blocks(64, 4 * MIB), path)
     before = torch.cuda.memory_allocated()
-    load = aiotensor.load(path, device="cuda", progress=lambda done, _: done and task.cancel())
-    await asyncio.wait([task := asyncio.create_task(load)])
+
+    def cancel_once_started(done, total):
+        if done:
+            task.cancel()
+
+    task = asyncio.create_task(aiotensor.load(path, device="cuda", progress=cancel_once_started))
+    await asyncio.wait([task])
     assert task.cancelled()
     assert torch.cuda.memory_allocated() <= before
 
 
-def test_the_current_device(path):
+def test_cuda_means_the_current_device(path):
     aiotensor.sync.save(model(), path)
     last = torch.cuda.device_count() - 1
     with torch.cuda.device(last):

@@ -1,4 +1,7 @@
-"""The ordering rules, on any machine, against a double whose copies complete late."""
+"""The CUDA ordering rules of `tensors.devices`, tested without a GPU.
+
+The tests run against a fake CUDA whose copies complete as late as possible.
+"""
 
 import pytest
 import torch
@@ -14,17 +17,19 @@ URL = "test://model"
 
 @pytest.fixture
 def gpu(monkeypatch, store):
-    monkeypatch.setattr(cuda, "calls", double := LateCuda())
-    yield double
-    assert not double.has_pending_copies
+    fake = LateCuda()
+    monkeypatch.setattr(cuda, "calls", fake)
+    yield fake
+    assert not fake.has_pending_copies
 
 
-async def test_tensors_are_ready_at_once_and_stay_right(gpu):
+async def test_tensors_are_ready_on_return_and_not_overwritten_later(gpu):
     await aiotensor.save(blocks(24) | model(), URL)
     async with aiotensor.Client(max_inflight_bytes=2 * MIB) as client:
         loaded = await aiotensor.load(URL, device="cuda", client=client)
     assert_same(loaded, blocks(24) | model())
-    gpu.defaults[0].synchronize()  # the memory's earlier users must not come after the copies
+    # Kernels of the memory's previous owner must have run before the copies, not after them.
+    gpu.default_streams[0].synchronize()
     assert_same(loaded, blocks(24) | model())
     assert {gpu.index_of(tensor) for tensor in loaded.values()} == {0}
 
@@ -47,17 +52,20 @@ async def test_casts_and_zeros_are_ordered_too(gpu):
     weight = torch.randn(3 * MIB)
     await aiotensor.save({"w": weight, "m": torch.empty(5, device="meta")}, URL)
     loaded = await aiotensor.load(URL, device="cuda", dtype=torch.half)
-    gpu.defaults[0].synchronize()
+    gpu.default_streams[0].synchronize()
     assert_same(loaded, {"w": weight.half(), "m": torch.zeros(5).half()})
 
 
 @pytest.mark.parametrize("blocking", [False, True])
 async def test_a_save_waits_for_work_queued_on_the_callers_stream(gpu, blocking):
-    tensor = gpu.put(torch.zeros(2000, 2000))
+    tensor = gpu.mark_on_device(torch.zeros(2000, 2000))
     gpu.thread.stream = Stream(0)
     gpu.thread.stream.queue.append(lambda: tensor.data.add_(1))
-    state = {"plain": tensor, "strided": tensor.T, "host": torch.ones(2)}
-    aiotensor.sync.save(state, URL) if blocking else await aiotensor.save(state, URL)
+    state = {"contiguous": tensor, "strided": tensor.T, "host": torch.ones(2)}
+    if blocking:
+        aiotensor.sync.save(state, URL)
+    else:
+        await aiotensor.save(state, URL)
     assert all(loaded.eq(1).all() for loaded in (await aiotensor.load(URL)).values())
 
 
@@ -69,7 +77,7 @@ async def test_cuda_means_the_callers_current_device(gpu, blocking):
         aiotensor.sync.load(URL, device="cuda")
     else:
         await aiotensor.load(URL, device="cuda")
-    assert gpu.touched == {1}
+    assert gpu.used_devices == {1}
 
 
 async def test_pageable_memory_when_pinning_fails(gpu):
@@ -89,4 +97,4 @@ async def test_a_failed_load_leaves_no_copy_running(gpu, store):
 async def test_the_cpu_path_touches_no_device(gpu):
     await aiotensor.save(model(), URL)
     await aiotensor.load(URL)
-    assert not gpu.touched
+    assert not gpu.used_devices
