@@ -1,18 +1,24 @@
-"""Threads: a worker pool for coroutines, a fair semaphore, and the number of usable cores.
+"""Worker threads for coroutines, and the number of usable cores.
 
-`ThreadPool` stands in for `ThreadPoolExecutor`, which has two drawbacks here. It starts every
-thread from the submitting thread, which stalls a busy event loop for milliseconds each time. It
-also refuses work while the interpreter exits, which is when programs save their last checkpoint.
+`ThreadPool` stands in for `ThreadPoolExecutor`, which has three drawbacks here:
+
+- It starts every thread from the submitting thread, which stalls a busy event loop for
+  milliseconds each time. Here the workers start one another.
+- It refuses work while the interpreter exits, which is when programs save their last checkpoint.
+- Its threads are its own. Each call without a `Client` has pools of its own, so hundreds of small
+  calls at once would start hundreds of threads. Here pools can share threads and keep their limits.
 """
 
 import asyncio
 import math
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple
@@ -40,22 +46,28 @@ def available_cores() -> int:
     return cores or 1
 
 
-class ThreadPool(Executor):
-    """A pool of up to `limit` daemon threads, which are started as they are needed.
+@dataclass(eq=False, slots=True)
+class _Job:
+    pool: "ThreadPool"
+    future: Future[Any]
+    call: Callable[[], Any] | None
 
-    Only one thread is starting at any time. Each worker starts another if jobs are still queued,
-    so a burst of jobs costs the submitting thread one start at most.
+
+class ThreadPool(Executor):
+    """Runs up to `limit` jobs at a time on daemon threads, which are started as they are needed.
+
+    With `shared`, the threads are shared with all other such pools of the process. Jobs never wait
+    for another pool's jobs, but they cannot count on running on any particular thread.
     """
 
-    def __init__(self, name: str, limit: int) -> None:
+    def __init__(self, name: str, limit: int, *, shared: bool = False) -> None:
         self.limit = limit
-        self._name = f"aiotensor-{name}"
-        self._condition = threading.Condition()
-        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._threads: list[threading.Thread] = []
-        self._idle = 0
-        self._starting = False
+        self._threads = None if shared else _Threads(name)
         self._closed = False
+        # Guarded by `_lock`:
+        self._backlog: deque[_Job] = deque()  # jobs that the limit holds back
+        self._running = 0
+        self._peak_running = 0
 
     async def run(
         self,
@@ -88,116 +100,146 @@ class ThreadPool(Executor):
         return await run_shielded(self.run(function, *args))
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        job: Future[T] = Future()
-        with self._condition:
+        global _shared
+        job = _Job(self, Future(), partial(fn, *args, **kwargs))
+        with _lock:
             if self._closed:
                 raise RuntimeError("the worker threads have been shut down")
-            self._jobs.append((job, partial(fn, *args, **kwargs)))
-            self._condition.notify()
-        self._grow()
-        return job
+            if self._running == self.limit:
+                self._backlog.append(job)
+                return job.future
+            if not self._threads:
+                self._threads = _shared = _shared or _Threads("worker")
+            self._running += 1
+            if self._running > self._peak_running:
+                self._peak_running += 1
+                self._threads.reserved += 1
+            self._threads.ready.append(job)
+            self._threads.changed.notify()
+        self._threads.grow(max_starting=1)
+        return job.future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """End the threads and wait for them. The arguments are ignored.
+        """End the threads that no other pool needs. The arguments are ignored.
 
-        This blocks only briefly, because callers have already awaited their jobs.
+        The last pool to use the threads also waits for them. That blocks only briefly, because
+        callers have already awaited their jobs.
         """
-        with self._condition:
-            self._closed = True
-            self._condition.notify_all()
-        # The list may still grow. A worker adds and starts a new thread before it ends itself, so
-        # this loop reaches every thread, and only after that thread has started.
-        for thread in self._threads:
-            thread.join()
-
-    def _grow(self) -> None:
-        """Start one more thread, if there are more queued jobs than idle threads."""
-        with self._condition:
-            if self._starting or len(self._jobs) <= self._idle or len(self._threads) == self.limit:
+        global _shared
+        with _lock:
+            was_closed, self._closed = self._closed, True
+            if was_closed or not (threads := self._threads):
                 return
-            self._starting = True
+            threads.reserved -= self._peak_running
+            threads.changed.notify(max(0, threads.count - threads.reserved))
+            if threads.reserved:
+                return
+            if threads is _shared:
+                _shared = None
+        threads.join()
+
+
+class _Threads:
+    """The threads behind one or more pools. `_lock` guards every attribute.
+
+    There is a thread, or one is starting, for each job that a pool has admitted. Idle threads are
+    kept only up to `reserved`, which is what the open pools would have kept between them.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.ready: deque[_Job] = deque()
+        self.changed = threading.Condition(_lock)
+        self.reserved = 0
+        """The sum, over the open pools, of the most jobs that each has run at once."""
+        self.count = 0
+        self._name = f"aiotensor-{name}"
+        self._started: list[threading.Thread] = []
+        self._idle = 0
+        self._starting = 0
+
+    def grow(self, max_starting: int) -> None:
+        """Start one more thread if a job needs it, unless `max_starting` are already starting."""
+        with _lock:
+            if self._starting >= max_starting or len(self.ready) <= self._idle + self._starting:
+                return
+            self._starting += 1
+            self.count += 1
             thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-            self._threads.append(thread)
+            self._started = [*filter(_has_not_ended, self._started), thread]
         try:
             thread.start()
         except RuntimeError:  # the system is out of threads; any existing worker can do the job
-            with self._condition:
-                self._starting = False
-                self._threads.remove(thread)
-                if not self._threads:
-                    self._jobs.clear()
-                    raise
+            with _lock:
+                self._starting -= 1
+                self.count -= 1
+                self._started.remove(thread)
+                if self.count:
+                    return
+                while self.ready:
+                    self.ready.pop().pool._running -= 1
+            raise
+
+    def join(self) -> None:
+        # A thread is listed by the thread that starts it, which comes earlier in the list.
+        while thread := next(filter(_has_not_ended, self._started), None):
+            thread.join()
 
     def _serve(self) -> None:
-        with self._condition:
-            self._starting = False
+        with _lock:
+            self._starting -= 1
+            self._idle += 1
         while self._serve_one():
             pass
 
     def _serve_one(self) -> bool:
-        """Wait for a job and run it. Returns False when the pool is closed and has no jobs left.
+        """Wait for a job and run it. Returns False when this thread is no longer needed.
 
         This is a separate function so that an idle worker keeps no reference to its last job.
         """
-        with self._condition:
-            self._idle += 1
-            self._condition.wait_for(lambda: self._jobs or self._closed)
+        with _lock:
+            self.changed.wait_for(lambda: self.ready or self.count > self.reserved)
             self._idle -= 1
-            if not self._jobs:
+            if not self.ready:
+                self.count -= 1
                 return False
-            job, call = self._jobs.popleft()
-        self._grow()
-        if job.set_running_or_notify_cancel():
-            try:
-                notify_caller = partial(job.set_result, call())
-            except BaseException as error:
-                notify_caller = partial(job.set_exception, error)
-            del call  # drop the arguments first: the caller may free its buffers once notified
-            notify_caller()
+            job = self.ready.popleft()
+        # Starting a thread costs a wait for the GIL. With two each, a burst takes few such waits.
+        for _ in range(2):
+            self.grow(max_starting=sys.maxsize)
+        notify_caller = _run(job)
+        with _lock:  # before the caller hears, so that its next job finds this thread idle
+            self._idle += 1
+            if job.pool._backlog:
+                self.ready.append(job.pool._backlog.popleft())
+            else:
+                job.pool._running -= 1
+        notify_caller()
         return True
 
 
-class FairSemaphore:
-    """A semaphore for threads that serves their owners in round-robin order.
+def _run(job: _Job) -> Callable[[], None]:
+    """Run the job unless it was cancelled, and return the function that reports its outcome."""
+    call, job.call = job.call, None
+    if not (call and job.future.set_running_or_notify_cancel()):
+        return lambda: None
+    try:
+        return partial(job.future.set_result, call())
+    except BaseException as error:
+        return partial(job.future.set_exception, error)
+    finally:
+        del call  # drop the arguments first: the caller may free its buffers once notified
 
-    An owner is any hashable value, such as the object being read. An owner with one waiting
-    thread therefore does not queue behind all the threads of another owner.
-    """
 
-    def __init__(self, count: int) -> None:
-        self._free = count
-        self._lock = threading.Lock()
-        # Each waiting thread blocks on a lock of its own. The first owner in the dict is next.
-        self._waiting: dict[Hashable, deque[threading.Lock]] = {}
+def _has_not_ended(thread: threading.Thread) -> bool:
+    return thread.ident is None or thread.is_alive()
 
-    @contextmanager
-    def held(self, owner: Hashable) -> Iterator[None]:
-        """Hold a permit for the duration of the block."""
-        self.take(owner)
-        try:
-            yield
-        finally:
-            self.give_back()
 
-    def take(self, owner: Hashable) -> None:
-        """Block until a permit is available to this thread."""
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            waiter = threading.Lock()
-            waiter.acquire()
-            self._waiting.setdefault(owner, deque()).append(waiter)
-        waiter.acquire()
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads, and may have inherited the lock held."""
+    global _lock, _shared
+    _lock, _shared = threading.Lock(), None
 
-    def give_back(self) -> None:
-        """Pass the permit to the next owner's longest-waiting thread, or free it."""
-        with self._lock:
-            if not self._waiting:
-                self._free += 1
-                return
-            owner = next(iter(self._waiting))
-            waiters = self._waiting.pop(owner)
-            waiters.popleft().release()
-            if waiters:
-                self._waiting[owner] = waiters  # the owner moves to the back of the queue
+
+_lock = threading.Lock()
+_shared: _Threads | None = None
+os.register_at_fork(after_in_child=_forget_threads)

@@ -45,9 +45,8 @@ class SharedTransfer(Transfer):
         all_digests = await self._thread.run(self._ranks.gather, digest)
         if len(set(all_digests)) == 1:
             self._senders = await self._thread.run(_assign_senders, batches, self._fetching_ranks)
-            # Most fetch tasks only wait for a broadcast, so more are needed to keep the store busy.
-            self._fetchers *= self._ranks.count
-            self._pace = None  # the time that a broadcast takes says nothing about the server
+            # Most lanes only wait for a broadcast, so more are needed to keep the store busy.
+            self._concurrency *= self._ranks.count
             self._may_broadcast[0].set()
         await super().run()
 

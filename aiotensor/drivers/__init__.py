@@ -11,8 +11,7 @@ Shared by all drivers:
 - `store`: wraps a driver with retries, defaults and statistics. Higher layers use this wrapper.
 - `retry`: the retry loop and its backoff.
 - `scope`: tells a driver the URL, retry limit and counters of the current operation.
-- `pace`: limits how many reads from a remote store are in flight.
-- `sockets`: pooled connections that receive directly into the caller's buffer.
+- `net`: pooled TCP and TLS connections that receive directly into the caller's buffer.
 - `spool`: a temporary copy of an object that can only be read sequentially.
 
 The drivers:

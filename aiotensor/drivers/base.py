@@ -4,7 +4,7 @@ A driver must have one method, `Driver.open`, which yields a `Source`. Everythin
 
 - Each optional method has a protocol of its own, named `Supports...`.
 - `DriverAttributes` lists the optional attributes and their defaults.
-- `ThreadedSource`, `SteppingSource` and `BufferingDriver` are fast paths for built-in drivers.
+- `ThreadedSource` and `BufferingDriver` are fast paths for built-in drivers.
 
 A driver opts in to a method or an attribute by defining it, and need not inherit from anything.
 Never declare an optional member on `Driver` itself: a driver that subclasses `Driver` would
@@ -14,10 +14,10 @@ Every method is called on the event loop and must not block it. docs/drivers.md 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, fields
-from typing import NamedTuple, Protocol, Self, TypeGuard
+from typing import Protocol, Self, TypeGuard
 
 from aiotensor.core.errors import NotFoundError, SourceChangedError, already_exists
 
@@ -127,7 +127,7 @@ class DriverAttributes:
     has_folders: bool = True
     """False if no other object can exist beside an object, as with a file object."""
     is_local: bool = False
-    """True if the objects are on this machine. Reads then skip the disk cache and the pacer."""
+    """True if the objects are on this machine. Reads are then cheap and are not cached."""
     counts_requests: bool = False
     """True if the driver calls `scope.count_request`. Otherwise each call counts as one request."""
 
@@ -267,29 +267,6 @@ class ThreadedSource(ABC):
         `on_filled` runs in the thread that filled the buffer, while the bytes are still in the
         CPU cache, which saves the caller a switch to another thread. It never raises. The source
         is free not to call it.
-        """
-
-
-class Step(NamedTuple):
-    """One of the reads that `SteppingSource.read_in_steps` performs."""
-
-    buffer: memoryview
-    offset: int
-    on_filled: Callable[[], None] | None
-
-
-class SteppingSource(ThreadedSource):
-    """A built-in source for which several small reads cost no more than one large read.
-
-    The pipeline cuts a batch into steps, and processes each while it is in the CPU cache.
-    """
-
-    @abstractmethod
-    async def read_in_steps(self, steps: Sequence[Step]) -> None:
-        """Perform the reads in order, in one worker.
-
-        Each step's `on_filled` must run before the next read starts, because steps may share a
-        buffer. Unlike in `read_into`, `on_filled` may raise.
         """
 
 

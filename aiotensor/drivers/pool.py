@@ -98,8 +98,7 @@ class DriverPool:
             if not is_unknown:
                 raise
             raise TypeError(f"{scheme}:// has no storage option {option}") from None
-        # A caller who sets the concurrency gets exactly that, so the pacer stays out of it.
-        return Store(driver, retries, self._counters, is_paced="concurrency" not in arguments)
+        return Store(driver, retries, self._counters)
 
     async def aclose(self) -> None:
         """Close every driver, even if closing one of them raises."""

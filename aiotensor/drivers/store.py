@@ -11,7 +11,6 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
-    Sequence,
 )
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -28,8 +27,6 @@ from aiotensor.drivers.base import (
     Driver,
     DriverAttributes,
     Source,
-    Step,
-    SteppingSource,
     SupportsDelete,
     SupportsWrite,
     ThreadedSource,
@@ -80,12 +77,6 @@ class Reader:
         if buffer:
             await self._fetch(partial(read_rest, buffer, on_filled), len(buffer))
 
-    async def read_in_steps(self, steps: Sequence[Step]) -> None:
-        """Perform several reads in one worker. The source must be a `SteppingSource`."""
-        assert isinstance(self.source, SteppingSource)
-        read = partial(self.source.read_in_steps, steps)
-        await self._fetch(read, sum(len(step.buffer) for step in steps))
-
     async def _fetch(self, attempt: Callable[[], Awaitable[None]], nbytes: int) -> None:
         with self.store.counters.timing("fetch"):
             await self.store.request(self.url, attempt)
@@ -95,13 +86,10 @@ class Reader:
 class Store:
     """A driver, with retries and with a default for every optional member that it lacks.
 
-    `DriverAttributes` describes the attributes that are copied from the driver. `is_paced` is true
-    if a load may lower the number of reads in flight below `concurrency`; see `pace`.
+    `DriverAttributes` describes the attributes that are copied from the driver.
     """
 
-    def __init__(
-        self, driver: Driver, retries: int, counters: Counters, is_paced: bool = True
-    ) -> None:
+    def __init__(self, driver: Driver, retries: int, counters: Counters) -> None:
         self._driver = driver
         self._retries = retries
         self.counters = counters
@@ -110,7 +98,6 @@ class Store:
         self.concurrency = attributes.concurrency
         self.has_folders = attributes.has_folders
         self.is_local = attributes.is_local
-        self.is_paced = is_paced and not self.is_local
         self._requests_per_call = 0 if attributes.counts_requests else 1
 
     async def request(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:

@@ -8,7 +8,7 @@ answers each request from the store or the keyring. `open_checkpoint` is the ent
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -25,7 +25,6 @@ from aiotensor.core.errors import (
 )
 from aiotensor.core.tasks import map_concurrently, run_shielded
 from aiotensor.drivers.base import IsFolderError
-from aiotensor.drivers.pace import Pace
 from aiotensor.drivers.store import Reader, Store
 from aiotensor.format import limits, registry, shards
 from aiotensor.format.encoding import is_generated_name
@@ -106,8 +105,6 @@ class OpenCheckpoint:
     They are used only for tensor data. The index always comes from the store, so stale data in the
     cache fails its checksums.
     """
-    pace: Pace | None
-    """Limits the batches in flight to this host. None if the store is not paced."""
 
 
 class ManifestLoader:
@@ -127,7 +124,6 @@ class ManifestLoader:
         self._workers = resources.workers
         self._keyring = resources.keyring
         self._cache = resources.cache
-        self._pace_for = resources.pace_for
         self._keys = keys
         self._format = format
         self._exit_stack = AsyncExitStack()
@@ -138,11 +134,9 @@ class ManifestLoader:
 
     async def load_checkpoint(self, url: str) -> OpenCheckpoint:
         """Find the main file, parse it, and open the other files that it refers to."""
-        pace = self._pace_for(url) if self._store.is_paced else None
-        async with pace.opening() if pace else nullcontext():
-            with error_context(url):
-                main = await self.find(url)
-            manifest = await self._parse_manifest("", main, self._keys)
+        with error_context(url):
+            main = await self.find(url)
+        manifest = await self._parse_manifest("", main, self._keys)
         cached = {
             name: await self._exit_stack.enter_async_context(
                 aclosing(CachedReader(reader, self._cache))
@@ -150,7 +144,7 @@ class ManifestLoader:
             for name, reader in self._readers.items()
             if self._cache and reader.source.version is not None and not self._store.is_local
         }
-        return OpenCheckpoint(main.url, self._store, manifest, self._readers, cached, pace)
+        return OpenCheckpoint(main.url, self._store, manifest, self._readers, cached)
 
     async def open_object(self, url: str) -> Reader:
         """Open exactly the object at `url`."""

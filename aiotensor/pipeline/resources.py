@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from aiotensor.cache.reader import Cache
 from aiotensor.core.stats import Counters
 from aiotensor.core.threads import ThreadPool, available_cores
-from aiotensor.drivers.pace import Pace
 from aiotensor.drivers.store import Store
 from aiotensor.pipeline.budget import Budget
 from aiotensor.pipeline.keyring import Keyring
@@ -20,19 +18,15 @@ class Resources:
 
     def __init__(self, max_inflight_bytes: int) -> None:
         # At least two, so that one long job does not hold up every other call.
-        self.workers = ThreadPool("worker", min(max(2, available_cores()), _MAX_WORKERS))
+        self.workers = ThreadPool(
+            "worker", min(max(2, available_cores()), _MAX_WORKERS), shared=True
+        )
         self.counters = Counters()
         self.cache: Cache | None = None
         self.keyring = Keyring(self.workers)
         self.budget = Budget(max_inflight_bytes, self.workers)
         self.max_transfer_nbytes = max_inflight_bytes - max_inflight_bytes // 8
         """The most that one transfer may lease, so that a stalled store cannot stop other calls."""
-        self._paces: WeakValueDictionary[tuple[str, ...], Pace] = WeakValueDictionary()
-
-    def pace_for(self, url: str) -> Pace:
-        """Return the pacer for the URL's host or bucket. It lives as long as any call uses it."""
-        scheme_and_host = tuple(url.split("/")[:3])
-        return self._paces.setdefault(scheme_and_host, Pace(self.workers.limit))
 
     def add_cache(self, path: Path, limit: int) -> None:
         """Set up a disk cache of at most `limit` bytes, with its own pool of threads."""

@@ -3,8 +3,6 @@
 import errno
 import fcntl
 import os
-import threading
-import time
 
 import pytest
 import torch
@@ -80,31 +78,6 @@ async def test_mapped_tensors_are_verified_through_the_page_cache(path, direct_r
     assert not direct_reads
 
 
-@pytest.mark.parametrize("is_cached", [True, False])
-async def test_only_cached_reads_are_limited_to_one_per_core(
-    path, direct_reads, monkeypatch, is_cached
-):
-    await aiotensor.save(blocks(1, 64 * MIB), path)
-    if not is_cached:
-        evict(path)
-    monkeypatch.setattr("aiotensor.drivers.file.driver.available_cores", lambda: 1)
-    reading, counts, preadv = set(), [], os.preadv
-
-    def count_readers(fd, views, *args):
-        if len(views[0]) < MIB:
-            return preadv(fd, views, *args)
-        reading.add(threading.get_ident())
-        time.sleep(0.02)
-        counts.append(len(reading))
-        reading.remove(threading.get_ident())
-        return preadv(fd, views, *args)
-
-    monkeypatch.setattr(os, "preadv", count_readers)
-    async with aiotensor.Client() as client:
-        assert_same(await aiotensor.load(path, client=client), blocks(1, 64 * MIB))
-    assert (max(counts) == 1) == is_cached
-
-
 @pytest.mark.parametrize("fault", ["no /proc", "refused", "short"])
 async def test_direct_reads_fall_back(path, direct_reads, monkeypatch, fault):
     await aiotensor.save(blocks(1, 64 * MIB), path)
@@ -133,7 +106,7 @@ async def test_direct_reads_fall_back(path, direct_reads, monkeypatch, fault):
 
 @pytest.mark.parametrize("key", [None, KEY])
 @pytest.mark.parametrize("verify", [True, False])
-async def test_reading_in_steps_returns_the_same_bytes(path, key, verify):
+async def test_large_tensors_whole_sliced_and_into_a_module(path, key, verify):
     state = {"a": noise(100), "b": noise((5 * 1024 + 1, 1025)), "c": noise(3 * MIB + 7, seed=1)}
     await aiotensor.save(state, path, key=key)
     options = {"key": key, "verify": verify}
@@ -149,7 +122,7 @@ async def test_reading_in_steps_returns_the_same_bytes(path, key, verify):
 
 @pytest.mark.parametrize("chunk_nbytes", [960, 64 * 1023, MIB])
 @pytest.mark.parametrize("end", [3 * MIB, 16 * MIB - 12_000])
-async def test_steps_between_two_slices_of_tied_tensors(path, monkeypatch, chunk_nbytes, end):
+async def test_the_gap_between_two_slices_of_tied_tensors(path, monkeypatch, chunk_nbytes, end):
     monkeypatch.setattr(checksums, "CHUNK_NBYTES", chunk_nbytes)
     tensor = noise(20 * MIB)
     await aiotensor.save({"a": tensor, "b": tensor}, path)
@@ -160,7 +133,7 @@ async def test_steps_between_two_slices_of_tied_tensors(path, monkeypatch, chunk
 
 @pytest.mark.parametrize("key", [None, KEY])
 @pytest.mark.parametrize("chunk", range(7))
-async def test_a_damaged_step_never_reaches_a_module(path, key, chunk):
+async def test_a_damaged_chunk_never_reaches_a_module(path, key, chunk):
     await aiotensor.save({"weight": torch.ones(7 * MIB // 4)}, path, key=key)
     path.write_bytes(flipped(path.read_bytes(), chunk * MIB + MIB // 2))
     module = as_module({"weight": torch.zeros(7 * MIB // 4)})

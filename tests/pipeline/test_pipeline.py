@@ -90,6 +90,43 @@ async def test_reads_are_few_large_and_concurrent(store):
     assert store.peak_active >= 4
 
 
+async def test_a_load_keeps_the_stores_concurrency_however_unevenly_reads_end(store):
+    await aiotensor.save(state := blocks(24, 2 * MIB), URL)
+    store.concurrency, active = 8, []
+
+    async def first_is_instant(offset, nbytes):
+        if nbytes > MIB and offset > MIB:
+            await asyncio.sleep(0.05)
+            active.append(store.active)
+
+    store.before_read = first_is_instant
+    assert_same(await aiotensor.load(URL), state)
+    assert active[0] == store.peak_active == 8
+
+
+async def test_round_trips_overlap_when_many_loads_open(store):
+    await aiotensor.save({"w": torch.ones(3)}, URL)
+    barrier = asyncio.Barrier(20)
+    store.before_read = lambda *_: barrier.wait()
+    async with aiotensor.Client() as client:
+        await asyncio.gather(*(aiotensor.load(URL, client=client) for _ in range(20)))
+    assert store.peak_active == 20
+
+
+async def test_loads_that_hang_while_opening_do_not_stop_others(store):
+    await aiotensor.save({"w": torch.ones(3)}, "test://host/small")
+    await aiotensor.save(blocks(1), "test://host/hangs")
+    store.before_read = lambda _, nbytes: asyncio.sleep(3600 * (nbytes > 4096))
+    async with aiotensor.Client() as client:
+        calls = [aiotensor.load("test://host/hangs", client=client) for _ in range(10)]
+        hanging = asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.sleep(0.05)
+        assert list(await aiotensor.load("test://host/small", client=client)) == ["w"]
+        hanging.cancel()
+        await asyncio.wait([hanging])
+        assert hanging.exception()
+
+
 async def test_concurrent_calls_share_one_budget(store, staging):
     state = {"big": noise((3000, 2000), torch.float32).T} | blocks(8)
     store.before_read = lambda *_: asyncio.sleep(0.002)

@@ -11,12 +11,10 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import (
-    AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
-    nullcontext,
     suppress,
 )
 from functools import partial
@@ -33,16 +31,15 @@ from aiotensor.core.errors import (
     TransportError,
     translate_os_errors,
 )
-from aiotensor.core.fileio import is_cached, read_exactly, start_write_back, write_all
+from aiotensor.core.fileio import read_exactly, start_write_back, write_all
 from aiotensor.core.tasks import cancel_and_wait, run_shielded
-from aiotensor.core.threads import FairSemaphore, ThreadPool, available_cores
+from aiotensor.core.threads import ThreadPool, available_cores
 from aiotensor.core.urls import scheme_of
-from aiotensor.drivers.base import IsFolderError, Step, SteppingSource
+from aiotensor.drivers.base import IsFolderError, ThreadedSource
 from aiotensor.drivers.file import direct_io
 from aiotensor.drivers.file.replace import check_destination, publish, sync_folder, version_of
 
 _WRITE_BACK_NBYTES = 16 << 20  # a durable save starts flushing in multiples of this size
-_MIN_THROTTLED_NBYTES = 1 << 20  # shorter reads never wait for a core
 _LOCK_TIMEOUT_SECONDS = 30
 
 
@@ -58,64 +55,44 @@ def path_of(url: str) -> str:
     return unquote(parts.path, errors="surrogateescape")
 
 
-class FileSource(SteppingSource):
+class FileSource(ThreadedSource):
     """An open regular file. `FileDriver.open` owns the descriptor, and closes it.
 
     Set `may_bypass_cache` to False to send every read through the page cache.
     """
 
-    def __init__(
-        self, fd: int, status: os.stat_result, workers: ThreadPool, core_slots: FairSemaphore
-    ) -> None:
+    def __init__(self, fd: int, status: os.stat_result, workers: ThreadPool) -> None:
         self.size = status.st_size
         self.version = version_of(status)
         self.fd = fd
         self.may_bypass_cache = direct_io.is_supported(status)
         self._workers = workers
-        self._core_slots = core_slots
 
     async def read_into(
         self, buffer: memoryview, *, offset: int, on_filled: Callable[[], None] | None = None
     ) -> None:
-        await self.read_in_steps([Step(buffer, offset, on_filled)])
+        await self._workers.run(self._read, buffer, offset, on_filled)
 
-    async def read_in_steps(self, steps: Sequence[Step]) -> None:
-        await self._workers.run(self._read, steps)
-
-    def _read(self, steps: Sequence[Step]) -> None:
-        start, stop = steps[0].offset, steps[-1].offset + len(steps[-1].buffer)
+    def _read(self, buffer: memoryview, offset: int, on_filled: Callable[[], None] | None) -> None:
+        stop = offset + len(buffer)
         with (
             translate_os_errors(),
-            direct_io.reader(self.fd, start, stop, allowed=self.may_bypass_cache) as read_direct,
-            self._throttle(start, stop, is_direct=read_direct is not None),
+            direct_io.reader(self.fd, offset, stop, allowed=self.may_bypass_cache) as read_direct,
         ):
-            read = read_direct or partial(read_exactly, self.fd)
-            for buffer, offset, on_filled in steps:
-                read(buffer, offset)
-                # The kernel updates the modification time before it copies a write's bytes, so a
-                # check after the read notices any write that the read saw.
-                if version_of(os.fstat(self.fd)) != self.version:
-                    raise SourceChangedError("the file was written to while it was being read")
-                if on_filled:
-                    on_filled()
-
-    def _throttle(self, start: int, stop: int, *, is_direct: bool) -> AbstractContextManager[None]:
-        """Limit long reads from the page cache to one for each core.
-
-        A disk needs many reads in flight to reach its full speed. A read from the page cache uses
-        only the CPU, so more threads than cores would just starve the event loop.
-        """
-        is_long = stop - start >= _MIN_THROTTLED_NBYTES
-        if is_long and not is_direct and is_cached(self.fd, stop - 1):
-            return self._core_slots.held(self.fd)
-        return nullcontext()
+            (read_direct or partial(read_exactly, self.fd))(buffer, offset)
+            # The kernel updates the modification time before it copies a write's bytes, so a check
+            # after the read notices any write that the read saw.
+            if version_of(os.fstat(self.fd)) != self.version:
+                raise SourceChangedError("the file was written to while it was being read")
+        if on_filled:
+            on_filled()
 
 
 class FileDriver:
     """Reads and writes local files, making the blocking calls in its own workers."""
 
     is_local = True
-    request_nbytes = 16 << 20
+    request_nbytes = 8 << 20
 
     def __init__(self, *, timeout: float | None = None, direct_io: bool = True) -> None:
         """Take the storage options.
@@ -127,10 +104,9 @@ class FileDriver:
         """
         check_flags(direct_io=direct_io)
         self._direct_io = direct_io
-        cores = available_cores()
-        self.concurrency = min(max(4, cores), 32)
-        self._core_slots = FairSemaphore(cores)
-        self._workers = ThreadPool("file", 2 * self.concurrency)
+        # More reads than cores keep a disk busy, and let their waits for the GIL overlap.
+        self.concurrency = min(max(16, available_cores()), 32)
+        self._workers = ThreadPool("file", 2 * self.concurrency, shared=True)
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[FileSource]:
@@ -146,7 +122,7 @@ class FileDriver:
             status = await self._workers.run(os.fstat, fd)
             if not stat.S_ISREG(status.st_mode):
                 raise NotFoundError("not a regular file; open it and pass the file object")
-            source = FileSource(fd, status, self._workers, self._core_slots)
+            source = FileSource(fd, status, self._workers)
             source.may_bypass_cache &= self._direct_io
             yield source
 

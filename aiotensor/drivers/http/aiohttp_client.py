@@ -3,6 +3,7 @@
 It is slower than `socket_client`, because it copies each body on the event loop.
 """
 
+import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -12,7 +13,7 @@ from yarl import URL
 
 from aiotensor.core.errors import AccessError, AiotensorError, TransportError
 from aiotensor.drivers.http.response import BodySink, check_body_length
-from aiotensor.drivers.sockets import network_error
+from aiotensor.drivers.net.connection import network_error
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
@@ -29,6 +30,11 @@ def _translated(error: Exception, nbytes_done: int = 0) -> AiotensorError | Valu
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return network_error(error.certificate_error)
     return network_error(error, nbytes_done=nbytes_done)
+
+
+def tls_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    """Create the kind of context that aiohttp needs. This blocks."""
+    return ssl.create_default_context(cafile=ca_file and os.fspath(ca_file))
 
 
 class _AiohttpResponse:
@@ -55,7 +61,8 @@ class _AiohttpResponse:
 class AiohttpClient:
     """An aiohttp session that keeps no cookies, follows no redirects and decompresses nothing."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, tls: ssl.SSLContext) -> None:
+        self._tls = tls
         self._session = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout),
             auto_decompress=False,
@@ -70,7 +77,6 @@ class AiohttpClient:
         url: str,
         headers: Mapping[str, str],
         sink: BodySink | None,
-        tls: ssl.SSLContext | None,
         proxy: str | None,
     ) -> AsyncIterator[_AiohttpResponse]:
         try:
@@ -78,7 +84,7 @@ class AiohttpClient:
                 method,
                 URL(url, encoded=True),  # otherwise yarl rewrites escapes, breaking signatures
                 headers=headers,
-                ssl=tls or True,
+                ssl=self._tls,
                 proxy=proxy,
                 allow_redirects=False,
             )

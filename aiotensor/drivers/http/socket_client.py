@@ -1,23 +1,22 @@
 """The default HTTP client, which receives a body straight into the caller's buffer.
 
-Requests run in worker threads, on the pooled connections of `drivers.sockets`. The standard
+Requests run in worker threads, on the pooled connections of `drivers.net`. The standard
 library's `http.client` formats and parses the messages.
 """
 
 import http.client
 import io
-import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from urllib.parse import SplitResult
 
 from aiotensor.core.errors import TransportError
 from aiotensor.drivers.http.response import BodySink, check_body_length
-from aiotensor.drivers.sockets import Connection, ConnectionPool, Endpoint, network_error
+from aiotensor.drivers.net.connection import Connection, Endpoint, network_error
+from aiotensor.drivers.net.pool import ConnectionPool
+from aiotensor.drivers.net.streams import TlsContext
 
-_MAX_INTERIM_RESPONSES = (
-    16  # so that a server cannot keep a request alive with endless 1xx responses
-)
+_MAX_INTERIM_RESPONSES = 16  # otherwise endless 1xx responses could keep a request alive
 
 
 class _SocketAdapter:
@@ -38,9 +37,15 @@ class _SocketResponse:
     """A response on a pooled connection. It implements the `Response` protocol."""
 
     def __init__(
-        self, connection: Connection, method: str, url: SplitResult, headers: Mapping[str, str]
-    ):
+        self,
+        pool: ConnectionPool,
+        connection: Connection,
+        method: str,
+        url: SplitResult,
+        headers: Mapping[str, str],
+    ) -> None:
         """Send the request and wait for the status and headers. Runs in a worker thread."""
+        self._pool = pool
         self._connection = connection
         client = http.client.HTTPConnection(url.hostname or "")
         client.sock = _SocketAdapter(connection)
@@ -66,7 +71,7 @@ class _SocketResponse:
         """The bytes of the body still to come, if Content-Length tells."""
 
     async def read_into(self, buffer: memoryview) -> int:
-        return await self._connection.run(self.receive, buffer)
+        return await self._pool.run(self._connection, self.receive, buffer)
 
     def receive(self, buffer: memoryview) -> int:
         """The blocking form of `read_into`. Marks the connection reusable at the body's end."""
@@ -88,6 +93,7 @@ class _SocketResponse:
 
 
 def _exchange(
+    pool: ConnectionPool,
     connection: Connection,
     method: str,
     url: SplitResult,
@@ -95,7 +101,7 @@ def _exchange(
     sink: BodySink | None,
 ) -> _SocketResponse:
     """Send a request, and receive its body if `sink` has a buffer for it. Runs in a worker."""
-    response = _SocketResponse(connection, method, url, headers)
+    response = _SocketResponse(pool, connection, method, url, headers)
     if sink and (buffer := sink.buffer_for(response)):
         nbytes = response.receive(buffer)
         # One more read consumes the terminator of a chunked body, which frees the connection.
@@ -113,9 +119,9 @@ async def send(
     url: SplitResult,
     headers: Mapping[str, str],
     sink: BodySink | None,
-    tls: ssl.SSLContext | None,
+    tls: TlsContext | None,
 ) -> AsyncIterator[_SocketResponse]:
     """Send one request. The connection stays borrowed until the context exits."""
     endpoint = Endpoint(url.hostname or "", url.port or (443 if tls else 80), tls)
     async with pool.borrow(endpoint) as connection:
-        yield await connection.run(_exchange, connection, method, url, headers, sink)
+        yield await pool.start(connection, _exchange, pool, connection, method, url, headers, sink)

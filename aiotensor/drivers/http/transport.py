@@ -8,7 +8,6 @@ import asyncio
 import importlib
 import os
 import re
-import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -21,7 +20,8 @@ from aiotensor.core.checks import DEFAULT_TIMEOUT, check_flags, checked_seconds
 from aiotensor.drivers import scope
 from aiotensor.drivers.http import socket_client
 from aiotensor.drivers.http.response import BodySink, Response, cache_status
-from aiotensor.drivers.sockets import ConnectionPool, tls_context
+from aiotensor.drivers.net.pool import ConnectionPool
+from aiotensor.drivers.net.streams import TlsContext, tls_context
 
 if TYPE_CHECKING:
     from aiotensor.drivers.http.aiohttp_client import AiohttpClient
@@ -71,6 +71,7 @@ class Transport:
         self._proxy = proxy
         self._proxies = urllib.request.getproxies_environment()
         self._in_place = in_place
+        self._ca_file = ca_file
         self._tls = tls_context(ca_file) if ca_file else None
         self._aiohttp: AiohttpClient | None = None
         self._setup_lock = asyncio.Lock()
@@ -87,17 +88,17 @@ class Transport:
 
         If the body is left unread, the connection is closed instead of being reused.
         """
-        tls = await self._tls_context() if url.scheme == "https" else None
         proxy = self._proxy_for(url)
         headers = {"Accept-Encoding": "identity", **headers}
         if not any(name.lower() == "user-agent" for name in headers):
             headers["User-Agent"] = f"aiotensor/{__version__}"
         request: AbstractAsyncContextManager[Response]
         if self._in_place and not proxy:
+            tls = await self._tls_context() if url.scheme == "https" else None
             request = socket_client.send(self._pool, method, url, headers, sink, tls)
         else:
             client = await self._aiohttp_client()
-            request = client.send(method, url.geturl(), headers, sink, tls, proxy)
+            request = client.send(method, url.geturl(), headers, sink, proxy)
         scope.count_request()
         async with request as response:
             if status := cache_status(response):
@@ -118,7 +119,7 @@ class Transport:
             return f"http://{proxy}"
         return proxy or None
 
-    async def _tls_context(self) -> ssl.SSLContext:
+    async def _tls_context(self) -> TlsContext:
         """Return the TLS context. It is created in a worker, because loading the CAs blocks."""
         async with self._setup_lock:
             self._tls = self._tls or await self.workers.run(tls_context, None)
@@ -130,7 +131,8 @@ class Transport:
             if self._aiohttp is None:
                 load = partial(importlib.import_module, "aiotensor.drivers.http.aiohttp_client")
                 module = await self.workers.run(load)
-                self._aiohttp = module.AiohttpClient(self._timeout)
+                tls = await self.workers.run(module.tls_context, self._ca_file)
+                self._aiohttp = module.AiohttpClient(self._timeout, tls)
         return self._aiohttp
 
     async def aclose(self) -> None:

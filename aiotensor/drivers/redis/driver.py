@@ -1,7 +1,6 @@
 """The driver for redis:// and rediss:// URLs, and the source that reads an open object."""
 
 import os
-import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from itertools import groupby
 from urllib.parse import urlsplit
 
 from aiotensor.core import urls
-from aiotensor.core.checks import DEFAULT_TIMEOUT, checked_count, checked_seconds
+from aiotensor.core.checks import DEFAULT_TIMEOUT, check_flags, checked_count, checked_seconds
 from aiotensor.core.errors import (
     AccessError,
     AiotensorError,
@@ -21,12 +20,13 @@ from aiotensor.core.errors import (
 )
 from aiotensor.core.loop_thread import LoopThread
 from aiotensor.drivers.base import BufferingDriver, IsFolderError, ThreadedSource
+from aiotensor.drivers.net.pool import ConnectionPool
+from aiotensor.drivers.net.streams import TlsContext, tls_context
 from aiotensor.drivers.redis import layout, socket_client, tensorizer
 from aiotensor.drivers.redis.commit import MAX_CONCURRENT_SETS, Lifetimes, ObjectWriter
 from aiotensor.drivers.redis.layout import ConnectionInfo, Head, ValueRange
 from aiotensor.drivers.redis.server import Server
 from aiotensor.drivers.redis.socket_client import SocketClient
-from aiotensor.drivers.sockets import ConnectionPool, tls_context
 
 # Redis adds a header to each value, so a full MiB would take the allocator's next size, 1.25 MiB.
 _DEFAULT_CHUNK_NBYTES = (1 << 20) - 64
@@ -98,7 +98,7 @@ class RedisDriver(BufferingDriver):
         *,
         timeout: float = DEFAULT_TIMEOUT,
         ca_file: str | os.PathLike[str] | None = None,
-        concurrency: int = 8,
+        concurrency: int = 16,
         in_place: bool = True,
         chunk_nbytes: int = _DEFAULT_CHUNK_NBYTES,
         ttl: float | None = None,
@@ -116,7 +116,8 @@ class RedisDriver(BufferingDriver):
             ttl=0 if ttl is None else _milliseconds("ttl", ttl),
         )
         self._ca_file = ca_file
-        self._tls: ssl.SSLContext | None = tls_context(ca_file) if ca_file else None
+        self._tls: TlsContext | None = tls_context(ca_file) if ca_file else None
+        check_flags(in_place=in_place)
         self._in_place = in_place
         self._pool = ConnectionPool(self._timeout)
         self._servers: dict[ConnectionInfo, Server] = {}

@@ -7,18 +7,23 @@ remaining commands through redis-py, which handles every case.
 """
 
 import io
-import ssl
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVarTuple
 
 from aiotensor.core.errors import TransportError
 from aiotensor.drivers import scope
+from aiotensor.drivers.net.connection import Connection, Endpoint, network_error
+from aiotensor.drivers.net.pool import ConnectionPool
+from aiotensor.drivers.net.streams import TlsContext
 from aiotensor.drivers.redis.layout import ConnectionInfo, ValueRange
 from aiotensor.drivers.redis.server import Server
-from aiotensor.drivers.sockets import Connection, ConnectionPool, Endpoint, network_error
 
 Args = TypeVarTuple("Args")
+
+_COMMANDS_PER_PIPELINE = 256  # each reply takes three buffers, and a system call at most 1,024
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class SocketClient:
     server: Server
     pool: ConnectionPool | None
     """None if `in_place` is off. Every command is then left to redis-py."""
-    tls: ssl.SSLContext | None
+    tls: TlsContext | None
 
     async def run(
         self,
@@ -46,7 +51,7 @@ class SocketClient:
         info = self.server.info
         try:
             async with self.pool.borrow(Endpoint(*node, self.tls, info)) as connection:
-                count = await connection.run(exchange, connection, info, *args)
+                count = await self.pool.start(connection, exchange, connection, info, *args)
         except TransportError as error:
             if self.server.is_cluster and not error.nbytes_done:
                 return 0  # the node may be gone, and redis-py will find its successor
@@ -116,11 +121,9 @@ def set_value(
     try:
         if not _log_in(connection, reader, info):
             return 0
-        # The command is sent in three steps, so that the value is never copied into it.
         count = len(before) + 1 + len(after)
-        connection.send(b"*%d\r\n%b$%d\r\n" % (count, _encode_strings(before), len(value)))
-        connection.send(value)
-        connection.send(b"\r\n" + _encode_strings(after))
+        start = b"*%d\r\n%b$%d\r\n" % (count, _encode_strings(before), len(value))
+        connection.send(start, value, b"\r\n" + _encode_strings(after))  # the value is not copied
     except OSError as error:
         raise network_error(error) from None
     if not (line := reader.readline(256)):
@@ -140,26 +143,63 @@ def read_ranges(
 
     Returns the number of ranges that were read. Calls `on_filled` if they fill the whole buffer.
     """
-    reader = connection.reader()
-    done = 0
+    replies = _Replies(buffer)
     try:
-        if not _log_in(connection, reader, info):
+        if not _log_in(connection, connection.reader(), info):
             return 0
-        # The commands are not pipelined, because the server would buffer a copy of every reply.
-        for count, value_range in enumerate(value_ranges):
-            connection.send(_encode_command(read_command(value_range)))
-            line = reader.readline(256)
-            if not line:
-                raise connection.early_close_error(done)
-            if line != b"$%d\r\n" % value_range.nbytes:
-                return count
-            nbytes = reader.readinto(buffer[done : done + value_range.nbytes])
-            done += nbytes
-            if nbytes < value_range.nbytes or reader.read(2) != b"\r\n":
-                raise connection.early_close_error(done)
+        for first in range(0, len(value_ranges), _COMMANDS_PER_PIPELINE):
+            pipeline = value_ranges[first : first + _COMMANDS_PER_PIPELINE]
+            connection.send(b"".join(_encode_command(read_command(wanted)) for wanted in pipeline))
+            if not replies.receive(connection, pipeline):
+                return replies.count
     except OSError as error:
-        raise network_error(error, nbytes_done=done) from None
+        raise network_error(error, nbytes_done=replies.nbytes) from None
     connection.reusable = True
-    if on_filled and done == len(buffer):
+    if on_filled and replies.nbytes == len(buffer):
         on_filled()
-    return len(value_ranges)
+    return replies.count
+
+
+class _Replies:
+    """Receives the replies to pipelined reads, in one system call if all goes well.
+
+    The length of every value is known, so its reply is too: a length line, the value and a line
+    end. The values are received straight into their places in the buffer. The lines go to small
+    buffers of their own, and a value counts only if the lines before it are the expected ones.
+    """
+
+    def __init__(self, buffer: memoryview) -> None:
+        self.count = 0
+        """How many replies have arrived whole."""
+        self.nbytes = 0
+        """How many leading bytes of the buffer hold their values."""
+        self._buffer = buffer
+
+    def receive(self, connection: Connection, value_ranges: Sequence[ValueRange]) -> bool:
+        """Receive one reply for each range. Returns False at the first unexpected one."""
+        # The buffers that are still to fill, each with the bytes expected in it if it is a line.
+        pending: deque[tuple[memoryview, bytes | None]] = deque()
+        position = self.nbytes
+        for value_range in value_ranges:
+            length_line = b"$%d\r\n" % value_range.nbytes
+            pending.append((memoryview(bytearray(length_line)), length_line))
+            pending.append((self._buffer[position : position + value_range.nbytes], None))
+            pending.append((memoryview(bytearray(2)), b"\r\n"))
+            position += value_range.nbytes
+        count_at_end = self.count + len(value_ranges)
+        while pending:
+            received = connection.receive_all([buffer for buffer, _ in pending])
+            if not received:
+                raise connection.early_close_error(self.nbytes)
+            while received:
+                buffer, line = pending.popleft()
+                nbytes = min(received, len(buffer))
+                received -= nbytes
+                if line is None:
+                    self.nbytes += nbytes
+                elif buffer[:nbytes] != line[:nbytes]:
+                    return False
+                if nbytes < len(buffer):
+                    pending.appendleft((buffer[nbytes:], line and line[nbytes:]))
+                self.count = count_at_end - math.ceil(len(pending) / 3)
+        return True

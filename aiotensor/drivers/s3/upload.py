@@ -24,7 +24,6 @@ from aiotensor.core.errors import (
 )
 from aiotensor.core.tasks import cancel_and_wait, run_shielded
 from aiotensor.core.threads import ThreadPool
-from aiotensor.drivers.pace import Flight, Pace
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.s3.api import ObjectPath, S3Api
 from aiotensor.drivers.s3.parts import PartBuffer, PartSizes
@@ -59,7 +58,6 @@ class Upload:
         self._checksum_params = {"ChecksumAlgorithm": "CRC32"} if api.sends_checksums else {}
         self._upload_id: str | None = None
         self._part_count = 0
-        self._pace = Pace(cores=1)  # all parts are sent by one thread
         self._in_flight: dict[asyncio.Task[None], PartBuffer] = {}
         self._buffers: list[PartBuffer] = []
         self._uploaded_parts: list[dict[str, Any]] = []
@@ -145,10 +143,7 @@ class Upload:
             # Shielded from cancellation, because aborting the upload needs the ID in the response.
             await retrying(lambda: run_shielded(self._create_upload()))
         self._part_count += 1
-        flight = await self._pace.start(buffer.nbytes)
-        self._in_flight[asyncio.create_task(self._send_part(self._part_count, buffer, flight))] = (
-            buffer
-        )
+        self._in_flight[asyncio.create_task(self._send_part(self._part_count, buffer))] = buffer
 
     async def _create_upload(self) -> None:
         created = await self._call(
@@ -156,12 +151,10 @@ class Upload:
         )
         self._upload_id = _required_field(created, "UploadId")
 
-    async def _send_part(self, number: int, buffer: PartBuffer, flight: Flight) -> None:
+    async def _send_part(self, number: int, buffer: PartBuffer) -> None:
         response = await retrying(
             partial(self._send, "upload_part", buffer, PartNumber=number, **self._checksum_params)
         )
-        self._pace.note_arrival(flight)
-        self._pace.end(flight)
         part = {"PartNumber": number, "ETag": _required_field(response, "ETag")}
         if self._checksum_params and "ChecksumCRC32" in response:
             part["ChecksumCRC32"] = response["ChecksumCRC32"]

@@ -27,8 +27,6 @@ Planning does no I/O and runs in a worker. Its loops run once for each tensor, s
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from msgspec.structs import replace
-
 from aiotensor.format import limits
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import TAG_NBYTES, Extent
@@ -38,48 +36,16 @@ from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
 _MERGED_GAP_NBYTES = 32 << 10
 # Larger gaps are accepted within one strided tensor, which may have thousands of them.
 _STRIDED_GAP_NBYTES = 256 << 10
-# For a smaller piece, a copy from a shared staging buffer is cheaper than a read of its own.
+# For a smaller piece, a copy from a shared staging buffer is cheaper than a request of its own.
 _MIN_IN_PLACE_NBYTES = 2 << 20
 # Keeps a worker's job to milliseconds. A cancellation has to wait for that job.
 _MAX_PIECES_PER_BATCH = 1024
-# Small enough that the bytes stay in a core's cache from one stage to the next.
-_STEP_NBYTES = 2 << 20
 # Where there are no chunks, cuts are at multiples of this, so that no element is split.
 _ALIGNMENT = 64
 # Tensors below this size may take the planner's fast path.
 _SMALL_NBYTES = 256 << 10
 
 _FILE_POSITION = attrgetter("extent.source", "extent.offset", "start", "nbytes")
-
-
-def split_into_steps(batch: Batch) -> list[Batch]:
-    """Split a large batch into steps: small batches that each fit in a core's cache.
-
-    Returns an empty list if the batch is small already, or if it has an empty piece or a checksum
-    over a whole extent.
-    """
-    if batch.nbytes <= _STEP_NBYTES or any(
-        not piece.nbytes or piece.extent.whole_checksum for piece in batch.pieces
-    ):
-        return []
-    return [
-        replace(batch, offset=step.offset, nbytes=step.nbytes + step.padding, pieces=[step])
-        for piece in batch.pieces
-        for step in _split_piece(piece)
-    ]
-
-
-def _split_piece(piece: Piece) -> Iterator[Piece]:
-    unit = piece.extent.chunk_nbytes or _ALIGNMENT
-    step = max(unit, _STEP_NBYTES - _STEP_NBYTES % unit)
-    end = piece.start + piece.nbytes
-    for start in range(piece.start, end, step):
-        stop = min(start + step, end)
-        parts = [
-            part for part in piece.parts if part.start < stop and start < part.start + part.nbytes
-        ]
-        padding = piece.padding if stop == end else 0
-        yield Piece(piece.extent, start, stop - start, padding, parts, piece.name)
 
 
 def in_file_order(parts: Sequence[Part]) -> list[Part]:
@@ -90,7 +56,9 @@ def in_file_order(parts: Sequence[Part]) -> list[Part]:
     return sorted(parts, key=lambda part: _FILE_POSITION(first_parts[part.target]))
 
 
-def plan_batches(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> list[Batch]:
+def plan_batches(
+    parts: Sequence[Part], batch_nbytes: int, *, verifying: bool, is_local: bool
+) -> list[Batch]:
     """Return the batches that fetch `parts`, and record in each target which ones it depends on."""
     limits.check("the size of what is read", sum(part.nbytes for part in parts), limits.READ_NBYTES)
     # Group the parts by extent, or by target if they are empty. Most extents have only one part,
@@ -102,7 +70,7 @@ def plan_batches(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> l
         key = part.extent if part.nbytes else part.target
         if first_parts.setdefault(key, part) is not part:
             later_parts.setdefault(key, []).append(part)
-    planner = _Planner(batch_nbytes, verifying)
+    planner = _Planner(batch_nbytes, verifying, is_local)
     for key, part in first_parts.items():
         if key in later_parts or not planner.append_if_small(part):
             planner.add_extent([part, *later_parts.get(key, ())])
@@ -112,7 +80,10 @@ def plan_batches(parts: Sequence[Part], batch_nbytes: int, verifying: bool) -> l
 class _Planner:
     """Builds the list of batches. Only the last batch can still be added to."""
 
-    def __init__(self, batch_nbytes: int, verifying: bool) -> None:
+    def __init__(self, batch_nbytes: int, verifying: bool, is_local: bool) -> None:
+        # A local read costs no round trip, so all but small tensors can do without staging.
+        worth_a_read = _SMALL_NBYTES if is_local else _MIN_IN_PLACE_NBYTES
+        self._min_in_place_nbytes = min(worth_a_read, batch_nbytes // 2)
         self.batches: list[Batch] = []
         self._batch_nbytes = batch_nbytes
         self._verifying = verifying
@@ -200,8 +171,7 @@ class _Planner:
         """
         extent = piece.extent
         headroom = _headroom(extent, piece.nbytes) if extent.cipher and piece.nbytes else 0
-        is_large = piece.nbytes >= min(_MIN_IN_PLACE_NBYTES, self._batch_nbytes // 2)
-        in_place = is_large and _can_go_in_place(piece)
+        in_place = piece.nbytes >= self._min_in_place_nbytes and _can_go_in_place(piece)
         if in_place or follows or not self._can_join_last_batch(piece, headroom):
             number = len(self.batches)
             self.batches.append(Batch(number, extent.source, piece.offset, in_place))

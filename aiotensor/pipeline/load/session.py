@@ -134,7 +134,12 @@ class ReadSession:
     def _plan(self, request: ReadRequest, in_given_order: bool, preallocate: bool) -> None:
         if not in_given_order:
             request.parts = in_file_order(request.parts)
-        request.batches = plan_batches(request.parts, self.batch_nbytes, self.verifying)
+        request.batches = plan_batches(
+            request.parts,
+            self.batch_nbytes,
+            verifying=self.verifying,
+            is_local=self.opened.store.is_local,
+        )
         if preallocate:
             request.allocate_in_place()
 

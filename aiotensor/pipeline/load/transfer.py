@@ -1,29 +1,28 @@
 """Runs a plan: takes every batch through fetch, decrypt, verify and materialize.
 
-Three groups of tasks run on the event loop, joined by queues that hold one batch each:
+A transfer has a fixed number of *lanes*, which are tasks on the event loop. Each lane takes the
+next batch of the plan, sees it through, and comes back for another:
 
-    admit (one task)  ->  fetch (the store's concurrency)  ->  finish (one more than the workers)
+1. Lease memory from the client's budget, and choose where the bytes will go.
+2. Fetch the batch from the store or from the disk cache.
+3. *Process* it, which means decrypt, verify and materialize it. The built-in drivers read in a
+   thread, and that thread goes straight on to do this. Otherwise a worker does it.
+4. Mark the targets that are now complete, and release the lease.
 
-- *Admit* goes through the batches in order. For each one it waits for a stream's consumer, then
-  for the host's pacer, then for a lease, and chooses the memory that the bytes will go to.
-- *Fetch* reads the batch from the store or from the disk cache.
-- *Finish* has the batch *processed*, which means decrypted, verified and materialized. It then
-  marks completed targets as ready, and releases the lease.
+Only two things limit a transfer: the budget, and the number of lanes, which is the store's
+`concurrency`. Nothing estimates the speed of the link.
 
-The loop only passes batches along. Processing happens on a thread, in one of three ways:
-
-- In general it is one job in a worker.
-- A *light* batch (see `_is_light`) may be processed by the thread that fetched it, while the bytes
-  are still in that core's cache. This also saves the round trip to a worker.
-- A large light batch from a local file is read and processed in steps of 2 MiB, so that each step
-  fits in the core's cache.
+The design keeps the GIL from changing hands. When the application is running Python, a thread
+waits up to 5 ms each time that it wants the GIL back. So a batch is large, it costs one trip from
+the loop to a thread, and there are enough lanes that their waits overlap.
 
 Invariants:
 
-- A batch and its buffers have one owner at a time: a queue, a task, or the thread that a task is
-  waiting for.
-- A batch holds its lease from admission until its bytes are in their tensors. After an error or a
-  cancellation, `run` releases the leases only when every task and thread has stopped using them.
+- A batch and its buffers have one owner at a time: its lane, or the thread that the lane awaits.
+- Lanes take batches, and ask for their leases, in the order of the plan. A batch that waits for an
+  earlier one therefore never holds anything that the earlier one needs.
+- A batch holds its lease until its bytes are in their tensors. After an error or a cancellation, a
+  lane releases its lease only when its thread has stopped using the buffers.
 - A target becomes ready only after all its batches have passed their checks. An in-place batch
   puts unchecked bytes into a tensor, but only into a new one that the caller has not seen.
 - Batches may finish in any order, except that none is processed before the one that it `follows`.
@@ -31,52 +30,43 @@ Invariants:
 """
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 from aiotensor.core.errors import IntegrityError, error_context
 from aiotensor.core.tasks import run_all
-from aiotensor.drivers.base import Step, SteppingSource
-from aiotensor.drivers.pace import Flight
-from aiotensor.pipeline.budget import ByteSemaphore, Lease, allocate_pageable
-from aiotensor.pipeline.load.plan import split_into_steps
+from aiotensor.pipeline.budget import Allocator, Lease, allocate_pageable
 from aiotensor.pipeline.load.request import Batch, ReadRequest
 from aiotensor.pipeline.load.stages import Verifier, decrypt
 from aiotensor.pipeline.open import OpenCheckpoint
 from aiotensor.pipeline.resources import Resources
 
 _EMPTY = memoryview(b"")
-_MAX_LIGHT_PIECES = 4
-# If a batch's pieces are smaller than this on average, processing it is mostly Python code.
+_FEW_PIECES = 16
 _SMALL_PIECE_NBYTES = 32 << 10
 
 
 @dataclass(eq=False)
 class InflightBatch:
-    """A batch that has been admitted, with its lease and its buffers."""
+    """A batch that a lane is working on, with its buffers."""
 
     batch: Batch
-    lease: Lease
     stored: memoryview
     """Where the stored bytes are received. If they are encrypted, it has room for a tag too."""
     data: memoryview
     """Where the plaintext ends up: in the staging buffer or, if in place, in the tensor."""
     is_processed: bool = False
     error: Exception | None = None
-    """An error from processing on the fetching thread, for the finish task to raise."""
-
-
-_Queue: TypeAlias = "asyncio.Queue[InflightBatch | None]"
+    """An error from processing on the fetching thread, for the lane to raise."""
 
 
 class Transfer:
     """Runs the batches of one planned request, once.
 
-    `wait_for_room` is awaited before each batch is admitted, and `on_done` is called on the loop
+    `wait_for_room` is awaited before each batch is started, and `on_done` is called on the loop
     after each batch has finished. A distributed load subclasses this and overrides `_receive`.
     """
 
@@ -95,60 +85,69 @@ class Transfer:
         self._workers = resources.workers
         self._budget = resources.budget
         self._counters = resources.counters
-        # Keeps this transfer from leasing the whole budget, in case its store stalls.
-        self._quota = ByteSemaphore(resources.max_transfer_nbytes)
+        self._max_nbytes = resources.max_transfer_nbytes
         self._verifier = Verifier() if verifying else None
-        self._fetchers = opened.store.concurrency
+        self._concurrency = opened.store.concurrency
         self._on_done = on_done
         self._wait_for_room = wait_for_room
-        # Hits in the disk cache would make the pacer overestimate the speed of the host.
-        self._pace = None if opened.cached else opened.pace
-        self._flights: dict[int, Flight] = {}
+        self._waiting = deque(request.batches)
+        self._taking_lock = asyncio.Lock()
         self._python_bound_lock = asyncio.Lock()
-        self._leases: set[Lease] = set()
         # The numbers of the processed batches. None is included, so that `follows in _processed`
         # also holds for a batch that follows no other.
         self._processed: set[int | None] = {None}
         self._processed_events: defaultdict[int | None, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def run(self) -> None:
-        count = len(self._request.batches)
-        fetchers = min(self._fetchers, count)
-        finishers = min(self._workers.limit + 1, count)  # the extra one keeps a job queued
-        admitted: _Queue = asyncio.Queue(1)
-        fetched: _Queue = asyncio.Queue(1)
-        try:
-            await run_all(
-                [
-                    self._admit_all(admitted),
-                    _run_task_group(self._fetch, fetchers, admitted, fetched),
-                    _run_task_group(self._finish, finishers, fetched, None),
-                ]
-            )
-        finally:
-            while self._leases:
-                self._budget.release(self._leases.pop())
-            while self._pace and self._flights:
-                self._pace.end(self._flights.popitem()[1])
+        # All lanes together stay below the whole budget, in case the store stalls.
+        costs = (self._budget.cost(b.lease_nbytes, self._allocator_for(b)) for b in self._waiting)
+        affordable = max(1, self._max_nbytes // max(1, max(costs, default=0)))
+        lanes = min(self._concurrency, affordable, len(self._waiting))
+        await run_all(self._run_lane() for _ in range(lanes))
 
-    async def _admit_all(self, admitted: _Queue) -> None:
-        for batch in self._request.batches:
-            if self._wait_for_room:
+    async def _run_lane(self) -> None:
+        while batch := await self._take_batch():
+            lease = await self._budget.lease(batch.lease_nbytes, self._allocator_for(batch))
+            try:
+                await self._fetch_and_process(batch, lease)
+                await self._complete_targets(batch)
+            finally:
+                self._budget.release(lease)
+            self._on_done(batch)
+
+    async def _take_batch(self) -> Batch | None:
+        """Return the next batch, once a stream's consumer has room for it, or None at the end."""
+        async with self._taking_lock:
+            batch = self._waiting.popleft() if self._waiting else None
+            if batch and self._wait_for_room:
                 await self._wait_for_room(batch)
-            if self._pace:
-                self._flights[batch.number] = await self._pace.start(batch.nbytes)
-            await admitted.put(await self._admit(batch))
-        await admitted.put(None)
+            return batch
 
-    async def _admit(self, batch: Batch) -> InflightBatch:
-        """Lease memory for the batch, and choose where its bytes are received and end up."""
+    def _allocator_for(self, batch: Batch) -> Allocator | None:
+        """Return None for a batch that needs no staging buffer: one in place and unencrypted."""
+        if not batch.headroom and (batch.in_place or not batch.nbytes):
+            return None
         materializer = self._request.materializer
-        allocator = None  # an unencrypted, in-place batch needs a lease but no staging buffer
-        if batch.headroom or (batch.nbytes and not batch.in_place):
-            allocator = materializer.allocator if materializer else allocate_pageable
-        await self._quota.acquire(self._budget.cost(batch.lease_nbytes, allocator))
-        lease = await self._budget.lease(batch.lease_nbytes, allocator)
-        self._leases.add(lease)
+        return materializer.allocator if materializer else allocate_pageable
+
+    async def _fetch_and_process(self, batch: Batch, lease: Lease) -> None:
+        inflight = await self._choose_buffers(batch, lease)
+        await self._receive(inflight)
+        if batch.follows not in self._processed:
+            await self._processed_events[batch.follows].wait()
+        with error_context(self._opened.readers[batch.source].url):
+            try:
+                await self._process_unless_done(inflight)
+            except IntegrityError:
+                if not await self._refetch_from_store(inflight):
+                    raise
+        self._processed.add(batch.number)
+        if batch.number in self._processed_events:
+            self._processed_events.pop(batch.number).set()
+
+    async def _choose_buffers(self, batch: Batch, lease: Lease) -> InflightBatch:
+        """Choose where the batch's bytes are received, and where they end up."""
+        materializer = self._request.materializer
         buffer = lease.buffer or _EMPTY
         data = buffer[: batch.nbytes]
         if materializer and batch.in_place:
@@ -157,43 +156,14 @@ class Transfer:
                 await self._workers.run(materializer.allocate, piece.parts[0].target)
             data = materializer.memory_of(piece)
         stored = buffer[batch.headroom :] if batch.headroom else data
-        return InflightBatch(batch, lease, stored, data)
-
-    async def _fetch(self, inflight: InflightBatch) -> None:
-        batch = inflight.batch
-        await self._receive(inflight)
-        if self._pace:
-            self._pace.note_arrival(self._flights[batch.number])
-        # Wait for the preceding batch here, because fetch tasks take their batches in order. If the
-        # finish tasks waited, later batches could occupy all of them and lock the earlier one out.
-        if batch.follows not in self._processed:
-            await self._processed_events[batch.follows].wait()
+        return InflightBatch(batch, stored, data)
 
     async def _receive(self, inflight: InflightBatch) -> None:
-        """Read the batch's bytes. A light batch may also be processed, on the fetching thread."""
+        """Read the batch's bytes. The thread that reads them may also process them."""
         batch = inflight.batch
-        reader = self._opened.readers[batch.source]
-        is_light = _is_light(batch)
-        can_step = is_light and isinstance(reader.source, SteppingSource)
-        if can_step and (steps := split_into_steps(batch)):
-            await reader.read_in_steps([self._read_step(inflight, step) for step in steps])
-            inflight.is_processed = True
-            return
-        on_filled = partial(self._process_on_fetching_thread, inflight) if is_light else None
+        on_filled = partial(self._process_on_fetching_thread, inflight)
         is_checked = batch.source in self._opened.cached and self._verifies_every_chunk(batch)
         await self._read(batch, inflight.stored[: batch.nbytes], on_filled, is_checked=is_checked)
-
-    def _read_step(self, inflight: InflightBatch, step: Batch) -> Step:
-        """Return the read for one step of a batch, with the callback that processes it.
-
-        Staged steps all reuse the start of the buffer, so that it stays in the core's cache.
-        """
-        start = step.offset - inflight.batch.offset if step.in_place else 0
-        data = inflight.data[start : start + step.nbytes]
-        stored = inflight.stored if step.headroom else data
-        return Step(
-            stored[: step.nbytes], step.offset, partial(self._run_stages, step, stored, data)
-        )
 
     async def _read(
         self,
@@ -219,37 +189,15 @@ class Transfer:
         return bool(self._verifier) and all(extent.checksums is not None for extent in extents)
 
     def _process_on_fetching_thread(self, inflight: InflightBatch) -> None:
-        """Process the batch now, unless it has to wait for the batch that it follows.
+        """Process the batch now, unless it has to wait for its turn.
 
-        A reader's `on_filled` callback must not raise, so an error is kept for the finish task.
+        A reader's `on_filled` callback must not raise, so an error is kept for the lane.
         """
-        if inflight.batch.follows in self._processed:
+        if inflight.batch.follows in self._processed and not _is_python_bound(inflight.batch):
             try:
                 self._process(inflight)
             except Exception as error:
                 inflight.error = error.with_traceback(None)  # this thread's frames hold buffers
-
-    async def _finish(self, inflight: InflightBatch) -> None:
-        """Process the batch if that is still to do, complete its targets, and release its lease."""
-        batch = inflight.batch
-        with error_context(self._opened.readers[batch.source].url):
-            try:
-                await self._process_unless_done(inflight)
-            except IntegrityError:
-                if not await self._refetch_from_store(inflight):
-                    raise
-            self._processed.add(batch.number)
-            if batch.number in self._processed_events:
-                self._processed_events.pop(batch.number).set()
-            # An idle task still refers to its last batch, whose views would keep a tensor alive.
-            inflight.stored = inflight.data = _EMPTY
-            await self._complete_targets(batch)
-        self._leases.remove(inflight.lease)
-        self._budget.release(inflight.lease)
-        self._quota.release(inflight.lease.nbytes)
-        if self._pace:
-            self._pace.end(self._flights.pop(batch.number))
-        self._on_done(batch)
 
     async def _process_unless_done(self, inflight: InflightBatch) -> None:
         if inflight.error:
@@ -257,9 +205,7 @@ class Transfer:
         batch = inflight.batch
         has_work = self._verifier or batch.headroom or not batch.in_place
         if has_work and not inflight.is_processed:
-            # Batches of many small pieces run one at a time: they would only compete for the GIL.
-            is_python_bound = len(batch.pieces) * _SMALL_PIECE_NBYTES > batch.nbytes
-            async with self._python_bound_lock if is_python_bound else nullcontext():
+            async with self._python_bound_lock if _is_python_bound(batch) else nullcontext():
                 await self._workers.run(self._process, inflight)
 
     async def _refetch_from_store(self, inflight: InflightBatch) -> bool:
@@ -288,17 +234,14 @@ class Transfer:
             target.pending_batches -= 1
         complete = [target for target in batch.targets if not target.pending_batches]
         if complete and self._request.finish:
-            await self._workers.run(self._request.finish, complete)
+            with error_context(self._opened.readers[batch.source].url):
+                await self._workers.run(self._request.finish, complete)
         for target in complete:
             target.is_ready = True
 
     def _process(self, inflight: InflightBatch) -> None:
-        self._run_stages(inflight.batch, inflight.stored, inflight.data)
-        inflight.is_processed = True
-        self._processed.add(inflight.batch.number)
-
-    def _run_stages(self, batch: Batch, stored: memoryview, data: memoryview) -> None:
-        """Decrypt, verify and materialize a batch or a step. This never runs on the loop."""
+        """Decrypt, verify and materialize the batch. This never runs on the loop."""
+        batch, stored, data = inflight.batch, inflight.stored, inflight.data
         materializer = self._request.materializer
         if batch.headroom:
             with self._counters.timing("decrypt"):
@@ -309,46 +252,15 @@ class Transfer:
         if materializer and not batch.in_place:
             with self._counters.timing("materialize"):
                 materializer.materialize(batch, data)
+        inflight.is_processed = True
+        self._processed.add(batch.number)
 
 
-def _is_light(batch: Batch) -> bool:
-    """Return whether the thread that fetches the batch may also process it.
+def _is_python_bound(batch: Batch) -> bool:
+    """Return whether the batch has many small pieces, so that processing it is mostly Python.
 
-    That thread must soon be free to read again. So the batch must need little Python code, no
-    decoding or casting, and no waiting for a device.
+    Such batches are processed one at a time. Several would only take the GIL from one another and
+    from the application's event loop.
     """
-    pieces = batch.pieces
-    return (
-        len(pieces) <= _MAX_LIGHT_PIECES
-        and not batch.decoded_nbytes
-        and all(
-            part.target.takes_raw_bytes and not part.tile
-            for piece in pieces
-            for part in piece.parts
-        )
-    )
-
-
-async def _run_task_group(
-    handle: Callable[[InflightBatch], Awaitable[None]],
-    width: int,
-    inbox: _Queue,
-    outbox: "_Queue | None",
-) -> None:
-    """Run `width` tasks that each take a batch from `inbox`, handle it, and put it in `outbox`.
-
-    None marks the end of a queue.
-    """
-    await run_all(_consume(handle, inbox, outbox) for _ in range(width))
-    if outbox is not None:
-        await outbox.put(None)
-
-
-async def _consume(
-    handle: Callable[[InflightBatch], Awaitable[None]], inbox: _Queue, outbox: "_Queue | None"
-) -> None:
-    while inflight := await inbox.get():
-        await handle(inflight)
-        if outbox is not None:
-            await outbox.put(inflight)
-    inbox.put_nowait(None)  # put the end marker back, for the other tasks of the group
+    pieces = len(batch.pieces)
+    return pieces > _FEW_PIECES and pieces * _SMALL_PIECE_NBYTES > batch.nbytes
