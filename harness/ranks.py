@@ -4,6 +4,7 @@ import datetime
 import multiprocessing
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -64,4 +65,4 @@ def _rank_main(
     except BaseException as error:
         pipe.send((type(error).__name__, str(error)))
     # Wait to be killed. Exiting could break a collective that other ranks are still in.
-    multiprocessing.Event().wait()
+    threading.Event().wait()

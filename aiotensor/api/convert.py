@@ -28,7 +28,7 @@ from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, BlockPart
 from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.options import SaveOptions
-from aiotensor.pipeline.selection import Rename, Select, renamed
+from aiotensor.pipeline.selection import Rename, Select, apply_rename
 from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ class _StreamSource:
 
         catalog = self._session.catalog
         is_flat = flat or select is not None or rename is not None
-        selected = renamed(catalog.select(select), rename) if is_flat else catalog.tree
+        selected = apply_rename(catalog.select(select), rename) if is_flat else catalog.tree
         for name, leaf in tree.leaves(selected):
             if not isinstance(leaf, TensorEntry | None | bool | int | float | str | bytes):
                 raise TypeError(
@@ -222,7 +222,7 @@ class _StreamSource:
         finally:
             self._held.clear()
 
-    async def ready(self, count: int) -> None:
+    async def wait_ready(self, count: int) -> None:
         """Wait until the first `count` tensors of the pass have arrived."""
         large_nbytes = max(self._read_ahead_nbytes, BLOCK_NBYTES)
         while self._num_received < count:

@@ -19,7 +19,7 @@ from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, Framework, StorageOptions
 from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import cancel_and_wait
-from aiotensor.core.tracebacks import clears_frames, clears_frames_context
+from aiotensor.core.tracebacks import clears_frames, frame_clearing_contextmanager
 from aiotensor.core.urls import redact
 from aiotensor.format import registry, tree
 from aiotensor.format.encoding import Placement
@@ -153,7 +153,7 @@ class Writer:
         yield memoryview(self._encoder.head(b""))
         self._started.set_result(None)
         while pending := await self._queue.get():
-            async with aclosing(producer.data(pending.placements, pending.state)) as chunks:
+            async with aclosing(producer.blocks(pending.placements, pending.state)) as chunks:
                 async for chunk in chunks:
                     yield chunk
             pending.written.set_result(None)
@@ -181,7 +181,7 @@ def _source_for(value: object, tensor_options: TensorOptions) -> StateSource:
 
 
 @with_option_docs
-@clears_frames_context
+@frame_clearing_contextmanager
 async def create(
     url: URL,
     *,

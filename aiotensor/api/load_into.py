@@ -23,7 +23,7 @@ from aiotensor.tensors.options import TensorOptions
 if TYPE_CHECKING:
     import torch
 
-    from aiotensor.modules.filling import Filling
+    from aiotensor.modules.filling import FillRequest
 
 Lock: TypeAlias = AbstractAsyncContextManager[Any] | AbstractContextManager[Any] | None
 
@@ -134,12 +134,12 @@ async def load_into(
             await session.transfer(filling, progress)
             await _commit(filling, atomic, lock, session.resources.workers)
         except BaseException as error:
-            _report_changes(error, filling.changed())
+            _report_changes(error, filling.changed_names())
             raise
         finally:
             await session.drop(filling)
         matched = filling.matched
-        return LoadReport(matched.loaded, matched.missing + matched.left_meta, matched.unexpected)
+        return LoadReport(matched.loaded, matched.missing + matched.still_meta, matched.unexpected)
 
 
 def _build_request(
@@ -149,14 +149,16 @@ def _build_request(
     options: TensorOptions,
     strict: bool,
     atomic: bool,
-) -> Filling:
-    from aiotensor.modules.filling import Filling  # imports torch, so only in a worker
-    from aiotensor.modules.matching import match
+) -> FillRequest:
+    from aiotensor.modules.filling import FillRequest  # imports torch, so only in a worker
+    from aiotensor.modules.matching import match_module
 
-    return Filling(options, match(module, catalog, selection), strict=strict, atomic=atomic)
+    return FillRequest(
+        options, match_module(module, catalog, selection), strict=strict, atomic=atomic
+    )
 
 
-async def _commit(filling: Filling, atomic: bool, lock: Lock, workers: ThreadPool) -> None:
+async def _commit(filling: FillRequest, atomic: bool, lock: Lock, workers: ThreadPool) -> None:
     """Apply what was staged to the module. A commit that has begun is not interrupted."""
     await workers.run(filling.prepare_commit)
     # A separate thread, so that the commit neither waits for other calls' jobs nor delays them.
@@ -178,7 +180,7 @@ async def _commit(filling: Filling, atomic: bool, lock: Lock, workers: ThreadPoo
         thread.shutdown()
 
 
-def _commit_with_lock(lock: Any, filling: Filling, cancelled: threading.Event) -> None:
+def _commit_with_lock(lock: Any, filling: FillRequest, cancelled: threading.Event) -> None:
     """Take a blocking lock and commit, unless the call is cancelled first. Runs in a thread."""
     with ExitStack() as stack:
         if hasattr(lock, "acquire"):

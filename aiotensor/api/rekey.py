@@ -95,10 +95,10 @@ async def rekey(
         location.store.check_writable(location.url)
         resources = location.resources
         with error_context(location.url):
-            reader = await loader.find(location.url)
+            reader = await loader.open_main_file(location.url)
             if reader.source.version is None:
                 raise ValueError("rekey needs a store that tells the versions of an object apart")
-            envelope = await loader.run("", reader, _open_envelope)
+            envelope = await loader.run_parser("", reader, _open_envelope)
             file_key = await resources.keyring.file_key_for(new_keys, envelope.key)
             ending, digest = await resources.workers.run(_new_ending, envelope, file_key)
         size = envelope.index_offset + len(ending)
@@ -136,13 +136,13 @@ def _new_ending(envelope: native.Envelope, file_key: FileKey) -> tuple[bytes, st
 
 @dataclass
 class _RangeRead:
-    """A job for `prefetch.in_order` that reads `lease_nbytes` bytes from `offset`."""
+    """A job for `prefetch.fill_in_order` that reads `lease_nbytes` bytes from `offset`."""
 
     reader: Reader
     offset: int
     lease_nbytes: int
 
-    async def ready(self) -> None:
+    async def wait_ready(self) -> None:
         """A read has no input to wait for."""
 
     async def fill(self, buffer: memoryview) -> memoryview:
@@ -160,7 +160,7 @@ async def _rewritten_chunks(
         _RangeRead(reader, offset, min(read_nbytes, nbytes - offset))
         for offset in range(0, nbytes, read_nbytes)
     ]
-    filled = prefetch.in_order(reads, resources.budget, allocate_pageable, store.concurrency)
+    filled = prefetch.fill_in_order(reads, resources.budget, allocate_pageable, store.concurrency)
     async with aclosing(filled):
         async for _, chunk in filled:
             yield chunk

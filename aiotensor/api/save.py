@@ -239,6 +239,8 @@ async def _save(
         with error_context(location.url):
             state = await workers.run(save_input.take_source)
             if snapshot_taken:
-                await run_all(workers.run(state.snapshot, group) for group in state.groups())
+                await run_all(
+                    workers.run(state.snapshot, group) for group in state.snapshot_groups()
+                )
                 snapshot_taken.set_result(None)
         return await publish(location, save_options, state)

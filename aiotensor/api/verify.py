@@ -22,7 +22,7 @@ from aiotensor.tensors.options import TensorOptions
 if TYPE_CHECKING:
     import torch
 
-    from aiotensor.modules.comparing import Comparison
+    from aiotensor.modules.comparing import CompareRequest
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ async def verify(
         )
         await session.plan(comparison)
         await session.transfer(comparison, progress)
-        return VerifyReport(*await session.run_in_worker(comparison.conclude))
+        return VerifyReport(*await session.run_in_worker(comparison.report))
 
 
 def _checksum_request(session: ReadSession, select: Select) -> tuple[ReadRequest, VerifyReport]:
@@ -135,8 +135,8 @@ def _checksum_request(session: ReadSession, select: Select) -> tuple[ReadRequest
 
 def _comparison_request(
     module: torch.nn.Module, catalog: Catalog, selection: Selection, options: TensorOptions
-) -> Comparison:
-    from aiotensor.modules.comparing import Comparison  # imports torch, so only in a worker
-    from aiotensor.modules.matching import match
+) -> CompareRequest:
+    from aiotensor.modules.comparing import CompareRequest  # imports torch, so only in a worker
+    from aiotensor.modules.matching import match_module
 
-    return Comparison(options, match(module, catalog, selection))
+    return CompareRequest(options, match_module(module, catalog, selection))

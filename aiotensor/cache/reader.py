@@ -67,7 +67,7 @@ class CachedReader:
         offset: int,
         on_filled: Callable[[], None] | None,
         *,
-        is_checked: bool,
+        caller_verifies: bool,
     ) -> None:
         """Fill `buffer` from the cache where possible, and otherwise from the store.
 
@@ -75,7 +75,7 @@ class CachedReader:
             buffer: The memory to fill.
             offset: The position in the object of the first byte to read.
             on_filled: May be called in the worker that filled the buffer, or not at all.
-            is_checked: True if the caller verifies the bytes itself, and calls `forget` if they
+            is_checked: True if the caller verifies the bytes itself, and calls `invalidate` if they
                 are wrong. A range that is fully cached then skips the cache's own hash check.
         """
         run = self._cache.workers.run
@@ -85,7 +85,7 @@ class CachedReader:
         if not self._entry or not buffer:
             await self._reader.read_into(buffer, offset, on_filled)
             return
-        if is_checked and await run(self._read_if_cached, buffer, offset, False, on_filled):
+        if caller_verifies and await run(self._read_if_cached, buffer, offset, False, on_filled):
             return
         # The whole segments in buffer[start:stop] are read in place. A segment at either edge is
         # shared with a neighbouring read, so it goes through a temporary buffer.
@@ -100,7 +100,7 @@ class CachedReader:
             read(buffer[begin:end], offset + begin) for read, begin, end in ranges if begin < end
         )
 
-    async def forget(self, offset: int, nbytes: int) -> None:
+    async def invalidate(self, offset: int, nbytes: int) -> None:
         """Drop a range from the cache, so that the next read fetches it from the store."""
         if self._entry:
             await self._cache.workers.run(self._entry.invalidate, offset, nbytes)

@@ -18,12 +18,12 @@ def checked_seconds(name: str, seconds: float) -> float:
     return float(seconds)
 
 
-def checked_count(name: str, value: int, *, least: int = 1) -> int:
-    """Return the option `name`, if it is an integer (not a bool) of at least `least`."""
+def checked_count(name: str, value: int, *, minimum: int = 1) -> int:
+    """Return the option `name`, if it is an integer (not a bool) of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
     return value
 
 

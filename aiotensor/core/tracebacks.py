@@ -53,7 +53,7 @@ def clear_frames(error: BaseException, *, up_to: BaseException | None = None) ->
         pending += [(exception.__cause__, is_ours), (exception.__context__, is_ours)]
 
 
-def clears_frames_context(
+def frame_clearing_contextmanager(
     function: Callable[P, AsyncIterator[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T]]:
     """Like `asynccontextmanager`, but applies `clears_frames` to entering and to leaving.

@@ -91,7 +91,7 @@ def name_of(url: str) -> str:
     return name if scheme_of(url) in _LITERAL_SCHEMES else unquote(name)
 
 
-def appended(url: str, suffix: str) -> str:
+def with_name_suffix(url: str, suffix: str) -> str:
     """Return `url` with `suffix` added to the object's name. A query is kept."""
     if scheme_of(url) in _LITERAL_SCHEMES:
         return url + suffix

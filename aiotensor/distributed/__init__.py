@@ -4,7 +4,7 @@
 connect `torch.distributed.checkpoint` (DCP) to aiotensor's formats and stores.
 
     _load            `load`
-    _sharing         the transfer in which one rank fetches each batch and broadcasts it
+    _shared_transfer         the transfer in which one rank fetches each batch and broadcasts it
     _ranks           the collectives of `load`, and how all ranks learn that one has failed
     _storage_reader  `StorageReader`
     _storage_writer  `StorageWriter`

@@ -1,8 +1,8 @@
 """`distributed.load`, in which the ranks of a group share one download.
 
 Collectives block, so each call runs them in order on one thread of its own. However the load ends,
-the rank calls `Ranks.conclude` once. That call tells the other ranks about a failure, so that none
-of them is left waiting in a collective.
+the rank calls `Ranks.exchange_errors` once. That call tells the other ranks about a failure, so
+that none of them is left waiting in a collective.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from aiotensor.core.checks import check_flags
 from aiotensor.core.tasks import run_shielded
 from aiotensor.core.threads import ThreadPool
 from aiotensor.core.tracebacks import clears_frames
-from aiotensor.distributed._sharing import SharedTransfer
+from aiotensor.distributed._shared_transfer import SharedTransfer
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.session import ReadSession, check_one_version
 from aiotensor.pipeline.open import OpenOptions, Verify
@@ -128,11 +128,11 @@ async def load(
         except BaseException as error:
             if joining.exception():  # this rank has no way to reach the others
                 raise
-            remote_error = await thread.run_shielded(joining.result().conclude, error)
+            remote_error = await thread.run_shielded(joining.result().exchange_errors, error)
             if remote_error and isinstance(error, Exception) and not _is_local_error(error):
                 raise remote_error from None
             raise
-        if remote_error := await thread.run_shielded(ranks.conclude, None):
+        if remote_error := await thread.run_shielded(ranks.exchange_errors, None):
             raise remote_error
         return state
 
@@ -174,8 +174,8 @@ async def _check_ranks_agree(
     nothing then proves that all ranks would read the same bytes.
     """
     identity = session.identity()
-    reports = await thread.run(ranks.gather, (identity, (mmap, session.verifying)))
+    reports = await thread.run(ranks.all_gather, (identity, (mmap, session.verifying)))
     if len({options for _, options in reports}) > 1:
         raise ValueError("all ranks must give the same mmap and verify")
     check_one_version([identity for identity, _ in reports], session.opened.url)
-    return ranks.count if identity.is_proof else 1
+    return ranks.world_size if identity.proves_same_content else 1

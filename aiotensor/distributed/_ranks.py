@@ -1,8 +1,8 @@
 """The collectives of one `distributed.load`, arranged so that a failure on one rank stops all.
 
 Every step starts with a vote: an all-reduce that tells whether any rank has failed. A rank that
-fails, at whatever point, only has to vote once more, in `conclude`. That vote meets the first vote
-of the other ranks' next step, so all ranks leave together and the group stays usable.
+fails, at whatever point, only has to vote once more, in `exchange_errors`. That vote meets the
+first vote of the other ranks' next step, so all ranks leave together and the group stays usable.
 """
 
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ class Ranks:
         self.rank = distributed.get_rank(self._group)
         if self.rank < 0:
             raise ValueError("this rank is not in the group")
-        self.count = distributed.get_world_size(self._group)
+        self.world_size = distributed.get_world_size(self._group)
         backend = str(distributed.get_backend(self._group))
         self._device = torch.device("cpu")
         if "nccl" in backend and "gloo" not in backend:  # NCCL can send only from GPU memory
@@ -54,7 +54,7 @@ class Ranks:
         self._is_broken = False
         """True once a collective has itself failed, after which the group cannot be used."""
 
-    def gather(self, value: object) -> list[Any]:
+    def all_gather(self, value: object) -> list[Any]:
         """Return the `value` of every rank, in rank order."""
         with self._translate_collective_errors():
             self._begin_step()
@@ -74,7 +74,7 @@ class Ranks:
             if via_gpu and sender != self.rank:
                 on_host.copy_(tensor)
 
-    def conclude(self, error: BaseException | None) -> Exception | None:
+    def exchange_errors(self, error: BaseException | None) -> Exception | None:
         """Take the last step, in which the ranks exchange their errors. Every rank must call it.
 
         `error` is what this rank raised, if anything. Returns an error to raise if the group is
@@ -117,7 +117,7 @@ class Ranks:
             self._any_rank_failed = bool(failures.item())
 
     def _all_gather(self, value: object) -> list[Any]:
-        values: list[Any] = [None] * self.count
+        values: list[Any] = [None] * self.world_size
         distributed.all_gather_object(values, value, group=self._group)
         return values
 

@@ -26,7 +26,7 @@ from aiotensor.api.options import Checksum, StorageOptions
 from aiotensor.api.save import save
 from aiotensor.core import urls
 from aiotensor.distributed._tree import PICKLED_KEY, is_item, unflatten
-from aiotensor.drivers.file.driver import path_of
+from aiotensor.drivers.file.driver import local_path
 from aiotensor.format import registry
 from aiotensor.format.encoding import WriteSettings, generated_name
 from aiotensor.format.manifest import TensorEntry, tensor_nbytes
@@ -163,13 +163,13 @@ class StorageWriter(dcp.StorageWriter):
         return done
 
     def _local_path(self) -> str | None:
-        return path_of(self._url) if urls.scheme_of(self._url) in (None, "file") else None
+        return local_path(self._url) if urls.scheme_of(self._url) in (None, "file") else None
 
     def _index_url(self) -> str:
         url = self._url
         if (path := self._local_path()) and os.path.isdir(path):
             url = os.path.join(url, "")  # adds a trailing slash
-        return urls.appended(url, "model.aiot") if urls.path_of(url).endswith("/") else url
+        return urls.with_name_suffix(url, "model.aiot") if urls.path_of(url).endswith("/") else url
 
     async def _write_shard(self, state: dict[str, torch.Tensor], suffix: str) -> ShardRecord:
         index_url, save_options = self._index_url(), self._save_options

@@ -13,7 +13,7 @@ from typing import IO
 from aiotensor.core.errors import FormatError, SourceChangedError, TransportError
 from aiotensor.core.threads import ThreadPool
 from aiotensor.drivers.base import Source
-from aiotensor.drivers.spool import PIECE_NBYTES, Spool
+from aiotensor.drivers.spool import COPY_NBYTES, Spool
 
 
 def _is_seekable(file: IO[bytes]) -> bool:
@@ -44,7 +44,7 @@ class _SeekableSource:
         with self._position_lock:
             self._file.seek(self._start + offset)
             while buffer:
-                data = self._file.read(min(len(buffer), PIECE_NBYTES))
+                data = self._file.read(min(len(buffer), COPY_NBYTES))
                 if not data:
                     raise SourceChangedError("the file became shorter while it was being read")
                 buffer[: len(data)] = data
@@ -75,7 +75,7 @@ class FileObjectDriver:
                 await self._workers.run_shielded(self._file.seek, source.original_position)
         else:
             async with aclosing(Spool(self._workers)) as spool:
-                while data := await self._workers.run(self._file.read, PIECE_NBYTES):
+                while data := await self._workers.run(self._file.read, COPY_NBYTES):
                     await self._workers.run(spool.append, data)
                 yield spool
 
@@ -132,7 +132,7 @@ class FileObjectDriver:
     def _write(self, chunk: memoryview) -> None:
         while chunk:
             # Pass a copy, because the file object may keep a reference and the buffer is reused.
-            data = bytes(chunk[:PIECE_NBYTES])
+            data = bytes(chunk[:COPY_NBYTES])
             written: int | None = self._file.write(data)
             if not written and isinstance(self._file, io.RawIOBase):
                 raise TransportError("the file object is non-blocking and takes no more")

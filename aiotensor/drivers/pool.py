@@ -89,7 +89,7 @@ class DriverPool:
     def _create_store(self, scheme: str, options: dict[str, Any]) -> Store:
         """Call the driver's factory. This may block, so it runs in a worker."""
         arguments = dict(options)
-        retries = checked_count("retries", arguments.pop("retries", DEFAULT_RETRIES), least=0)
+        retries = checked_count("retries", arguments.pop("retries", DEFAULT_RETRIES), minimum=0)
         factory = registry.factory_for(scheme)
         try:
             driver = factory(**arguments)

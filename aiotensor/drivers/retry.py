@@ -20,15 +20,15 @@ _jitter = random.SystemRandom()  # a load must not advance the application's see
 _log = logging.getLogger("aiotensor")
 
 
-async def retrying(attempt: Callable[[], Awaitable[T]], *, at_most: int | None = None) -> T:
+async def retrying(attempt: Callable[[], Awaitable[T]], *, max_retries: int | None = None) -> T:
     """Await `attempt()` until it succeeds or the retries run out, and return its result.
 
     Only a retryable `TransportError` is retried. An attempt that received some bytes restarts the
     count of failures and needs no backoff. The current `Scope` sets the number of retries, and
-    `at_most` can lower it.
+    `max_retries` can lower it.
     """
     operation = scope.current()
-    retries = operation.retries if at_most is None else min(operation.retries, at_most)
+    retries = operation.retries if max_retries is None else min(operation.retries, max_retries)
     failures = 0
     while True:
         try:

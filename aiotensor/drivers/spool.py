@@ -7,7 +7,7 @@ from typing import IO
 from aiotensor.core.fileio import read_exactly, write_all
 from aiotensor.core.threads import ThreadPool
 
-PIECE_NBYTES = 1 << 20
+COPY_NBYTES = 1 << 20
 """How much of a stream is copied at a time."""
 
 

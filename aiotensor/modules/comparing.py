@@ -11,7 +11,7 @@ from aiotensor.tensors import devices, ops
 from aiotensor.tensors.options import TensorOptions
 
 
-class Comparison(ModuleRequest):
+class CompareRequest(ModuleRequest):
     """A read request that compares each stored tensor with the module's, bit for bit.
 
     Each stored tensor is read to the CPU, cast to the module's dtype, compared and dropped.
@@ -38,7 +38,7 @@ class Comparison(ModuleRequest):
         if not ops.bitwise_equal(live, stored):
             self._different.add(pair)
 
-    def conclude(self) -> tuple[list[str], list[str]]:
+    def report(self) -> tuple[list[str], list[str]]:
         """Return the names that were compared and the names that were not, after the transfer.
 
         Raises `MismatchError` if any tensor differs. Extra state is not compared.
@@ -48,4 +48,4 @@ class Comparison(ModuleRequest):
             f"{pair.name!r} has other values" for pair in matched.pairs if pair in self._different
         )
         compared = [name for name in matched.loaded if name not in matched.extra_state]
-        return compared, [*matched.extra_state, *matched.left_meta]
+        return compared, [*matched.extra_state, *matched.still_meta]

@@ -64,7 +64,7 @@ class ModuleRequest(TensorRequest):
         raise NotImplementedError
 
 
-class Filling(ModuleRequest):
+class FillRequest(ModuleRequest):
     """The read request of `load_into`.
 
     After the transfer, call `prepare_commit` and then `commit`, both off the event loop. Call
@@ -163,8 +163,8 @@ class Filling(ModuleRequest):
         self._bump_versions()
         matched = self.matched
         run_post_hooks(matched.module, matched.missing, matched.unexpected)
-        if matched.left_meta:
-            _log.warning("buffers that are still on the meta device: %r", matched.left_meta)
+        if matched.still_meta:
+            _log.warning("buffers that are still on the meta device: %r", matched.still_meta)
 
     def _changed_slots(self) -> set[Slot]:
         touched = {pair.slot for target, pair in self._in_place.items() if target.is_touched}
@@ -174,7 +174,7 @@ class Filling(ModuleRequest):
         for slot in self._changed_slots():
             ops.bump_version(slot.tensor)
 
-    def changed(self) -> list[str]:
+    def changed_names(self) -> list[str]:
         """Return the names of the module's tensors that have been written so far, even in part."""
         slots = self._changed_slots()
         return [name for slot in self.matched.slots if slot in slots for name in slot.names]

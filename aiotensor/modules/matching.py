@@ -23,8 +23,8 @@ from aiotensor.pipeline.selection import (
     Rename,
     Selection,
     Selector,
+    apply_rename,
     did_you_mean,
-    renamed,
 )
 from aiotensor.tensors import ops
 from aiotensor.tensors.casting import can_cast
@@ -89,7 +89,7 @@ class ModuleMatch:
     """The names that the module needs and the checkpoint lacks."""
     unexpected: list[str]
     """The selected names of the checkpoint that the module lacks."""
-    left_meta: list[str]
+    still_meta: list[str]
     """Optional buffers that the checkpoint lacks, and that therefore stay on the meta device."""
 
     def check(
@@ -125,7 +125,7 @@ def raise_mismatches(problems: Iterable[str | None]) -> None:
         raise MismatchError(f"the checkpoint does not fit the module:{listed}")
 
 
-def match(module: nn.Module, catalog: Catalog, selection: Selection) -> ModuleMatch:
+def match_module(module: nn.Module, catalog: Catalog, selection: Selection) -> ModuleMatch:
     """Pair the selected tensors of a checkpoint with a module's tensors. Runs in a worker.
 
     Names, shapes and dtypes that do not fit are not errors here: `ModuleMatch.check` raises those.
@@ -134,7 +134,7 @@ def match(module: nn.Module, catalog: Catalog, selection: Selection) -> ModuleMa
     selector = Selector(selection.select, catalog.entries)
     stored = catalog.pick(selector, selection.slices, selection.rename)
     # tensorizer puts a dot before the names of the root module's own tensors.
-    stored = renamed(stored, {f".{name}": name for name in found.slots})
+    stored = apply_rename(stored, {f".{name}": name for name in found.slots})
     is_expected = _expected_name_filter(catalog, selection, selector)
 
     stored_extra = _stored_extra_state(catalog, selector, selection.rename)
@@ -160,7 +160,7 @@ def match(module: nn.Module, catalog: Catalog, selection: Selection) -> ModuleMa
             raise ValueError(f"the module's {pair.name!r} is {problem}, which cannot be filled")
 
     has_module_versions = getattr(catalog.tree, "_metadata", None) is not None
-    left_meta = []
+    still_meta = []
     for name, slot in found.slots.items():
         if slot in pairs or not is_expected(name):
             continue
@@ -169,7 +169,7 @@ def match(module: nn.Module, catalog: Catalog, selection: Selection) -> ModuleMa
         if slot.is_persistent and not is_optional:
             missing.append(name)
         elif slot.tensor.is_meta:
-            left_meta.append(name)
+            still_meta.append(name)
 
     return ModuleMatch(
         module=module,
@@ -179,7 +179,7 @@ def match(module: nn.Module, catalog: Catalog, selection: Selection) -> ModuleMa
         loaded=[name for name, slot in found.slots.items() if slot in pairs] + list(extra_state),
         missing=missing,
         unexpected=unexpected,
-        left_meta=left_meta,
+        still_meta=still_meta,
     )
 
 
@@ -199,7 +199,7 @@ def _expected_name_filter(
         for name in catalog.entries:
             with suppress(Exception):  # a rename function need not handle unselected names
                 if not selector(name):
-                    deselected.update(renamed({name: None}, selection.rename))
+                    deselected.update(apply_rename({name: None}, selection.rename))
     return lambda name: name not in deselected
 
 
@@ -210,4 +210,4 @@ def _stored_extra_state(catalog: Catalog, selector: Selector, rename: Rename) ->
     names = [*map(str, keys), *(name for name, _ in tree.leaves(catalog.tree))]
     prefixes = dict.fromkeys(found[0] for found in map(_EXTRA_STATE_PREFIX.match, names) if found)
     subtrees = {name: tree.subtree(catalog.tree, name) for name in prefixes if selector(name)}
-    return renamed(subtrees, rename)
+    return apply_rename(subtrees, rename)

@@ -65,7 +65,7 @@ class Passphrase:
             raise TypeError(f"a passphrase must be a string, not {type(text).__name__}")
         if not text:
             raise ValueError("the passphrase is empty")
-        self._memory_nbytes = checked_count("memory_bytes", memory_bytes, least=32 << 10)
+        self._memory_nbytes = checked_count("memory_bytes", memory_bytes, minimum=32 << 10)
         self._iterations = checked_count("iterations", iterations)
         is_too_much = memory_bytes > limits.ARGON2_NBYTES or iterations > limits.ARGON2_PASSES
         if is_too_much or memory_bytes * iterations > limits.ARGON2_WORK_NBYTES:

@@ -135,7 +135,7 @@ class ManifestLoader:
     async def load_checkpoint(self, url: str) -> OpenCheckpoint:
         """Find the main file, parse it, and open the other files that it refers to."""
         with error_context(url):
-            main = await self.find(url)
+            main = await self.open_main_file(url)
         manifest = await self._parse_manifest("", main, self._keys)
         cached = {
             name: await self._exit_stack.enter_async_context(
@@ -150,7 +150,7 @@ class ManifestLoader:
         """Open exactly the object at `url`."""
         return await self._exit_stack.enter_async_context(self._store.open(url))
 
-    async def find(self, url: str) -> Reader:
+    async def open_main_file(self, url: str) -> Reader:
         """Open the main file of the checkpoint at `url`, which may name an object or a folder.
 
         A folder is listed if the store can do that. Otherwise the usual file names are tried in
@@ -184,7 +184,7 @@ class ManifestLoader:
         except NotFoundError:
             if urls.path_of(url).endswith(".safetensors"):  # it may have been saved in shards
                 with suppress(NotFoundError, AccessError):
-                    return await self.open_object(urls.appended(url, shards.INDEX_SUFFIX))
+                    return await self.open_object(urls.with_name_suffix(url, shards.INDEX_SUFFIX))
             raise
 
     async def referenced_names(self, reader: Reader) -> Sequence[str]:
@@ -202,11 +202,11 @@ class ManifestLoader:
                 return list(filter(is_generated_name, _checked_names(request)))
             return _checked_names(request) if isinstance(request, Shards) else ()
 
-        return await self.run("", reader, parse_until_other_files)
+        return await self.run_parser("", reader, parse_until_other_files)
 
     async def _parse_manifest(self, name: str, reader: Reader, keys: Sequence[Key]) -> Manifest:
         """Parse one file. If keys are given it must be encrypted, or a store could swap it."""
-        manifest = await self.run(
+        manifest = await self.run_parser(
             name, reader, lambda info: registry.parse(info, self._format), keys
         )
         if keys and not manifest.is_encrypted:
@@ -214,7 +214,7 @@ class ManifestLoader:
                 raise WrongKeyError("a key was given, but the file is not encrypted")
         return manifest
 
-    async def run(
+    async def run_parser(
         self,
         name: str,
         reader: Reader,

@@ -19,7 +19,7 @@ class Job(Protocol):
     def lease_nbytes(self) -> int:
         """The size of the buffer that `fill` needs."""
 
-    async def ready(self) -> None:
+    async def wait_ready(self) -> None:
         """Wait for the job's input. This is called for one job at a time, in order.
 
         It runs before the job takes its lease. Producing the input may need the budget too, so
@@ -33,7 +33,7 @@ class Job(Protocol):
 J = TypeVar("J", bound=Job)
 
 
-async def in_order(
+async def fill_in_order(
     jobs: Sequence[J], budget: Budget, allocator: Allocator, depth: int
 ) -> AsyncGenerator[tuple[J, memoryview]]:
     """Run up to `depth` jobs at a time, and yield each job with its filled buffer, in order.
@@ -68,9 +68,9 @@ async def in_order(
 async def _lease_and_fill(
     job: Job, budget: Budget, allocator: Allocator, lease_order: asyncio.Lock, leases: deque[Lease]
 ) -> memoryview:
-    """Run one job. Its lease is added to `leases`, and `in_order` releases it."""
+    """Run one job. Its lease is added to `leases`, and `fill_in_order` releases it."""
     async with lease_order:
-        await job.ready()
+        await job.wait_ready()
         lease = await budget.lease(job.lease_nbytes, allocator)
         leases.append(lease)
     assert lease.buffer is not None

@@ -79,7 +79,7 @@ class Selector:
         return name in self._exact or any(matches(name) for matches in self._predicates)
 
 
-def renamed(values: dict[str, T], rename: Rename) -> dict[str, T]:
+def apply_rename(values: dict[str, T], rename: Rename) -> dict[str, T]:
     """Return `values` with `rename` applied to its keys. Raises `ValueError` on a collision."""
     if rename is None:
         return values
@@ -182,7 +182,7 @@ class Catalog:
             else:
                 index = slices.get(name) if slices else None
             selected[name] = entry, ranges_for(name, entry.shape, index)
-        return renamed(selected, rename)
+        return apply_rename(selected, rename)
 
 
 def _as_bfloat16(seen: dict[TensorEntry, TensorEntry], _: str, entry: TensorEntry) -> TensorEntry:

@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from aiotensor.format import tree
-from aiotensor.pipeline.selection import Selection, Selector, renamed
+from aiotensor.pipeline.selection import Selection, Selector, apply_rename
 from aiotensor.tensors import devices, frameworks, ops
 from aiotensor.tensors.options import CudaContext, TensorOptions
 from aiotensor.tensors.source import StateSource
@@ -58,7 +58,7 @@ def _selected_state(
 
     def select_and_rename(values: dict[str, Any]) -> dict[str, Any]:
         selected = {name: value for name, value in values.items() if is_selected(name)}
-        return renamed(selected, selection.rename)
+        return apply_rename(selected, selection.rename)
 
     tensors, extra_state = select_and_rename(tensors), select_and_rename(extra_state)
     if tensor_options.transform:

@@ -128,13 +128,13 @@ class StateSource:
     def reading_pass(self, placements: Sequence[Placement]) -> AbstractAsyncContextManager[object]:
         return nullcontext()
 
-    async def ready(self, count: int) -> None:
+    async def wait_ready(self, count: int) -> None:
         pass
 
     def release(self, parts: Sequence[BlockPart]) -> None:
         pass
 
-    def groups(self) -> list[list[TensorEntry]]:
+    def snapshot_groups(self) -> list[list[TensorEntry]]:
         """Divide the entries that have data into groups, each for one call of `snapshot`."""
         groups: list[list[TensorEntry]] = []
         group_nbytes = 0

@@ -43,7 +43,7 @@ _WRITE_BACK_NBYTES = 16 << 20  # a durable save starts flushing in multiples of 
 _LOCK_TIMEOUT_SECONDS = 30
 
 
-def path_of(url: str) -> str:
+def local_path(url: str) -> str:
     """Convert a file:// URL to a path. Any other string is returned unchanged."""
     if scheme_of(url) != "file":
         return url
@@ -110,7 +110,7 @@ class FileDriver:
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[FileSource]:
-        path = path_of(url)
+        path = local_path(url)
         async with AsyncExitStack() as cleanup:
             try:
                 # Without O_NONBLOCK, opening a pipe would wait for its writer.
@@ -145,13 +145,13 @@ class FileDriver:
 
     def sibling(self, url: str, name: str) -> str:
         # Do not resolve links. In a Hugging Face cache, only the links have the shards' names.
-        return os.path.join(os.path.dirname(path_of(url)), name)
+        return os.path.join(os.path.dirname(local_path(url)), name)
 
     async def is_within_folder(self, url: str, name: str) -> bool:
-        return await self._workers.run(_is_within_folder, path_of(url), name)
+        return await self._workers.run(_is_within_folder, local_path(url), name)
 
     async def list_folder(self, url: str) -> dict[str, str]:
-        folder = path_of(url)
+        folder = local_path(url)
         with translate_os_errors():
             names = await self._workers.run(os.listdir, folder)
         return {name: os.path.join(folder, name) for name in names}
@@ -171,7 +171,7 @@ class FileDriver:
         run = self._workers.run
         with translate_os_errors():
             # Follow a symbolic link and keep the file's mode, as an ordinary write would.
-            path = await run(os.path.realpath, path_of(url))
+            path = await run(os.path.realpath, local_path(url))
             mode = await run(check_destination, path, overwrite)
             temporary = os.path.join(os.path.dirname(path), f".aiotensor-{secrets.token_hex(8)}")
             async with AsyncExitStack() as cleanup:
@@ -220,7 +220,7 @@ class FileDriver:
 
     async def delete(self, url: str) -> None:
         with translate_os_errors():
-            await run_shielded(aiofiles.os.remove(path_of(url), executor=self._workers))
+            await run_shielded(aiofiles.os.remove(local_path(url), executor=self._workers))
 
     async def aclose(self) -> None:
         self._workers.shutdown()

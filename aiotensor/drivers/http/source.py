@@ -25,7 +25,7 @@ from aiotensor.drivers.http.response import (
     without_resuming,
 )
 from aiotensor.drivers.http.route import Route
-from aiotensor.drivers.spool import PIECE_NBYTES, Spool
+from aiotensor.drivers.spool import COPY_NBYTES, Spool
 
 _PROBE_NBYTES = 64 << 10
 
@@ -166,7 +166,7 @@ class HttpSource(ThreadedSource):
             coding = content_coding(response)
             decompressor = _Decompressor(spool, coding) if coding else None
             append = decompressor.append if decompressor else spool.append
-            scratch = memoryview(bytearray(PIECE_NBYTES))
+            scratch = memoryview(bytearray(COPY_NBYTES))
             with without_resuming():
                 while nbytes := await response.read_into(scratch):
                     await self._workers.run(append, scratch[:nbytes])
@@ -197,7 +197,7 @@ class _Decompressor:
 
     def append(self, data: bytes | memoryview) -> None:
         try:
-            while decompressed := self._stream.decompress(data, PIECE_NBYTES):
+            while decompressed := self._stream.decompress(data, COPY_NBYTES):
                 self._spool.append(decompressed)
                 data = self._stream.unconsumed_tail
         except zlib.error:

@@ -210,7 +210,7 @@ class Upload:
             return
         with suppress(AiotensorError):  # the caller reports the error that caused the abort
             for _ in range(aborts):
-                await retrying(partial(self._call, "abort_multipart_upload"), at_most=2)
+                await retrying(partial(self._call, "abort_multipart_upload"), max_retries=2)
 
     def _free_buffers(self) -> None:
         while self._buffers:

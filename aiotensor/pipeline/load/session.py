@@ -37,7 +37,7 @@ class ContentId(NamedTuple):
 
     value: object
     """Equal in two processes that have opened the same checkpoint."""
-    is_proof: bool
+    proves_same_content: bool
     """True if equal values also guarantee equal content."""
 
 
@@ -88,9 +88,9 @@ class ReadSession:
         versions = tuple(
             sorted((name, source.size, source.version) for name, source in sources.items())
         )
-        is_proof = all(version is not None for *_, version in versions)
+        proves_same_content = all(version is not None for *_, version in versions)
         # The URL is included because two different objects may have the same version.
-        return ContentId((digest, fingerprint(self.opened.url), versions), is_proof)
+        return ContentId((digest, fingerprint(self.opened.url), versions), proves_same_content)
 
     def check_open(self) -> None:
         if self._closed:

@@ -162,8 +162,10 @@ class Transfer:
         """Read the batch's bytes. The thread that reads them may also process them."""
         batch = inflight.batch
         on_filled = partial(self._process_on_fetching_thread, inflight)
-        is_checked = batch.source in self._opened.cached and self._verifies_every_chunk(batch)
-        await self._read(batch, inflight.stored[: batch.nbytes], on_filled, is_checked=is_checked)
+        caller_verifies = batch.source in self._opened.cached and self._verifies_every_chunk(batch)
+        await self._read(
+            batch, inflight.stored[: batch.nbytes], on_filled, caller_verifies=caller_verifies
+        )
 
     async def _read(
         self,
@@ -171,16 +173,16 @@ class Transfer:
         buffer: memoryview,
         on_filled: Callable[[], None] | None,
         *,
-        is_checked: bool,
+        caller_verifies: bool,
     ) -> None:
         """Fill `buffer` with the batch's stored bytes, through the disk cache if there is one.
 
         The reader may call `on_filled` on the thread that filled the buffer, or may not call it at
-        all. `is_checked` tells the cache that it can skip its own check, because the transfer will
-        verify every chunk.
+        all. `caller_verifies` tells the cache that it can skip its own check, because the transfer
+        will verify every chunk.
         """
         if cached := self._opened.cached.get(batch.source):
-            await cached.read_into(buffer, batch.offset, on_filled, is_checked=is_checked)
+            await cached.read_into(buffer, batch.offset, on_filled, caller_verifies=caller_verifies)
         elif buffer:
             await self._opened.readers[batch.source].read_into(buffer, batch.offset, on_filled)
 
@@ -219,11 +221,11 @@ class Transfer:
         if any(piece.extent.whole_checksum for piece in batch.pieces):
             # The checksum spans other batches too, so this load cannot be repaired. Evict the whole
             # object, so that the next load succeeds.
-            await cached.forget(0, reader.source.size)
+            await cached.invalidate(0, reader.source.size)
             return False
-        await cached.forget(batch.offset, batch.nbytes)
+        await cached.invalidate(batch.offset, batch.nbytes)
         await cached.read_into(
-            inflight.stored[: batch.nbytes], batch.offset, None, is_checked=False
+            inflight.stored[: batch.nbytes], batch.offset, None, caller_verifies=False
         )
         await self._workers.run(self._process, inflight)
         return True

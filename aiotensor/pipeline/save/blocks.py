@@ -56,7 +56,7 @@ class TensorSource(Protocol):
     def reading_pass(self, placements: Sequence[Placement]) -> AbstractAsyncContextManager[object]:
         """Return a context within which each placement is gathered once, in roughly this order."""
 
-    async def ready(self, count: int) -> None:
+    async def wait_ready(self, count: int) -> None:
         """Wait until the first `count` tensors of the pass can be gathered."""
 
     def gather(self, parts: Sequence["BlockPart"], buffer: memoryview, /) -> None:
@@ -108,8 +108,8 @@ class _Block:
     def lease_nbytes(self) -> int:
         return self.nbytes + self.headroom
 
-    async def ready(self) -> None:
-        await self.source.ready(self.parts[-1].number + 1)
+    async def wait_ready(self) -> None:
+        await self.source.wait_ready(self.parts[-1].number + 1)
 
     async def fill(self, buffer: memoryview) -> memoryview:
         await self.resources.workers.run(self._fill_in_worker, buffer)
@@ -148,7 +148,7 @@ class FileProducer:
     """Produces the bytes of one file, for a driver to write.
 
     Use `whole_file` if all the tensors are known in advance. To write tensors as they arrive, call
-    `data` for each group of them, and then `tail`.
+    `blocks` for each group of them, and then `tail`.
     """
 
     def __init__(self, encoder: Encoder, resources: Resources) -> None:
@@ -172,13 +172,13 @@ class FileProducer:
         head_digests = b""
         if encoder.head_has_checksums:
             first_pass = FileProducer(encoder, self._resources)
-            async with aclosing(first_pass.data(encoder.placements, source)) as buffers:
+            async with aclosing(first_pass.blocks(encoder.placements, source)) as buffers:
                 async for _ in buffers:
                     pass
             head_digests = bytes(first_pass._digests)
         if head := await run(encoder.head, head_digests):
             yield memoryview(head)
-        async with aclosing(self.data(encoder.placements, source, advance)) as buffers:
+        async with aclosing(self.blocks(encoder.placements, source, advance)) as buffers:
             async for buffer in buffers:
                 yield buffer
         if encoder.head_has_checksums and self._digests != head_digests:
@@ -186,7 +186,7 @@ class FileProducer:
         if tail := await self.tail():
             yield tail
 
-    async def data(
+    async def blocks(
         self,
         placements: Sequence[Placement],
         source: TensorSource,
@@ -197,7 +197,9 @@ class FileProducer:
         blocks = await run(self._cut_into_blocks, placements, source)
         async with (
             source.reading_pass(placements),
-            aclosing(prefetch.in_order(blocks, budget, source.allocator, self._depth)) as filled,
+            aclosing(
+                prefetch.fill_in_order(blocks, budget, source.allocator, self._depth)
+            ) as filled,
         ):
             async for block, buffer in filled:
                 self._digests += block.digests

@@ -156,11 +156,11 @@ class _Publication:
                 raise ValueError("a shard index needs max_shard_bytes, and the format safetensors")
         elif output.suffix:
             self._url, self._alternate_url = (
-                urls.appended(location.url, output.suffix),
+                urls.with_name_suffix(location.url, output.suffix),
                 location.url,
             )
         elif urls.path_of(location.url).endswith(".safetensors") and location.store.has_folders:
-            self._alternate_url = urls.appended(location.url, shards.INDEX_SUFFIX)
+            self._alternate_url = urls.with_name_suffix(location.url, shards.INDEX_SUFFIX)
         try:
             # Every file but the main one, by URL. Data files are treated like shards.
             self._shards = {

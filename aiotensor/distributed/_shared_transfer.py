@@ -42,11 +42,11 @@ class SharedTransfer(Transfer):
     async def run(self) -> None:
         batches = self._request.batches
         digest = await self._thread.run(_plan_digest, batches)
-        all_digests = await self._thread.run(self._ranks.gather, digest)
+        all_digests = await self._thread.run(self._ranks.all_gather, digest)
         if len(set(all_digests)) == 1:
             self._senders = await self._thread.run(_assign_senders, batches, self._fetching_ranks)
             # Most lanes only wait for a broadcast, so more are needed to keep the store busy.
-            self._concurrency *= self._ranks.count
+            self._concurrency *= self._ranks.world_size
             self._may_broadcast[0].set()
         await super().run()
 
@@ -57,7 +57,7 @@ class SharedTransfer(Transfer):
         batch = inflight.batch
         buffer, sender = inflight.stored[: batch.nbytes], self._senders[batch.number]
         if sender == self._ranks.rank:
-            await self._read(batch, buffer, None, is_checked=False)
+            await self._read(batch, buffer, None, caller_verifies=False)
         await self._may_broadcast[batch.number].wait()
         if buffer:
             await self._thread.run(self._ranks.broadcast, buffer, sender)
