@@ -1,1 +1,21 @@
-"""Bytes to manifests and back, one module per format. Private; no I/O, asyncio or torch."""
+"""The file formats: they turn bytes into manifests, and trees into file layouts.
+
+This package is private, and does no I/O. A parser is a generator that asks its caller for bytes and
+returns a `Manifest`. A writer returns `Encoder` objects that say where each tensor goes. The
+package may import only `aiotensor.core`, and never asyncio or torch.
+
+Shared by all formats:
+- `registry`: the table of formats, and detecting a file's format from its content.
+- `manifest`: what a parsed index consists of (tensor entries, extents and tiles).
+- `parsing`: the requests that a parser can make, and checks that parsers share.
+- `cursor`: reading consecutive binary fields within a parser.
+- `encoding`: what a format provides for writing.
+- `tree`: walking and reshaping nested dicts, lists and tuples.
+- `view`: the arithmetic of strided views.
+- `checksums`, `dtypes` and `limits`: checksum algorithms, element types and size limits.
+
+The formats:
+- `native` (`.aiot`), `safetensors`, `burnpack`, `onnx` and `tvm` are read and written.
+- `pytorch` and `tensorizer` are only read.
+- `shards` is the JSON index of a checkpoint that has several files.
+"""

@@ -1,4 +1,4 @@
-"""Reading fields in order from a header that is spread through a file, or held in memory."""
+"""Reading consecutive binary fields from an object, or from bytes in memory."""
 
 import struct
 from typing import Any, TypeVar
@@ -9,27 +9,32 @@ from aiotensor.format.parsing import ObjectInfo, ParseSteps, Span
 
 T = TypeVar("T")
 
-_LEAST_AHEAD_NBYTES = 16 << 10
-_MOST_AHEAD_NBYTES = 4 << 20
+_MIN_READ_AHEAD_NBYTES = 16 << 10
+_MAX_READ_AHEAD_NBYTES = 4 << 20
 
 
 class Cursor:
-    """Reads further ahead for as long as little is skipped."""
+    """A read position in an object, with a read-ahead buffer.
+
+    The methods that read are generators, to be called with `yield from` in a parser. They yield a
+    `Span` when the buffer runs out. The read-ahead doubles as long as little is skipped between
+    reads, and returns to its minimum after a long skip, such as over a large tensor.
+    """
 
     def __init__(self, stored: ObjectInfo) -> None:
         self.position = 0
         self.size = stored.size
-        self._block = stored.head
-        self._block_offset = 0
-        self._ahead_nbytes = _LEAST_AHEAD_NBYTES
+        self._buffer = stored.head
+        self._buffer_offset = 0
+        self._read_ahead_nbytes = _MIN_READ_AHEAD_NBYTES
 
     @classmethod
-    def over(cls, data: bytes) -> "Cursor":
-        """One that never asks for anything: see `at_once`."""
+    def from_bytes(cls, data: bytes) -> "Cursor":
+        """Return a cursor over bytes in memory. It never yields, so use it with `run_in_memory`."""
         return cls(ObjectInfo("", len(data), data))
 
     def skip(self, nbytes: int) -> int:
-        """Gives where the skipped bytes start."""
+        """Advance by `nbytes` without reading, and return the position before the move."""
         if not 0 <= nbytes <= self.size - self.position:
             raise FormatError("the file is cut short or damaged: a field runs past its end")
         self.position += nbytes
@@ -37,37 +42,40 @@ class Cursor:
 
     def read(self, nbytes: int) -> ParseSteps[bytes]:
         start = self.skip(nbytes)
-        block_end = self._block_offset + len(self._block)
-        if self.position > block_end:
+        buffer_end = self._buffer_offset + len(self._buffer)
+        if self.position > buffer_end:
             limits.check("the size of a field", nbytes, limits.INDEX_NBYTES)
-            is_near = start - block_end < 16 * _LEAST_AHEAD_NBYTES
-            ahead = min(2 * self._ahead_nbytes, _MOST_AHEAD_NBYTES)
-            self._ahead_nbytes = ahead if is_near else _LEAST_AHEAD_NBYTES
-            self._block = yield Span(start, min(max(nbytes, self._ahead_nbytes), self.size - start))
-            self._block_offset = start
-        return self._block[start - self._block_offset : self.position - self._block_offset]
+            is_near = start - buffer_end < 16 * _MIN_READ_AHEAD_NBYTES
+            doubled = min(2 * self._read_ahead_nbytes, _MAX_READ_AHEAD_NBYTES)
+            self._read_ahead_nbytes = doubled if is_near else _MIN_READ_AHEAD_NBYTES
+            self._buffer = yield Span(
+                start, min(max(nbytes, self._read_ahead_nbytes), self.size - start)
+            )
+            self._buffer_offset = start
+        return self._buffer[start - self._buffer_offset : self.position - self._buffer_offset]
 
     def unpack(self, layout: str) -> ParseSteps[tuple[Any, ...]]:
-        """Little-endian, with no padding."""
+        """Read the fields of a `struct` format string, little-endian and without padding."""
         return struct.unpack(f"<{layout}", (yield from self.read(struct.calcsize(f"<{layout}"))))
 
-    def sized(self, length_layout: str) -> ParseSteps[bytes]:
-        """A length, and then that many bytes."""
+    def read_prefixed(self, length_layout: str) -> ParseSteps[bytes]:
+        """Read a length in the `struct` format `length_layout`, and return that many bytes."""
         (nbytes,) = yield from self.unpack(length_layout)
         return (yield from self.read(nbytes))
 
 
-def at_once(steps: ParseSteps[T]) -> T:
-    """The result of steps that have all their bytes already."""
+def run_in_memory(steps: ParseSteps[T]) -> T:
+    """Run parse steps that need no more bytes than they have, and return their result."""
     try:
-        need = next(steps)
+        request = next(steps)
     except StopIteration as end:
         result: T = end.value
         return result
-    raise AssertionError(f"asked for {need}")
+    raise AssertionError(f"asked for {request}")
 
 
-def text_of(data: bytes) -> str:
+def decode_name(data: bytes) -> str:
+    """Decode UTF-8 text from a file, or raise `FormatError`."""
     try:
         return data.decode()
     except UnicodeDecodeError:

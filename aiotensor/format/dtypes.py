@@ -1,4 +1,4 @@
-"""The element types, under torch's names."""
+"""The element types that aiotensor knows, identified by torch's names for them."""
 
 _BY_ITEMSIZE = {
     1: (
@@ -13,13 +13,14 @@ _BY_ITEMSIZE = {
 }
 
 ITEMSIZE = {name: size for size, names in _BY_ITEMSIZE.items() for name in names.split()}
+"""The size of one element in bytes, by dtype name."""
 
 CASTABLE = frozenset({"float16", "bfloat16", "float32", "float64"})
-"""What the `dtype` option changes."""
+"""The dtypes that the `dtype` option casts from and to."""
 
 NUMPY = frozenset(
     {"bool", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
     | {name for name in ITEMSIZE if name.startswith(("bfloat", "float8"))}
 )
-"""What NumPy has under the same names, the last few through ml_dtypes."""
+"""The dtypes that NumPy has under the same names. bfloat16 and float8 need ml_dtypes."""

@@ -1,4 +1,9 @@
-"""What a format provides for writing."""
+"""What a format provides for writing, and helpers that the writers share.
+
+A format's `output` function takes a tree of `TensorEntry` values and returns `OutputFiles`, with an
+`Encoder` for each file. An encoder only describes the layout. The pipeline obtains the tensors'
+bytes, computes their checksums, encrypts them and writes them.
+"""
 
 import re
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -10,17 +15,22 @@ from aiotensor.format.checksums import XXH3, Algorithm
 from aiotensor.format.manifest import TensorEntry, Tree
 
 Placement: TypeAlias = tuple[bytes, TensorEntry]
-"""A tensor with data, and the bytes that come just before it."""
+"""The bytes to write just before a tensor (padding or a header), and the tensor itself.
+
+Only a tensor that has data gets a placement.
+"""
 
 
 class ChunkEncryptor(Protocol):
-    def encrypt(self, chunk: int, plain: memoryview, sealed: memoryview) -> None:
-        """`sealed` gets the ciphertext, and then the tag."""
+    """Encrypts the chunks of one file, on worker threads."""
+
+    def encrypt(self, chunk: int, plaintext: memoryview, ciphertext: memoryview) -> None:
+        """Encrypt chunk number `chunk` into `ciphertext`, whose last `TAG_NBYTES` get the tag."""
 
 
 @dataclass(frozen=True)
 class FileKey:
-    """A file's own key, and the slots that hold it wrapped."""
+    """The random key that encrypts one file, and the key slots that store it in wrapped form."""
 
     key: bytes = field(repr=False)
     slots: Sequence[object]
@@ -28,38 +38,50 @@ class FileKey:
 
 @dataclass(frozen=True)
 class WriteSettings:
+    """The options of a save that a format's writer needs."""
+
     name: str
-    """The last part of the destination's path."""
+    """The last component of the destination's path."""
     metadata: Mapping[str, str]
     algorithm: Algorithm = XXH3
+    """The checksum algorithm for chunks."""
     keying: FileKey | None = None
+    """The key to encrypt with, or None to write plaintext."""
     max_shard_nbytes: int | None = None
     token: str = ""
-    """Unique to the save, for the names of its other files."""
+    """12 random hexadecimal digits that make the names of the save's other files unique."""
 
 
 class Encoder:
-    """The layout of one file: a head, the placements, and a tail."""
+    """The layout of one file: a head, then the placements, then a tail."""
 
     placements: Sequence[Placement] = ()
     size: int
+    """The size of the whole file, which is known before anything is written."""
     chunk_nbytes = 1 << 20
     algorithm: Algorithm | None = None
+    """The checksum to compute for each chunk, or None if the format stores no checksums."""
     encryptor: ChunkEncryptor | None = None
     head_has_checksums = False
+    """True if `head` needs the checksums, so the tensors have to be read twice."""
     digest: str | None = None
-    """Known after `tail`, if the format has one."""
+    """The file's digest, if the format has one. It is set by `tail`."""
 
     def head(self, digests: bytes) -> bytes:
-        """`digests` is empty unless `head_has_checksums`."""
+        """Return the bytes before the first placement.
+
+        `digests` is the concatenated checksums of all chunks if `head_has_checksums` is true, and
+        is empty otherwise.
+        """
         return b""
 
     def tail(self, digests: bytes, tags: bytes) -> bytes:
+        """Return the bytes after the last placement, given all chunks' checksums and tags."""
         return b""
 
 
-class Document(Encoder):
-    """A file without tensors."""
+class BytesEncoder(Encoder):
+    """A file that holds no tensor data, and whose whole content is known in advance."""
 
     def __init__(self, content: bytes) -> None:
         self.size = len(content)
@@ -70,7 +92,10 @@ class Document(Encoder):
 
 
 class SequentialEncoder(Encoder):
-    """A file whose every byte but the tensors' is known in advance, added in order."""
+    """A file that is laid out by appending bytes and tensors in order.
+
+    It suits formats without checksums, where every byte outside the tensors is known in advance.
+    """
 
     def __init__(self) -> None:
         self.size = 0
@@ -82,10 +107,11 @@ class SequentialEncoder(Encoder):
         self.size += len(data)
 
     def align(self, nbytes: int) -> None:
+        """Append zeros until the size is a multiple of `nbytes`."""
         self.add_bytes(bytes(-self.size % nbytes))
 
     def add_tensor(self, entry: TensorEntry) -> int:
-        """Gives its offset."""
+        """Append a tensor, and return its offset in the file."""
         if entry.nbytes:
             self.placements.append((bytes(self._pending), entry))
             self._pending.clear()
@@ -98,12 +124,14 @@ class SequentialEncoder(Encoder):
 
 @dataclass(frozen=True)
 class OutputFiles:
-    """The files of a save. `main` is asked for once the others are written, and commits them."""
+    """The files of one save. Publishing the main file commits the save."""
 
     main: Callable[[], Encoder]
+    """Returns the main file's encoder. Call it after the other files have been written."""
     others: Mapping[str, Encoder] = field(default_factory=dict)
+    """The shards or data files, by file name."""
     suffix: str = ""
-    """Added to the destination, for the name of the main file."""
+    """Text to append to the destination to get the main file's name."""
 
     @classmethod
     def single(cls, encoder: Encoder) -> "OutputFiles":
@@ -111,7 +139,11 @@ class OutputFiles:
 
 
 def flat_entries(structure: Tree, format_name: str) -> dict[str, TensorEntry]:
-    """For formats that hold named tensors and nothing else."""
+    """Return the tensors by flat name, for a format that holds only named tensors.
+
+    Raises if the tree has a non-tensor value, a meta tensor, or two tensors with the same flat
+    name.
+    """
     entries: dict[str, TensorEntry] = {}
     for name, leaf in tree.leaves(structure):
         if not isinstance(leaf, TensorEntry):
@@ -128,7 +160,8 @@ def flat_entries(structure: Tree, format_name: str) -> dict[str, TensorEntry]:
     return entries
 
 
-def unsupported(name: str, entry: TensorEntry, format_name: str) -> ValueError:
+def unsupported_dtype_error(name: str, entry: TensorEntry, format_name: str) -> ValueError:
+    """Return the error to raise when a format cannot hold a tensor's dtype."""
     dtype = (entry.notes and entry.notes.raw_dtype) or entry.dtype
     return ValueError(f"{name!r} has dtype {dtype}, which {format_name} cannot hold")
 
@@ -136,7 +169,10 @@ def unsupported(name: str, entry: TensorEntry, format_name: str) -> ValueError:
 def split_into_shards(
     entries: Mapping[str, TensorEntry], settings: WriteSettings, suffix: str
 ) -> Generator[tuple[str, dict[str, TensorEntry]]]:
-    """File names and their tensors, in order. A tensor over the size gets a shard to itself."""
+    """Yield each shard's file name and tensors, keeping the tensors in order.
+
+    A tensor that is larger than `settings.max_shard_nbytes` gets a shard to itself.
+    """
     assert settings.max_shard_nbytes
     shards: list[dict[str, TensorEntry]] = [{}]
     nbytes = 0
@@ -152,10 +188,16 @@ def split_into_shards(
 
 
 def generated_name(settings: WriteSettings, suffix: str, ending: str) -> str:
+    """Return the name `<stem>-<token>-<ending>` for a shard or data file of a save.
+
+    The stem is the destination's name without `suffix`, shortened and with unsafe characters
+    replaced.
+    """
     stem = settings.name.removesuffix(suffix)[:100]
-    plain = "".join(char if char.isalnum() or char in "-_." else "_" for char in stem)
-    return f"{plain}-{settings.token}-{ending}"
+    safe_stem = "".join(char if char.isalnum() or char in "-_." else "_" for char in stem)
+    return f"{safe_stem}-{settings.token}-{ending}"
 
 
 def is_generated_name(name: str) -> bool:
+    """Return True if `name` has the form that `generated_name` returns."""
     return bool(re.fullmatch(r"[\w.-]*-[0-9a-f]{12}-[\w.-]+", name))

@@ -1,32 +1,69 @@
-"""What a checkpoint may claim. Reading and writing share these, so what is saved will load."""
+"""Upper limits on the sizes and counts that a checkpoint may claim.
+
+They keep a damaged or malicious file from exhausting memory or time. Saving applies the same
+limits as loading, so that a checkpoint that was saved can also be loaded.
+"""
 
 from aiotensor.core.errors import LimitError
 
+# The size of a native index, a zip directory, a TVM file's names or a field read by a `Cursor`.
 INDEX_NBYTES = 256 << 20
-JSON_NBYTES = 100_000_000  # as in the safetensors package
+# The size of a safetensors header or a shard index. The safetensors package has the same limit.
+JSON_NBYTES = 100_000_000
+
+# The size of a PyTorch file's pickle.
 PICKLE_NBYTES = 256 << 20
+# The number of opcodes in a file's pickles. A tensor takes about 30.
 PICKLE_STEPS = 5_000_000
+# How many times larger a deflated pickle may become when it is inflated.
 PICKLE_INFLATION = 100
-ODD_KEYS = 2000  # of one dict: tuples and huge integers can be given equal hashes
+
+# The number of tensors in a checkpoint.
 TENSORS = 2_000_000
-NAME_CHARS = 256 << 20  # of all flat names together: nesting repeats a key in every name below
+# The total length of all flat names. They can be far larger than the index, because a key is
+# repeated in the name of every leaf below it.
+NAME_CHARS = 256 << 20
+# How deeply dicts, lists and tuples may be nested.
 NESTING = 100
+# The size of an integer that is a dict key.
 KEY_BITS = 1024
+# The number of keys in one dict that are neither strings nor small integers. A file can give
+# tuples and huge integers equal hashes, and building the dict then takes quadratic time.
+ODD_KEYS = 2000
+
+# The number of dimensions of a tensor.
 RANK = 64
+# The size of one tensor, and each of its lengths and strides: the largest signed 64-bit integer.
 TENSOR_NBYTES = (1 << 63) - 1
+# The chunk size that a native or safetensors file may declare.
 CHUNK_NBYTES = 64 << 20
+# The number of shards or data files that a checkpoint refers to.
 SHARDS = 10_000
+# The number of dimensions along which a tensor is split into tiles. Checking that the tiles cover
+# the tensor takes time that is exponential in this number.
 SPLIT_AXES = 4
-READ_NBYTES = 4 << 40  # by one call: planning for what a server merely claims must end
+
+# The bytes that one call reads. A server can claim any size, and planning the reads must end.
+READ_NBYTES = 4 << 40
+# The bytes that one load allocates beyond what is stored: for meta tensors, broadcasts and
+# overlapping views.
+DATALESS_NBYTES = 16 << 30
+
+# The size of an encrypted file's key block.
 KEY_BLOCK_NBYTES = 1 << 20
+# The number of key slots in a file, and so the number of keys that it can be saved with.
 KEY_SLOTS = 16
+# The memory that Argon2 uses to derive a key from a passphrase, for one key slot.
 ARGON2_NBYTES = 1 << 30
-ARGON2_WORK_NBYTES = 4 << 30  # memory times passes, over all slots of a file
+# Argon2's memory multiplied by its passes, summed over all key slots of a file.
+ARGON2_WORK_NBYTES = 4 << 30
+# Argon2's passes (iterations), for one key slot.
 ARGON2_PASSES = 256
+# Argon2's lanes (degree of parallelism), for one key slot.
 ARGON2_LANES = 64
-DATALESS_NBYTES = 16 << 30  # zeros allocated by one load for tensors stored without data
 
 
 def check(what: str, found: int, limit: int) -> None:
+    """Raise `LimitError` if `found` exceeds `limit`. `what` is the subject of the message."""
     if found > limit:
         raise LimitError(f"{what} is {found:,}, over the limit of {limit:,}")

@@ -1,15 +1,22 @@
-"""What every format is parsed into, and what every format is written from.
+"""The description of a checkpoint that every format is parsed into and written from.
 
-A parser checks each claim of a header before it builds these; later stages trust them. The
-per-tensor classes stay out of the garbage collector's sight, whose passes stall the loop.
+A `Manifest` holds a tree whose tensors are `TensorEntry` values. An entry refers to its bytes
+through an `Extent`, or through several `Tile` values. A parser checks every claim of an index
+before it creates these objects, and later stages trust them.
+
+The classes that exist once per tensor are declared with `gc=False`. Otherwise a large checkpoint
+would lengthen the garbage collector's passes, which stall the event loop.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, Protocol, TypeAlias
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
@@ -18,80 +25,111 @@ from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.view import Corner, View
 
 Tree: TypeAlias = Any
-"""Dicts, lists and tuples of plain values and `TensorEntry`. A tie is one entry met twice."""
+"""Nested dicts, lists and tuples, whose leaves are `TensorEntry` and non-tensor values.
+
+Tied tensors appear as the same `TensorEntry` object in several places.
+"""
 
 Kind: TypeAlias = Literal["tensor", "ndarray", "npscalar"]
+"""What a saved value was: a torch tensor, a NumPy array or a NumPy scalar."""
 
 TAG_NBYTES = 16
+"""The size of the authentication tag of one encrypted chunk."""
+
+_NOTES_KEY = "aiotensor.notes"
 
 
 class Cipher(Protocol):
-    def decrypt(self, chunk: int, sealed: memoryview, plain: memoryview) -> bool:
-        """Whether the chunk is authentic. If not, `plain` is left with none of it.
+    """Decrypts the chunks of an extent, on worker threads. It holds their tags."""
 
-        `sealed` is the ciphertext and `TAG_NBYTES` more, which may be borrowed meanwhile.
+    def decrypt(self, chunk: int, ciphertext: memoryview, plaintext: memoryview) -> bool:
+        """Decrypt chunk number `chunk` into `plaintext`, and return True if it is authentic.
+
+        If the chunk is not authentic, `plaintext` is left with none of its content. `ciphertext`
+        must extend `TAG_NBYTES` past the end of the chunk. The cipher may overwrite these extra
+        bytes during the call, and restores them on success.
         """
 
 
 class Decoder(Struct, frozen=True, gc=False):
-    """For an extent that is not stored as plain elements, and so is needed whole."""
+    """Converts an extent that is not stored as little-endian elements.
+
+    An extent that has a decoder is always read and decoded whole.
+    """
 
     decode: Callable[[memoryview], Any]
+    """Takes the extent's bytes, and returns a writable buffer of little-endian elements."""
     nbytes: int
-    """The size of the buffer that `decode` gives."""
+    """The size of the buffer that `decode` returns."""
 
 
-class Header(Struct, frozen=True, gc=False):
-    """What a format keeps beside the data, away from its index. Read only if the data is."""
+class RecordHeader(Struct, frozen=True, gc=False):
+    """A header that a format stores next to a tensor's data instead of in the index.
+
+    Examples are a zip entry's local header and a tensorizer record's header. A header is read only
+    when its tensor is, so that opening a file does not cost a read for every tensor.
+    """
 
     offset: int
     nbytes: int
     extent_from: Callable[[bytes], "Extent"]
+    """Takes the header's bytes, and returns the extent to read."""
     is_checked: bool
+    """True if the extent that `extent_from` returns can be verified."""
     is_only_a_check: bool = False
-    """Whether the data can be read without it."""
+    """True if the header is needed only for verifying, so an unverified load can skip it."""
 
 
 class Extent(Struct, frozen=True, eq=False, gc=False):
-    """Where elements lie, and how they are decrypted, checked and decoded, in that order."""
+    """A byte range of an object, with how to decrypt, verify and decode it, in that order."""
 
     source: str
-    """The object's name relative to the one that was opened, which itself is ""."""
+    """The object's name relative to the object that was opened, or "" for that object itself."""
     offset: int
     nbytes: int
-    """Zero for an empty tensor, and for one stored without data."""
+    """The stored size. It is zero for an empty tensor and for a tensor stored without data."""
     checksums: Checksums | None = None
+    """The checksums of all chunks of the object, not only of this extent."""
     chunk_nbytes: int = 0
+    """The chunk size for `checksums` and `cipher`."""
     first_chunk: int = 0
+    """The number of the extent's first chunk, as `checksums` and `cipher` count them."""
     padding: int = 0
-    """Bytes after the data that must be zero."""
+    """The number of bytes after the data that must be zero."""
     cipher: Cipher | None = None
     whole_checksum: WholeChecksum | None = None
     decoder: Decoder | None = None
-    header: Header | None = None
-    """If there is one, the real extent follows from it."""
+    header: RecordHeader | None = None
+    """If set, this extent is provisional, and reading the header yields the real one."""
 
     @property
     def is_checked(self) -> bool:
-        has_own = self.checksums is not None or bool(self.cipher or self.whole_checksum)
-        return has_own or bool(self.header and self.header.is_checked)
+        """True if a checksum or an authentication tag covers the data."""
+        has_check = self.checksums is not None or bool(self.cipher or self.whole_checksum)
+        return has_check or bool(self.header and self.header.is_checked)
 
 
-NOWHERE = Extent("", 0, 0)
+EMPTY_EXTENT = Extent("", 0, 0)
+"""The extent of an entry that refers to no stored bytes, such as one about to be saved."""
 
 
 class Tile(Struct, frozen=True, gc=False):
-    """A rectangular part of a tensor, as a view of an extent."""
+    """A rectangular part of a tensor, stored as a strided view of an extent."""
 
     extent: Extent
     view: View
     corner: Corner
     is_conj: bool = False
+    """True if the values are the complex conjugates of the stored ones (torch's conjugate bit)."""
     is_neg: bool = False
+    """True if the values are the negatives of the stored ones (torch's negative bit)."""
 
 
 class Notes(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What some formats say of a tensor, beyond what torch can."""
+    """Facts about a tensor that torch cannot represent. `TensorInfo` describes the fields.
+
+    The field names are stored in files.
+    """
 
     raw_dtype: str | None = None
     raw_shape: tuple[int, ...] | None = None
@@ -99,17 +137,22 @@ class Notes(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class TensorEntry(Struct, frozen=True, eq=False, gc=False):
-    """One stored tensor. Without tiles it starts its extent, row-major and little-endian."""
+    """One stored tensor. Entries compare by identity, which is how ties are recognized.
+
+    Without `tiles`, the tensor's elements start at the beginning of `extent`, in row-major order.
+    """
 
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
-    extent: Extent = NOWHERE
-    """With tiles, the first one's."""
+    extent: Extent = EMPTY_EXTENT
+    """Where the data is. If there are tiles, this is the extent of the first tile."""
     kind: Kind = "tensor"
-    """What it is in a loaded tree."""
+    """The type of value that the entry becomes in a loaded tree."""
     is_meta: bool = False
+    """True if the tensor has elements but is stored without data. It loads as zeros."""
     tiles: tuple[Tile, ...] = ()
+    """The parts of a tensor that is a view of a storage, or is split among shards."""
     notes: Notes | None = None
 
     @property
@@ -117,23 +160,32 @@ class TensorEntry(Struct, frozen=True, eq=False, gc=False):
         return 0 if self.is_meta else self.nbytes
 
     def as_tiles(self) -> tuple[Tile, ...]:
+        """Return the tiles, or one tile for the whole tensor if the entry has none."""
         return self.tiles or (
             Tile(self.extent, View.row_major(self.shape), (0,) * len(self.shape)),
         )
 
 
 class TensorInfo(Struct, frozen=True, gc=False, repr_omit_defaults=True):
-    """A tensor as it is stored."""
+    """The description of a stored tensor, available without reading its data.
+
+    Attributes:
+        dtype: torch's name for the element type, such as `"bfloat16"`.
+        shape: The length of each dimension. It is `()` for a scalar.
+        nbytes: The size in bytes of the whole tensor with this dtype and shape.
+        raw_dtype: The file format's name for an element type that torch lacks, such as ONNX's
+            `"INT4"`, otherwise None. Such a tensor loads as its raw bytes: `dtype` is `"uint8"`
+            and `shape` is `(nbytes,)`.
+        raw_shape: The shape in elements of `raw_dtype`, or None if there is no `raw_dtype`.
+        param_id: The id that the Burn framework gave the parameter, or None if it has none.
+    """
 
     dtype: str
-    """torch's name for it, such as "bfloat16"."""
     shape: tuple[int, ...]
     nbytes: int
     raw_dtype: str | None = None
-    """The format's name for a type that torch lacks. The tensor is then its bytes, as uint8."""
     raw_shape: tuple[int, ...] | None = None
     param_id: int | None = None
-    """Burn's."""
 
     @classmethod
     def of(cls, entry: TensorEntry) -> "TensorInfo":
@@ -145,29 +197,41 @@ class TensorInfo(Struct, frozen=True, gc=False, repr_omit_defaults=True):
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
-    """Stands for an object of a pickle that aiotensor does not make, as that would run code."""
+    """Stands in for an object in a PyTorch file that aiotensor does not create.
+
+    Creating an arbitrary pickled object would run code that the file chooses. aiotensor loads
+    tensors, containers and simple values, and returns a placeholder for everything else. Tensors
+    inside such an object are not loaded.
+
+    Attributes:
+        name: The qualified name of the object's class or function as the file states it, such as
+            `"argparse.Namespace"`.
+    """
 
     name: str
-    """Of its class or function, as the file gives it."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The parsed index of a checkpoint."""
+
     format: str
+    """The name of the format, as in `registry.FORMATS`."""
     tree: Tree
     metadata: dict[str, str] = field(default_factory=dict)
     digest: str | None = None
+    """The hash of the index. Only the native format has one."""
     unverifiable: str | None = None
-    """Why some of the tensors have no checksums, if so."""
+    """The reason why some tensors have no checksums, or None if all tensors have them."""
     is_encrypted: bool = False
     is_tamper_proof: bool = False
-    """Whether the digest covers the data with a cryptographic hash."""
+    """True if the digest covers the data too, through cryptographic checksums."""
     omitted: Sequence[str] = ()
-    """Weights of the file that are not in the tree."""
+    """Descriptions of the weights that are in the file but not in the tree."""
 
 
 def tensor_nbytes(dtype: str, shape: Sequence[int]) -> int:
-    """The size of a tensor that a header describes, or an error if there can be none."""
+    """Return the size of a tensor that an index describes. Raise if no such tensor can exist."""
     if dtype not in ITEMSIZE:
         raise FormatError(f"unknown dtype {dtype[:80]!r}")
     limits.check("a tensor's rank", len(shape), limits.RANK)
@@ -175,7 +239,47 @@ def tensor_nbytes(dtype: str, shape: Sequence[int]) -> int:
         if type(length) is not int or not 0 <= length <= limits.TENSOR_NBYTES:
             raise FormatError("a tensor's shape holds something other than a length")
     nbytes = math.prod(shape) * ITEMSIZE[dtype]
-    # The strides of an empty tensor must fit too.
+    # An empty tensor has no bytes, but its strides must still fit in 64 bits.
     span = nbytes or math.prod(filter(None, shape)) * ITEMSIZE[dtype]
     limits.check("a tensor's size in bytes", span, limits.TENSOR_NBYTES)
     return nbytes
+
+
+def big_endian_decoder(dtype: str, nbytes: int) -> Decoder | None:
+    """Return a decoder that swaps bytes, or None if byte order does not matter for `dtype`."""
+    # The real and imaginary parts of a complex number are swapped separately.
+    width = ITEMSIZE[dtype] // (2 if dtype.startswith("complex") else 1)
+    return Decoder(partial(_swap_bytes, width), nbytes) if width > 1 else None
+
+
+def _swap_bytes(width: int, data: memoryview) -> Any:
+    import numpy  # a slow import, which listing a file's tensors should not wait for
+
+    return numpy.frombuffer(data, f"u{width}", len(data) // width).byteswap()
+
+
+def metadata_with_notes(
+    metadata: Mapping[str, str], notes: Mapping[str, Notes | None]
+) -> dict[str, str]:
+    """Return sorted metadata, with one more entry that holds the tensors' notes if there are any.
+
+    This is how notes are stored in formats that have no field for them. `notes` is by tensor name.
+    """
+    if _NOTES_KEY in metadata:
+        raise ValueError(f"the metadata key {_NOTES_KEY!r} is reserved")
+    kept = {name: note for name, note in notes.items() if note}
+    extra = {_NOTES_KEY: msgspec.json.encode(kept).decode()} if kept else {}
+    return dict(sorted(metadata.items())) | extra
+
+
+def move_notes_to_entries(metadata: dict[str, str], entries: dict[str, TensorEntry]) -> None:
+    """Remove the entry that `metadata_with_notes` added, and put its notes on `entries`.
+
+    Both dicts are changed in place.
+    """
+    try:
+        notes = msgspec.json.decode(metadata.pop(_NOTES_KEY, "{}"), type=dict[str, Notes])
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        raise FormatError(f"the metadata entry {_NOTES_KEY!r} is damaged") from None
+    for name in notes.keys() & entries.keys():
+        entries[name] = replace(entries[name], notes=notes[name])

@@ -1,30 +1,38 @@
-"""What a parser may ask its caller for. It yields one of these, and is sent the answer."""
+"""The protocol between a parser and its caller, and checks that several parsers share.
 
+A parser is a generator that does no I/O. It yields a request (`Span`, `Unlock`, `Shards` or
+`DataFiles`), the caller sends it the answer, and in the end it returns a `Manifest`. The pipeline
+resumes parsers on a worker thread, so they may compute for a long time.
+"""
+
+import json
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
-from aiotensor.core.errors import FormatError
+from aiotensor.core.errors import FormatError, LimitError
 from aiotensor.format.manifest import Manifest
 
 T = TypeVar("T")
 
 HEAD_NBYTES = 64 << 10
+"""How much of an object is read before its format is detected and its parser starts."""
 
 
 @dataclass(frozen=True)
 class ObjectInfo:
-    """An object about to be parsed."""
+    """What a parser is told about the object that it parses."""
 
     name: str
+    """The value for `Extent.source`: the name of a shard, or "" for the object that was opened."""
     size: int
     head: bytes
-    """The first `HEAD_NBYTES`, or all of a smaller object."""
+    """The object's first `HEAD_NBYTES` bytes, or all of a smaller object."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """Answered with its bytes."""
+    """A request for a byte range of the object. The caller answers with the bytes."""
 
     offset: int
     nbytes: int
@@ -32,7 +40,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Argon2:
-    """Argon2id, version 1.3, giving 32 bytes."""
+    """The settings for deriving a 32-byte key from a passphrase with Argon2id, version 1.3."""
 
     salt: bytes
     iterations: int
@@ -42,44 +50,87 @@ class Argon2:
 
 @dataclass(frozen=True)
 class KeySlot:
-    """Takes a passphrase if it has `argon2`, a provider if it has `wrapped`, else a raw key."""
+    """One way to obtain the key of an encrypted file.
+
+    A slot with `argon2` needs a passphrase, a slot with `wrapped` needs a key provider, and a slot
+    with neither needs a raw key.
+    """
 
     open: Callable[[bytes], bytes | None] = field(repr=False)
-    """From the raw, derived or unwrapped key to the file's own, or to None if it is wrong."""
+    """Takes the raw, derived or unwrapped key. Returns the file key, or None for a wrong key."""
     argon2: Argon2 | None = None
     wrapped: bytes | None = None
+    """The bytes to pass to a key provider's `unwrap`."""
 
 
 @dataclass(frozen=True)
 class Unlock:
-    """Answered with the file's key."""
+    """A request to try the application's keys on the slots. The answer is the file key."""
 
     key_slots: Sequence[KeySlot]
 
 
 @dataclass(frozen=True)
 class Shards:
-    """Checkpoints beside this one. Answered with their manifests, by name."""
+    """A request to parse other checkpoints in the same folder.
+
+    The caller answers with a dict from each name to its manifest.
+    """
 
     names: Sequence[str]
     keys: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    """The caller's keys open no shard: a plain index could splice any files under them."""
+    """The key of each encrypted shard, by name.
+
+    The application's own keys are never tried on a shard. Otherwise anyone could write a plaintext
+    index that splices together any files that are encrypted with those keys.
+    """
 
 
 @dataclass(frozen=True)
 class DataFiles:
-    """Files of bare bytes beside this one. Answered with their sizes, by name."""
+    """A request to open files of raw tensor data in the same folder.
+
+    The caller answers with a dict from each name to the file's size.
+    """
 
     names: Sequence[str]
 
 
 ParserRequest: TypeAlias = Span | Unlock | Shards | DataFiles
 ParseSteps: TypeAlias = Generator[ParserRequest, Any, T]
+"""A parser, or a part of one to call with `yield from`, that returns a `T`."""
 Parser: TypeAlias = ParseSteps[Manifest]
 
 
 def check_relative(name: str) -> None:
-    """Refuse a file name that could lead out of the checkpoint's folder."""
-    is_odd = "\\" in name or "::" in name or not name.isprintable()
-    if is_odd or {"", ".."} & set(name.split("/")):
+    """Raise `FormatError` if a file name could lead out of the checkpoint's folder."""
+    has_unsafe_text = "\\" in name or "::" in name or not name.isprintable()
+    if has_unsafe_text or {"", ".."} & set(name.split("/")):
         raise FormatError(f"the file name {name[:200]!r} is not a path within the folder")
+
+
+def load_json_object(
+    data: bytes, what: str, convert: Callable[[dict[str, Any]], Any] = lambda members: members
+) -> dict[str, Any]:
+    """Decode a JSON object from an untrusted file. A repeated key is a `FormatError`.
+
+    `what` names the data in error messages. `convert` is called with every decoded object, at any
+    depth, and its result takes the object's place.
+    """
+
+    # The hook is Python code, so it also lets the event loop take the GIL during a long header.
+    def build(pairs: list[tuple[str, Any]]) -> Any:
+        members = dict(pairs)
+        if len(members) != len(pairs):
+            raise FormatError(f"{what} has a key twice")
+        return convert(members)
+
+    try:
+        value = json.loads(data, object_pairs_hook=build)
+    except RecursionError:
+        raise LimitError(f"{what} is nested too deeply") from None
+    except ValueError as error:
+        raise FormatError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{what} is not a JSON object")
+    return value

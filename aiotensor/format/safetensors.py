@@ -1,7 +1,10 @@
-"""safetensors, with our chunk checksums as one entry of its metadata.
+"""Reading and writing safetensors files.
 
-Other tools copy metadata onto weights that they have changed. So the checksums carry a hash of
-the layout they were made for, and are ignored under any other.
+A file has an 8-byte length, a JSON header of that length, and then the tensors without gaps.
+
+aiotensor stores its chunk checksums in one entry of the header's metadata. Other tools copy
+metadata onto weights that they have changed. The entry therefore includes a hash of the layout
+(names, dtypes and shapes), and the checksums are ignored if the file's layout is different.
 """
 
 import struct
@@ -13,7 +16,7 @@ import msgspec
 import xxhash
 
 from aiotensor.core.errors import FormatError
-from aiotensor.format import checksums, limits, notes, shards, strict_json
+from aiotensor.format import checksums, limits, shards
 from aiotensor.format.checksums import ALGORITHMS, Checksums, count_chunks
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.encoding import (
@@ -23,15 +26,24 @@ from aiotensor.format.encoding import (
     WriteSettings,
     flat_entries,
     split_into_shards,
-    unsupported,
+    unsupported_dtype_error,
 )
-from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree, tensor_nbytes
-from aiotensor.format.parsing import ObjectInfo, Parser, Span
+from aiotensor.format.manifest import (
+    Extent,
+    Manifest,
+    TensorEntry,
+    Tree,
+    metadata_with_notes,
+    move_notes_to_entries,
+    tensor_nbytes,
+)
+from aiotensor.format.parsing import ObjectInfo, Parser, Span, load_json_object
 
 _LENGTH = struct.Struct("<Q")
-_METADATA = "__metadata__"
-_SEAL_KEY = "aiotensor.checksums"
-_PACKED_PAIRS = "float4_e2m1fn_x2"  # the header counts its values, torch its bytes
+_METADATA_KEY = "__metadata__"
+_CHECKSUMS_KEY = "aiotensor.checksums"
+# This dtype packs two values into a byte. A header's shape counts values, and torch's counts bytes.
+_FLOAT4 = "float4_e2m1fn_x2"
 _DTYPES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -44,28 +56,36 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
-    "F4": _PACKED_PAIRS,
+    "F4": _FLOAT4,
 }
 _LABELS = {dtype: label for label, dtype in _DTYPES.items()}
 _ADVICE = "if another tool changed the weights and kept the metadata, load with verify=False"
 
 
 class _Record(msgspec.Struct, gc=False):
+    """A tensor in the header. Its offsets count from the end of the header."""
+
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-class _Seal(msgspec.Struct):
+class _ChecksumRecord(msgspec.Struct):
+    """The value of the metadata entry that holds the checksums, stored as JSON."""
+
     checksum: str
+    """The name of the algorithm."""
     chunk_nbytes: int
     layout: str
+    """The `_layout_hash` of the file that the checksums were computed for."""
     added_format: bool
+    """True if the writer added the metadata entry "format", which the reader then removes."""
     checksums: bytes
 
 
 def looks_like(head: bytes) -> bool:
-    # Text has no zero bytes, whereas the top of any plausible length is all zero.
+    # The format has no magic number. The two high bytes of any plausible header length are zero,
+    # whereas a text file has no zero bytes.
     return len(head) > 9 and head[6:8] == b"\0\0" and head[8:9] in b"{ \t\r\n"
 
 
@@ -76,31 +96,35 @@ def parse(stored: ObjectInfo) -> Parser:
     if data_offset > stored.size:
         raise FormatError("the file is cut short: it ends inside its header")
     header = yield Span(_LENGTH.size, header_nbytes)
-    records = strict_json.load_object(header, "the header", _as_record)
-    metadata = _checked_metadata(records.pop(_METADATA, None))
+    records = load_json_object(header, "the header", _as_record)
+    metadata = _checked_metadata(records.pop(_METADATA_KEY, None))
     limits.check("the tensor count", len(records), limits.TENSORS)
     names = _names_in_data_order(records, stored.size - data_offset)
-    sums, chunk_nbytes, unverifiable = _take_seal(metadata, names, records)
+    chunk_checksums, chunk_nbytes, unverifiable = _pop_checksums(metadata, names, records)
 
-    chunk, nbytes_of = 0, cache(tensor_nbytes)  # shapes repeat
+    chunk = 0
+    nbytes_of = cache(tensor_nbytes)  # many tensors have the same dtype and shape
     for name in names:
-        dtype, shape = _torch_view(name, records[name])
+        dtype, shape = _torch_dtype_and_shape(name, records[name])
         begin, end = records[name].data_offsets
         nbytes = nbytes_of(dtype, shape)
         if nbytes != end - begin:
             raise FormatError(
                 f"tensor {name!r} has {end - begin:,} bytes, but its shape needs {nbytes:,}"
             )
-        extent = Extent(stored.name, data_offset + begin, nbytes, sums, chunk_nbytes, chunk)
+        extent = Extent(
+            stored.name, data_offset + begin, nbytes, chunk_checksums, chunk_nbytes, chunk
+        )
         records[name] = TensorEntry(dtype, shape, nbytes, extent)
         chunk += count_chunks(nbytes, chunk_nbytes) if chunk_nbytes else 0
-    if sums is not None and chunk != len(sums):
+    if chunk_checksums is not None and chunk != len(chunk_checksums):
         raise FormatError("the header does not have one checksum per chunk")
-    notes.from_metadata(metadata, records)
+    move_notes_to_entries(metadata, records)
     return Manifest("safetensors", records, metadata, unverifiable=unverifiable)
 
 
 def _as_record(members: dict[str, Any]) -> Any:
+    """Return a JSON object as a `_Record` if it is a valid one, and otherwise unchanged."""
     if not isinstance(members.get("data_offsets"), list):
         return members
     try:
@@ -118,6 +142,7 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
 
 
 def _names_in_data_order(records: dict[str, Any], data_nbytes: int) -> list[str]:
+    """Return the names sorted by offset, after checking that the tensors fill the data exactly."""
     for name, record in records.items():
         if not isinstance(record, _Record):
             raise FormatError(f"tensor {name!r} needs a dtype, a shape and two data_offsets")
@@ -136,11 +161,11 @@ def _names_in_data_order(records: dict[str, Any], data_nbytes: int) -> list[str]
     return names
 
 
-def _torch_view(name: str, record: _Record) -> tuple[str, tuple[int, ...]]:
+def _torch_dtype_and_shape(name: str, record: _Record) -> tuple[str, tuple[int, ...]]:
     dtype, shape = _DTYPES.get(record.dtype), record.shape
     if dtype is None:
         raise FormatError(f"tensor {name!r} has the unsupported dtype {record.dtype[:80]!r}")
-    if dtype != _PACKED_PAIRS:
+    if dtype != _FLOAT4:
         return dtype, shape
     if not shape or shape[-1] % 2:
         raise FormatError(f"tensor {name!r} has float4 rows that do not fill whole bytes")
@@ -148,65 +173,79 @@ def _torch_view(name: str, record: _Record) -> tuple[str, tuple[int, ...]]:
 
 
 def _layout_hash(names: list[str], records: Mapping[str, _Record]) -> str:
+    """Hash the names, dtypes and shapes of the tensors that have data. `names` is in data order."""
     layout = xxhash.xxh3_128()
     for name in names:
         record = records[name]
-        if record.data_offsets[0] < record.data_offsets[1]:  # empty ones have no set order
+        if record.data_offsets[0] < record.data_offsets[1]:  # empty tensors have no fixed order
             line = f"{name}\0{record.dtype}\0{','.join(map(str, record.shape))}\n"
             layout.update(line.encode(errors="surrogatepass"))
     return layout.hexdigest()
 
 
-def _take_seal(
+def _pop_checksums(
     metadata: dict[str, str], names: list[str], records: Mapping[str, _Record]
 ) -> tuple[Checksums | None, int, str | None]:
-    """Remove our entry from `metadata`; give its checksums and chunk size, or why not."""
-    if _SEAL_KEY not in metadata:
+    """Remove the checksum entry from `metadata`, and decode it.
+
+    Returns `(checksums, chunk size, None)`, or `(None, 0, reason)` if there are no usable
+    checksums.
+    """
+    if _CHECKSUMS_KEY not in metadata:
         return None, 0, "it has no checksums"
     try:
-        seal = msgspec.json.decode(metadata.pop(_SEAL_KEY), type=_Seal)
-        algorithm = ALGORITHMS[seal.checksum]
+        checksum_record = msgspec.json.decode(metadata.pop(_CHECKSUMS_KEY), type=_ChecksumRecord)
+        algorithm = ALGORITHMS[checksum_record.checksum]
     except (msgspec.MsgspecError, KeyError, UnicodeError, RecursionError):
-        raise FormatError(f"the metadata entry {_SEAL_KEY!r} is damaged") from None
-    if seal.layout != _layout_hash(names, records):
+        raise FormatError(f"the metadata entry {_CHECKSUMS_KEY!r} is damaged") from None
+    if checksum_record.layout != _layout_hash(names, records):
         return None, 0, "its checksums are for another layout, so some tool has rewritten it"
-    checksums.check_chunk_size(seal.chunk_nbytes)
-    if seal.added_format:
+    checksums.check_chunk_size(checksum_record.chunk_nbytes)
+    if checksum_record.added_format:
         metadata.pop("format", None)
-    return Checksums(algorithm, seal.checksums, _ADVICE), seal.chunk_nbytes, None
+    return (
+        Checksums(algorithm, checksum_record.checksums, _ADVICE),
+        checksum_record.chunk_nbytes,
+        None,
+    )
 
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
+    """Lay out one file, or shards and their JSON index if the settings have a shard size."""
     entries = flat_entries(structure, "safetensors")
-    if _SEAL_KEY in settings.metadata:
-        raise ValueError(f"the metadata key {_SEAL_KEY!r} is reserved")
-    if _METADATA in entries:
-        raise ValueError(f"the name {_METADATA!r} is taken in safetensors")
+    if _CHECKSUMS_KEY in settings.metadata:
+        raise ValueError(f"the metadata key {_CHECKSUMS_KEY!r} is reserved")
+    if _METADATA_KEY in entries:
+        raise ValueError(f"the name {_METADATA_KEY!r} is taken in safetensors")
     if not settings.max_shard_nbytes:
-        return OutputFiles.single(_Encoder(entries, settings))
+        return OutputFiles.single(_SafetensorsEncoder(entries, settings))
     if not entries:
         raise ValueError("a shard index needs at least one tensor")
     files = dict(split_into_shards(entries, settings, ".safetensors"))
-    index = shards.index_of(files)
-    encoders = {file: _Encoder(shard, settings) for file, shard in files.items()}
+    index = shards.encode_index(files)
+    encoders = {file: _SafetensorsEncoder(shard, settings) for file, shard in files.items()}
     return OutputFiles(lambda: index, encoders, shards.INDEX_SUFFIX)
 
 
-class _Encoder(Encoder):
+class _SafetensorsEncoder(Encoder):
+    """The layout of one safetensors file. The header keeps the order of `entries`."""
+
     head_has_checksums = True
 
     def __init__(self, entries: Mapping[str, TensorEntry], settings: WriteSettings) -> None:
-        metadata = notes.into_metadata(settings.metadata, {n: e.notes for n, e in entries.items()})
+        metadata = metadata_with_notes(settings.metadata, {n: e.notes for n, e in entries.items()})
         self.algorithm = algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES
         self.placements: list[Placement] = []
-        # The format allows no padding, but widest first keeps every element aligned.
+        # The format allows no padding. Writing the widest dtypes first keeps every element aligned.
         names = sorted(entries, key=lambda name: -ITEMSIZE[entries[name].dtype])
         records = {}
         end = chunks = 0
         for name in names:
             entry = entries[name]
-            records[name] = _Record(*_header_view(name, entry), (end, end + entry.nbytes))
+            records[name] = _Record(
+                *_header_dtype_and_shape(name, entry), (end, end + entry.nbytes)
+            )
             if entry.nbytes:
                 self.placements.append((b"", entry))
             end += entry.nbytes
@@ -215,22 +254,27 @@ class _Encoder(Encoder):
         # Hugging Face loaders refuse metadata that has no "format".
         self._metadata = {"format": "pt", **metadata}
         layout = _layout_hash(names, records)
-        self._seal = _Seal(algorithm.name, self.chunk_nbytes, layout, "format" not in metadata, b"")
+        self._checksum_record = _ChecksumRecord(
+            algorithm.name, self.chunk_nbytes, layout, "format" not in metadata, b""
+        )
         self.size = len(self.head(bytes(chunks * algorithm.digest_nbytes))) + end
 
     def head(self, digests: bytes) -> bytes:
-        self._seal.checksums = digests
-        metadata = {**self._metadata, _SEAL_KEY: msgspec.json.encode(self._seal).decode()}
-        header = msgspec.json.encode({_METADATA: metadata, **self._records})
+        self._checksum_record.checksums = digests
+        metadata = {
+            **self._metadata,
+            _CHECKSUMS_KEY: msgspec.json.encode(self._checksum_record).decode(),
+        }
+        header = msgspec.json.encode({_METADATA_KEY: metadata, **self._records})
         header += b" " * (-len(header) % 8)
         limits.check("the header size", len(header), limits.JSON_NBYTES)
         return _LENGTH.pack(len(header)) + header
 
 
-def _header_view(name: str, entry: TensorEntry) -> tuple[str, tuple[int, ...]]:
+def _header_dtype_and_shape(name: str, entry: TensorEntry) -> tuple[str, tuple[int, ...]]:
     if entry.dtype not in _LABELS:
-        raise unsupported(name, entry, "safetensors")
-    if entry.dtype != _PACKED_PAIRS:
+        raise unsupported_dtype_error(name, entry, "safetensors")
+    if entry.dtype != _FLOAT4:
         return _LABELS[entry.dtype], entry.shape
     if not entry.shape:
         raise ValueError(f"{name!r} is packed float4 of rank 0, which safetensors cannot hold")

@@ -1,4 +1,8 @@
-"""Walking and reshaping trees. A leaf's flat name is its path joined with dots."""
+"""Walking and reshaping trees of dicts, lists and tuples.
+
+A leaf is any value that is not one of these containers. Its flat name is the keys and positions on
+its path, joined with dots. A leaf that is the whole tree has the name "".
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +21,7 @@ def _children(node: Tree) -> Iterable[tuple[Any, Tree]]:
 
 
 def leaves(tree: Tree) -> Iterator[tuple[str, Any]]:
-    """Every tensor and plain value with its name, in order."""
+    """Yield the flat name and the value of every leaf, in order."""
     if not isinstance(tree, _CONTAINERS):
         return iter([("", tree)])
     return _leaves_under("", tree)
@@ -32,7 +36,7 @@ def _leaves_under(prefix: str, node: Tree) -> Iterator[tuple[str, Any]]:
 
 
 def check_names(tree: Tree) -> None:
-    """Refuse a small tree whose flat names would be huge, without making them."""
+    """Raise `LimitError` if the flat names would be too long in total, without building them."""
 
     def chars_under(prefix_chars: int, node: Tree) -> int:
         total = 0
@@ -46,30 +50,40 @@ def check_names(tree: Tree) -> None:
 
 
 def replace_leaves(tree: Tree, kind: type[T], replace: Callable[[str, T], Any]) -> Tree:
-    """A copy of the tree with `replace(name, leaf)` in the place of each leaf of that kind."""
-    return replace("", tree) if isinstance(tree, kind) else _replaced("", tree, kind, replace)
+    """Return a copy of the tree with `replace(name, leaf)` in place of each leaf of type `kind`."""
+    if isinstance(tree, kind):
+        return replace("", tree)
+    return _replace_under("", tree, kind, replace)
 
 
-# Not a closure: a recursive one is a cycle, which would keep tensors alive until a collection.
-def _replaced(prefix: str, node: Tree, kind: type[T], replace: Callable[[str, T], Any]) -> Tree:
+# This is not a closure, because a recursive closure is a reference cycle. The cycle would keep
+# tensors alive until the next garbage collection.
+def _replace_under(
+    prefix: str, node: Tree, kind: type[T], replace: Callable[[str, T], Any]
+) -> Tree:
     if not isinstance(node, _CONTAINERS):
         return node
     values = [
         replace(f"{prefix}{key}", child)
         if isinstance(child, kind)
-        else _replaced(f"{prefix}{key}.", child, kind, replace)
+        else _replace_under(f"{prefix}{key}.", child, kind, replace)
         for key, child in _children(node)
     ]
     if not isinstance(node, dict):
         return type(node)(values)
     mapping = type(node)(zip(node, values, strict=True))
     if isinstance(node, OrderedDict):
-        vars(mapping).update(vars(node))  # a state_dict's _metadata
+        vars(mapping).update(vars(node))  # keeps the `_metadata` attribute of a state dict
     return mapping
 
 
 def subtree(tree: Tree, root: str) -> Tree:
-    """The part named `root`, whether the dots in that name are nesting or part of the keys."""
+    """Return the part of the tree whose flat name is `root`.
+
+    A dot in `root` can stand for a level of nesting or be part of a key. For example, the root "a"
+    selects `{"b": x}` from both `{"a": {"b": x}}` and `{"a.b": x}`. Raises `ValueError` unless
+    exactly one part matches.
+    """
     found = list(_subtrees(tree, root))
     if not found:
         raise ValueError(f"root {root!r} names nothing in the checkpoint")
@@ -79,6 +93,7 @@ def subtree(tree: Tree, root: str) -> Tree:
 
 
 def _subtrees(node: Tree, root: str) -> Iterator[Tree]:
+    """Yield every part of `node` that `root` could mean."""
     if not isinstance(node, _CONTAINERS):
         return
     for key, child in _children(node):
@@ -87,13 +102,15 @@ def _subtrees(node: Tree, root: str) -> Iterator[Tree]:
         elif root.startswith(f"{key}."):
             yield from _subtrees(child, root.removeprefix(f"{key}."))
     if isinstance(node, dict) and (below := _keys_below(node, root)):
+        # A state dict's `_metadata` is keyed by module name, so its keys lose the prefix too.
         if versions := getattr(node, "_metadata", None):
-            own = {"": versions[root]} if root in versions else {}
-            vars(below)["_metadata"] = own | _keys_below(versions, root)
+            root_version = {"": versions[root]} if root in versions else {}
+            vars(below)["_metadata"] = root_version | _keys_below(versions, root)
         yield below
 
 
 def _keys_below(mapping: dict[Any, Tree], root: str) -> dict[str, Tree]:
+    """Return the items whose keys start with `root` and a dot, with that prefix removed."""
     prefix = f"{root}."
     return type(mapping)(
         (key.removeprefix(prefix), child)

@@ -1,16 +1,20 @@
-"""Apache TVM's `.params`: names, and then each tensor after a header of its own."""
+"""Reading and writing Apache TVM's `.params` format.
+
+A file lists all names first. Each tensor then follows with a header of its own. There is no table
+of offsets, so the parser has to visit every tensor's header.
+"""
 
 import struct
 
 from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
-from aiotensor.format.cursor import Cursor, text_of
+from aiotensor.format.cursor import Cursor, decode_name
 from aiotensor.format.encoding import (
     OutputFiles,
     SequentialEncoder,
     WriteSettings,
     flat_entries,
-    unsupported,
+    unsupported_dtype_error,
 )
 from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree, tensor_nbytes
 from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps
@@ -19,8 +23,9 @@ _FILE_MAGIC = 0xF7E58D4F05049CB7
 _TENSOR_MAGIC = 0xDD5E40F096B4A13F
 _TENSOR_HEADER = "QQiiiBBH"  # magic, reserved, device type and id, rank, code, bits, lanes
 _CPU = 1
+# The keys are (type code, bits).
 _DTYPES = {
-    (1, 1): "bool",  # up to TVM 0.22, and a byte each like the other
+    (1, 1): "bool",  # the code up to TVM 0.22; a bool takes one byte under either code
     (6, 8): "bool",
     **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
     **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -45,19 +50,20 @@ def parse(stored: ObjectInfo) -> Parser:
     limits.check("the tensor count", count, limits.TENSORS)
     names = []
     for _ in range(count):
-        names.append(text_of((yield from cursor.sized("Q"))))
+        names.append(decode_name((yield from cursor.read_prefixed("Q"))))
         limits.check("the size of the names", cursor.position, limits.INDEX_NBYTES)
     if (yield from cursor.unpack("Q")) != (count,) or len(set(names)) != count:
         raise FormatError("the file does not have one tensor for each name")
     entries = {}
     for name in names:
-        entries[name] = yield from _entry(name, cursor, stored.name)
+        entries[name] = yield from _read_entry(name, cursor, stored.name)
     if cursor.position != stored.size:
         raise FormatError("the file has bytes after its last tensor")
     return Manifest("tvm", entries, unverifiable="it has no checksums")
 
 
-def _entry(name: str, cursor: Cursor, source: str) -> ParseSteps[TensorEntry]:
+def _read_entry(name: str, cursor: Cursor, source: str) -> ParseSteps[TensorEntry]:
+    """Read the tensor header at the cursor, and move the cursor past the tensor's data."""
     magic, _, _, _, rank, code, bits, lanes = yield from cursor.unpack(_TENSOR_HEADER)
     if magic != _TENSOR_MAGIC or rank < 0:
         raise FormatError(f"the header of tensor {name!r} is damaged")
@@ -67,24 +73,25 @@ def _entry(name: str, cursor: Cursor, source: str) -> ParseSteps[TensorEntry]:
         )
     limits.check("a tensor's rank", rank, limits.RANK)
     *shape, nbytes = yield from cursor.unpack(f"{rank + 1}q")
-    if nbytes != tensor_nbytes(dtype := _DTYPES[code, bits], shape):
+    dtype = _DTYPES[code, bits]
+    if nbytes != tensor_nbytes(dtype, shape):
         raise FormatError(f"tensor {name!r} has {nbytes:,} bytes, which does not fit its shape")
     return TensorEntry(dtype, tuple(shape), nbytes, Extent(source, cursor.skip(nbytes), nbytes))
 
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     entries = flat_entries(structure, "TVM")
-    # That one entry speaks of the file that it was in, not of the weights.
+    # The entry "format": "pt" describes a safetensors file and not the weights, so it may be lost.
     if lost := [key for key, text in settings.metadata.items() if (key, text) != ("format", "pt")]:
         raise ValueError(f"TVM cannot hold the metadata {lost[:5]}; metadata={{}} leaves it out")
-    file = SequentialEncoder()
-    file.add_bytes(struct.pack("<QQQ", _FILE_MAGIC, 0, len(entries)))
+    encoder = SequentialEncoder()
+    encoder.add_bytes(struct.pack("<QQQ", _FILE_MAGIC, 0, len(entries)))
     for encoded in map(str.encode, entries):
-        file.add_bytes(struct.pack("<Q", len(encoded)) + encoded)
-    file.add_bytes(struct.pack("<Q", len(entries)))
+        encoder.add_bytes(struct.pack("<Q", len(encoded)) + encoded)
+    encoder.add_bytes(struct.pack("<Q", len(entries)))
     for name, entry in entries.items():
         if entry.dtype not in _CODES or (entry.notes and entry.notes.raw_dtype):
-            raise unsupported(name, entry, "TVM")
+            raise unsupported_dtype_error(name, entry, "TVM")
         if entry.notes:
             raise ValueError(f"TVM cannot hold the id of {name!r}; metadata={{}} leaves ids out")
         if not entry.nbytes and entry.shape[0]:
@@ -92,17 +99,10 @@ def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
                 f"TVM could not read {name!r}: it is empty, but not in its first dimension"
             )
         rank = len(entry.shape)
-        fields = (
-            _TENSOR_MAGIC,
-            0,
-            _CPU,
-            0,
-            rank,
-            *_CODES[entry.dtype],
-            1,
-            *entry.shape,
-            entry.nbytes,
+        code, bits = _CODES[entry.dtype]
+        encoder.add_bytes(
+            struct.pack(f"<{_TENSOR_HEADER}", _TENSOR_MAGIC, 0, _CPU, 0, rank, code, bits, 1)
         )
-        file.add_bytes(struct.pack(f"<{_TENSOR_HEADER}{rank + 1}q", *fields))
-        file.add_tensor(entry)
-    return OutputFiles.single(file)
+        encoder.add_bytes(struct.pack(f"<{rank + 1}q", *entry.shape, entry.nbytes))
+        encoder.add_tensor(entry)
+    return OutputFiles.single(encoder)

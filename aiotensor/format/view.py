@@ -1,4 +1,8 @@
-"""A strided view of stored elements: a slice of a tensor, or a tensor of a shared storage."""
+"""Strided views of stored elements.
+
+A view describes a slice of a stored tensor, or one of several tensors that share a storage. All
+offsets, strides and ranges in this module count elements, not bytes.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,14 +11,16 @@ from typing import Self, TypeAlias
 from msgspec import Struct
 
 Corner: TypeAlias = tuple[int, ...]
+"""The index of a rectangular part's first element within the whole tensor."""
 Ranges: TypeAlias = tuple[range, ...]
-"""The elements that a slice takes along each dimension."""
+"""The indices that a slice selects along each dimension."""
 
 
 class View(Struct, frozen=True, gc=False):
-    """Element (i, j, ...) is at `offset + i * strides[0] + j * strides[1] + ...`.
+    """The positions of a tensor's elements in a flat array.
 
-    No stride is negative.
+    Element (i, j, ...) is at `offset + i * strides[0] + j * strides[1] + ...`. No stride is
+    negative.
     """
 
     offset: int
@@ -23,18 +29,19 @@ class View(Struct, frozen=True, gc=False):
 
     @classmethod
     def row_major(cls, shape: tuple[int, ...]) -> Self:
+        """Return the view of a contiguous tensor that starts at element 0."""
         return cls(0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     @property
     def span(self) -> int:
-        """The elements from its first to its last."""
+        """The number of stored elements from the view's first to its last, including holes."""
         if 0 in self.shape:
             return 0
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def is_dense(self) -> bool:
-        """Whether its elements follow one another in row-major order."""
+        """True if the view is contiguous: its elements are in row-major order, without holes."""
         expected = 1
         for length, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
             if length != 1 and stride != expected:
@@ -43,6 +50,7 @@ class View(Struct, frozen=True, gc=False):
         return True
 
     def sliced(self, ranges: Sequence[range]) -> "View":
+        """Return the view of the elements that `ranges` selects."""
         pairs = list(zip(ranges, self.strides, strict=True))
         return View(
             self.offset + sum(taken.start * stride for taken, stride in pairs),
@@ -51,13 +59,17 @@ class View(Struct, frozen=True, gc=False):
         )
 
     def runs(self, gap: int) -> Iterator[tuple[int, int]]:
-        """Ranges of elements that cover it, leaving out only holes of over `gap` elements."""
+        """Yield (start, stop) ranges of stored elements that together cover the view.
+
+        A hole is left out only if it is longer than `gap` elements.
+        """
         if self.span <= gap + 2:
             yield self.offset, self.offset + self.span
             return
         axis = self._outer_axis()
         row = self._narrowed(axis, 0, 1)
-        hole = self.strides[axis] - row.span  # negative where rows overlap, as no slice's do
+        # The hole between rows is negative if they overlap, which never happens in a slice.
+        hole = self.strides[axis] - row.span
         if hole < 0 or (hole <= gap and row._is_one_run(gap)):
             yield self.offset, self.offset + self.span
         else:
@@ -68,7 +80,11 @@ class View(Struct, frozen=True, gc=False):
         return next(self.runs(gap))[1] == self.offset + self.span
 
     def within(self, start: int, stop: int, corner: Corner) -> Iterator[tuple[Corner, "View"]]:
-        """Its rectangular parts whose elements lie in [start, stop), each with its corner."""
+        """Yield the rectangular parts of the view whose stored elements lie in [start, stop).
+
+        `corner` is the position of this view in the whole tensor. Each part comes with its own
+        position.
+        """
         if self.offset >= stop or self.offset + self.span <= start:
             return
         if start <= self.offset and self.offset + self.span <= stop:
@@ -81,17 +97,21 @@ class View(Struct, frozen=True, gc=False):
         def rows_starting_before(element: int) -> int:
             return min(max(-((self.offset - element) // stride), 0), length)
 
+        # Consecutive rows that lie wholly in the range are yielded together. A row that crosses
+        # an end of the range is split further, along its own outer axis.
         position, last = rows_starting_before(start - row_span + 1), rows_starting_before(stop)
         inside = range(rows_starting_before(start), rows_starting_before(stop - row_span + 1))
         while position < last:
             end = inside.stop if position in inside else position + 1
-            moved = (*corner[:axis], corner[axis] + position, *corner[axis + 1 :])
-            yield from self._narrowed(axis, position, end).within(start, stop, moved)
+            row_corner = (*corner[:axis], corner[axis] + position, *corner[axis + 1 :])
+            yield from self._narrowed(axis, position, end).within(start, stop, row_corner)
             position = end
 
     def _outer_axis(self) -> int:
+        """Return the axis with the largest stride, ignoring axes of length 1."""
         return max(range(len(self.shape)), key=lambda a: self.strides[a] * (self.shape[a] > 1))
 
     def _narrowed(self, axis: int, start: int, stop: int) -> "View":
+        """Return the view of the indices [start, stop) along `axis`."""
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         return View(self.offset + start * self.strides[axis], shape, self.strides)

@@ -1,4 +1,8 @@
-"""A tree as the nodes of a native index; docs/aiot-format.md has the grammar."""
+"""Converting between a tree and the nodes that a native index stores.
+
+A node is a simple value, or an array that starts with a tag such as "tensor" or "dict".
+docs/aiot-format.md has the grammar.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +14,7 @@ from aiotensor.format.manifest import TensorEntry, Tree
 
 
 def encode(node: Tree, numbers: Mapping[TensorEntry, int]) -> Any:
+    """Return the node for a tree. `numbers` has each tensor's position in the index."""
     if isinstance(node, TensorEntry):
         return ("tensor", numbers[node])
     if isinstance(node, dict):
@@ -32,6 +37,7 @@ def encode(node: Tree, numbers: Mapping[TensorEntry, int]) -> Any:
 
 
 def decode(node: Any, entries: Sequence[TensorEntry], depth: int = 0) -> Tree:
+    """Return the tree for an untrusted node. `entries` is the index's tensors, in order."""
     match node:
         case ["tensor", number] if type(number) is int and 0 <= number < len(entries):
             return entries[number]
@@ -57,6 +63,7 @@ def decode(node: Any, entries: Sequence[TensorEntry], depth: int = 0) -> Tree:
 
 
 def _decode_all(nodes: list[Any], entries: Sequence[TensorEntry], depth: int) -> list[Tree]:
+    """Decode the children of a container that is at `depth`."""
     limits.check("the nesting depth", depth + 1, limits.NESTING)
     return [node if type(node) is str else decode(node, entries, depth + 1) for node in nodes]
 
@@ -65,9 +72,9 @@ def _decode_dict(
     keys: list[Any], values: list[Any], entries: Sequence[TensorEntry], depth: int
 ) -> dict[str | int, Tree]:
     keys = _decode_all(keys, (), depth)
-    not_text = [key for key in keys if type(key) is not str]
-    _check_huge_keys(not_text)
-    for key in not_text:
+    non_string_keys = [key for key in keys if type(key) is not str]
+    _check_huge_keys(non_string_keys)
+    for key in non_string_keys:
         if type(key) is not int:
             raise FormatError("the index has a key that is neither text nor an integer")
         limits.check("an integer key's size in bits", key.bit_length(), limits.KEY_BITS)
@@ -78,5 +85,6 @@ def _decode_dict(
 
 
 def _check_huge_keys(keys: Iterable[object]) -> None:
-    huge = sum(type(key) is int and key.bit_length() > 64 for key in keys)
-    limits.check("the number of a dict's keys of over 64 bits", huge, limits.ODD_KEYS)
+    """Limit the number of huge integer keys, which a file could choose to have equal hashes."""
+    count = sum(type(key) is int and key.bit_length() > 64 for key in keys)
+    limits.check("the number of a dict's keys of over 64 bits", count, limits.ODD_KEYS)

@@ -1,7 +1,8 @@
 """Reading a native file.
 
-Every byte is checked: the header and trailer against fixed values and the file's size, the index
-against its hash, data against chunk checksums, and padding against zero.
+Every byte of a file is checked: the header and trailer against fixed values and the file's size,
+the index against its hash, the data against the chunk checksums, and padding against zero. This
+module checks what it reads. The pipeline checks the data and its padding when it loads them.
 """
 
 from dataclasses import dataclass, field
@@ -31,12 +32,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Envelope:
-    """The end of a file."""
+    """A file's index, checked against its hash and decrypted, but not yet decoded."""
 
     index_offset: int
     stored_index: memoryview
+    """The index as it is in the file, which may be encrypted."""
     plain_index: bytes | memoryview = field(repr=False)
+    """The plaintext of the index."""
     key: bytes | None = field(repr=False)
+    """The file key, or None if the file is not encrypted."""
 
 
 def looks_like(head: bytes) -> bool:
@@ -44,16 +48,17 @@ def looks_like(head: bytes) -> bool:
 
 
 def open_envelope(stored: ObjectInfo) -> ParseSteps[Envelope]:
+    """Read the trailer and the index. If the file is encrypted, ask for its key and decrypt."""
     if stored.size < HEADER.size + TRAILER.size:
         raise FormatError("the file is cut short: it has no room for a trailer")
     _, version = HEADER.unpack_from(stored.head)
     if version != VERSION:
         raise FormatError(f"format version {version} is unknown; this release reads {VERSION}")
 
-    # Most indexes come along with the trailer.
+    # Read more than the trailer, so that one request is enough for most indexes.
     tail_offset = max(0, stored.size - HEAD_NBYTES)
     tail = yield Span(tail_offset, stored.size - tail_offset)
-    index_offset, index_nbytes, keys_nbytes, both_hash, magic = TRAILER.unpack(
+    index_offset, index_nbytes, keys_nbytes, expected_hash, magic = TRAILER.unpack(
         tail[-TRAILER.size :]
     )
     if magic != MAGIC:
@@ -65,25 +70,25 @@ def open_envelope(stored: ObjectInfo) -> ParseSteps[Envelope]:
     if index_offset < tail_offset:
         tail = (yield Span(index_offset, tail_offset - index_offset)) + tail
         tail_offset = index_offset
-    both = memoryview(tail)[index_offset - tail_offset : -TRAILER.size]
-    if blake3.blake3(both).digest() != both_hash:
+    index_and_keys = memoryview(tail)[index_offset - tail_offset : -TRAILER.size]
+    if blake3.blake3(index_and_keys).digest() != expected_hash:
         raise IntegrityError("the index is damaged: it does not match its hash")
-    index, key_block = both[:index_nbytes], bytes(both[index_nbytes:])
+    index, key_block = index_and_keys[:index_nbytes], bytes(index_and_keys[index_nbytes:])
     if not key_block:
         return Envelope(index_offset, index, index, None)
 
-    from aiotensor.format.native import encryption  # a slow import, that plain files do without
+    from aiotensor.format.native import encryption  # importing cryptography is slow
 
     key = yield Unlock(encryption.key_slots(key_block))
     encryption.check_key_block(key_block, key)
-    plain = encryption.decrypt_index(key, index, stored.head[: HEADER.size])
-    return Envelope(index_offset, index, plain, key)
+    plaintext = encryption.decrypt_index(key, index, stored.head[: HEADER.size])
+    return Envelope(index_offset, index, plaintext, key)
 
 
 def parse(stored: ObjectInfo) -> Parser:
     envelope = yield from open_envelope(stored)
     index = _decode_index(envelope.plain_index)
-    entries = _entries(index, stored, envelope)
+    entries = _tensor_entries(index, stored, envelope)
     is_tamper_proof = index.checksum == BLAKE3.name
     if index.shards:
         is_tamper_proof &= yield from sharded.assemble(index, entries)
@@ -100,7 +105,7 @@ def parse(stored: ObjectInfo) -> Parser:
 
 
 def _decode_index(packed: bytes | memoryview) -> Index:
-    # Features come first, as an unknown one may have changed the rest.
+    # Check the features first, because an unknown one may have changed the rest of the index.
     for feature in _unpack(packed, layout.Features).requires:
         if feature != layout.SHARDS_FEATURE:
             raise FormatError(f"the file requires {feature[:80]!r}, which this release lacks")
@@ -121,8 +126,9 @@ def _unpack(packed: bytes | memoryview, schema: type[T]) -> T:
         raise FormatError(f"the index is malformed: {str(error)[:200]!r}") from None
 
 
-def _cipher(index: Index, key: bytes | None, chunks: int) -> Cipher | None:
-    if len(index.tags) != (chunks * TAG_NBYTES if key else 0):
+def _chunk_cipher(index: Index, key: bytes | None, chunk_count: int) -> Cipher | None:
+    """Check the number of tags, and return the cipher, or None if the file is not encrypted."""
+    if len(index.tags) != (chunk_count * TAG_NBYTES if key else 0):
         raise FormatError("the index does not have one tag per encrypted chunk")
     if key is None:
         return None
@@ -131,13 +137,18 @@ def _cipher(index: Index, key: bytes | None, chunks: int) -> Cipher | None:
     return encryption.ChunkCipher(key, index.tags)
 
 
-def _entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> list[TensorEntry]:
-    """Check that the records tile the data. Backwards, as padding runs to the next tensor."""
-    sums = Checksums(ALGORITHMS[index.checksum], index.checksums)
-    cipher = _cipher(index, envelope.key, len(sums))
-    most_padding = 0 if cipher else layout.PAGE_NBYTES - 1
-    entries, nbytes_of = [], cache(tensor_nbytes)  # shapes repeat
-    following, chunk = envelope.index_offset, len(sums)
+def _tensor_entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> list[TensorEntry]:
+    """Return an entry for each record, after checking that the records account for all data.
+
+    The records are visited from last to first, because a tensor's padding ends where the next
+    tensor starts.
+    """
+    chunk_checksums = Checksums(ALGORITHMS[index.checksum], index.checksums)
+    cipher = _chunk_cipher(index, envelope.key, len(chunk_checksums))
+    max_padding = 0 if cipher else layout.PAGE_NBYTES - 1
+    entries = []
+    nbytes_of = cache(tensor_nbytes)  # many tensors have the same dtype and shape
+    next_offset, chunk = envelope.index_offset, len(chunk_checksums)
     for record in reversed(index.tensors):
         nbytes = nbytes_of(record.dtype, record.shape)
         if record.kind != "tensor" and record.dtype not in dtypes.NUMPY:
@@ -145,27 +156,35 @@ def _entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> list[Tenso
         if record.extra and record.extra.tiles and not index.shards:
             raise FormatError("the index has tiles, but no shards")
         if record.offset is None or not nbytes:
-            extent = Extent(stored.name, following, 0, sums)
+            extent = Extent(stored.name, next_offset, 0, chunk_checksums)
         else:
-            padding = following - record.offset - nbytes
-            if not 0 <= padding <= most_padding:
-                # An encrypted index is authentic, so it is the data that was cut or added to.
+            padding = next_offset - record.offset - nbytes
+            if not 0 <= padding <= max_padding:
+                # An encrypted index has been authenticated, so the fault is in the data: bytes
+                # were removed or inserted.
                 error = IntegrityError if cipher else FormatError
                 raise error("the index has tensors that overlap or leave a gap")
-            following = record.offset
+            next_offset = record.offset
             chunk -= count_chunks(nbytes, index.chunk_nbytes)
             extent = Extent(
-                stored.name, following, nbytes, sums, index.chunk_nbytes, chunk, padding, cipher
+                stored.name,
+                next_offset,
+                nbytes,
+                chunk_checksums,
+                index.chunk_nbytes,
+                chunk,
+                padding,
+                cipher,
             )
         is_meta = nbytes > 0 and record.offset is None
         notes = record.extra.notes if record.extra else None
         entries.append(
             TensorEntry(record.dtype, record.shape, nbytes, extent, record.kind, is_meta, (), notes)
         )
-    if not HEADER.size <= following <= max(HEADER.size, most_padding + 1):
+    if not HEADER.size <= next_offset <= max(HEADER.size, max_padding + 1):
         raise FormatError("the data does not start after the header")
-    if chunk or len(index.checksums) % sums.algorithm.digest_nbytes:
+    if chunk or len(index.checksums) % chunk_checksums.algorithm.digest_nbytes:
         raise FormatError("the index does not have one checksum per chunk")
-    if any(stored.head[HEADER.size : following]):
+    if any(stored.head[HEADER.size : next_offset]):
         raise IntegrityError("the padding after the header is damaged")
     return entries[::-1]

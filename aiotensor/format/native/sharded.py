@@ -1,4 +1,7 @@
-"""Reading a native file whose tensors are made of tensors of other native files."""
+"""Reading a native file whose tensors' data is in other native files, its shards.
+
+Each such tensor consists of tiles, and each tile is a whole tensor of one shard.
+"""
 
 import itertools
 from collections import Counter
@@ -15,7 +18,10 @@ from aiotensor.format.view import Corner, View
 
 
 def assemble(index: Index, entries: list[TensorEntry]) -> ParseSteps[bool]:
-    """Point the entries at their shards. Gives whether all of those are tamper-proof."""
+    """Ask for the shards, check their digests, and update `entries` in place to refer to them.
+
+    Returns True if every shard is tamper-proof.
+    """
     keys = {shard.name: shard.key for shard in index.shards if shard.key}
     by_name = yield Shards([shard.name for shard in index.shards], keys)
     manifests: list[Manifest] = [by_name[shard.name] for shard in index.shards]
@@ -24,42 +30,52 @@ def assemble(index: Index, entries: list[TensorEntry]) -> ParseSteps[bool]:
             raise IntegrityError(f"the shard {shard.name!r} is not the one that was saved")
     for number, record in enumerate(index.tensors):
         if record.extra and record.extra.tiles:
-            entries[number] = _assembled(entries[number], record.extra.tiles, manifests)
+            entries[number] = _assemble_entry(entries[number], record.extra.tiles, manifests)
     return all(manifest.is_tamper_proof for manifest in manifests)
 
 
-def _assembled(
+def _assemble_entry(
     entry: TensorEntry, records: Sequence[TileRecord], manifests: Sequence[Manifest]
 ) -> TensorEntry:
+    """Return a copy of `entry` that refers to the data of its tiles in the shards."""
     tiles = []
     for record in records:
-        held = manifests[record.shard].tree if 0 <= record.shard < len(manifests) else None
-        part = held.get(record.name) if isinstance(held, dict) else None
-        if not isinstance(part, TensorEntry) or part.dtype != entry.dtype or not part.stored_nbytes:
+        shard_tree = manifests[record.shard].tree if 0 <= record.shard < len(manifests) else None
+        source = shard_tree.get(record.name) if isinstance(shard_tree, dict) else None
+        if (
+            not isinstance(source, TensorEntry)
+            or source.dtype != entry.dtype
+            or not source.stored_nbytes
+        ):
             raise FormatError(f"the index wants {record.name[:200]!r} of a shard that lacks it")
-        tiles.append(Tile(part.extent, View.row_major(part.shape), record.corner))
+        tiles.append(Tile(source.extent, View.row_major(source.shape), record.corner))
     if not fills(entry.shape, [(tile.corner, tile.view.shape) for tile in tiles]):
         raise FormatError(f"the tiles of {records[0].name[:200]!r} overlap or leave a gap")
-    several = tuple(tiles) if len(tiles) > 1 else ()
-    return replace(entry, extent=tiles[0].extent, is_meta=False, tiles=several)
+    kept_tiles = tuple(tiles) if len(tiles) > 1 else ()
+    return replace(entry, extent=tiles[0].extent, is_meta=False, tiles=kept_tiles)
 
 
 def fills(shape: tuple[int, ...], tiles: Sequence[tuple[Corner, tuple[int, ...]]]) -> bool:
-    """Whether boxes, each a corner and a shape, cover every element of `shape` exactly once.
+    """Return True if the tiles cover every element of `shape` exactly once.
 
-    They do if their corners, with alternating signs, cancel against those of the whole.
+    Each tile is a corner and a shape. To avoid comparing every pair of tiles, each vertex of a tile
+    counts +1 or -1, alternating along every axis. The tiles cover the tensor exactly if these
+    counts cancel everywhere, except for leaving the vertices of the whole tensor.
     """
-    if any(len(corner) != len(shape) or len(own) != len(shape) for corner, own in tiles):
+    if any(len(corner) != len(shape) or len(lengths) != len(shape) for corner, lengths in tiles):
         return False
-    axes = [
+    split_axes = [
         axis
         for axis, length in enumerate(shape)
-        if any((corner[axis], own[axis]) != (0, length) for corner, own in tiles)
+        if any((corner[axis], lengths[axis]) != (0, length) for corner, lengths in tiles)
     ]
-    limits.check("the dimensions that a tensor is split along", len(axes), limits.SPLIT_AXES)
+    limits.check("the dimensions that a tensor is split along", len(split_axes), limits.SPLIT_AXES)
     signs: Counter[tuple[int, ...]] = Counter()
-    for weight, (corner, own) in [(-1, ((0,) * len(shape), shape)), *((1, tile) for tile in tiles)]:
-        for far in itertools.product((0, 1), repeat=len(axes)):
-            point = tuple(corner[a] + own[a] * side for a, side in zip(axes, far, strict=True))
-            signs[point] += weight * (-1) ** sum(far)
+    boxes = [(-1, (0,) * len(shape), shape)] + [(1, corner, lengths) for corner, lengths in tiles]
+    for weight, corner, lengths in boxes:
+        for sides in itertools.product((0, 1), repeat=len(split_axes)):  # 0 is near and 1 is far
+            vertex = tuple(
+                corner[a] + lengths[a] * side for a, side in zip(split_axes, sides, strict=True)
+            )
+            signs[vertex] += weight * (-1) ** sum(sides)
     return not any(signs.values())

@@ -1,4 +1,4 @@
-"""Writing a native file, or shards and a native file as their index."""
+"""Laying out a native file, or several shards and a native file that is their index."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -19,41 +19,46 @@ from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
 from aiotensor.format.native import layout, nodes
 from aiotensor.format.native.layout import (
     HEADER,
-    Extra,
-    FullRecord,
+    FullTensorRecord,
     Index,
-    Record,
+    RecordExtra,
     ShardRecord,
+    TensorRecord,
     TileRecord,
 )
 
-_PAGE_ALIGNED_FROM = 256 << 10
+# A tensor of at least this size is aligned to a page, and a smaller one to 64 bytes.
+_PAGE_ALIGN_MIN_NBYTES = 256 << 10
 
 
 class NativeEncoder(Encoder):
-    """Tensors are added one by one, and then the tree that holds them."""
+    """The layout of one native file.
+
+    Call `add` for each tensor, and then `finish` with the tree that holds them. `of` does both for
+    a tree that is known in advance.
+    """
 
     def __init__(self, settings: WriteSettings, shards: Sequence[ShardRecord] = ()) -> None:
         self.algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES
         self.chunk_count = 0
-        self._keying = settings.keying
+        self._file_key = settings.keying
         self._key_block = b""
-        if self._keying:
-            from aiotensor.format.native import encryption  # a slow import
+        if self._file_key:
+            from aiotensor.format.native import encryption  # importing cryptography is slow
 
-            self.encryptor = encryption.ChunkCipher(self._keying.key)
-            self._key_block = encryption.key_block(self._keying)
+            self.encryptor = encryption.ChunkCipher(self._file_key.key)
+            self._key_block = encryption.key_block(self._file_key)
         self._end = HEADER.size
         self._numbers: dict[TensorEntry, int] = {}
         self._index = Index(
-            [layout.SHARDS_FEATURE] if shards else [],
-            dict(sorted(settings.metadata.items())),  # so that equal metadata gives equal bytes
-            settings.algorithm.name,
-            self.chunk_nbytes,
-            b"",
-            [],
-            None,
+            requires=[layout.SHARDS_FEATURE] if shards else [],
+            metadata=dict(sorted(settings.metadata.items())),  # equal metadata gives equal bytes
+            checksum=settings.algorithm.name,
+            chunk_nbytes=self.chunk_nbytes,
+            checksums=b"",
+            tensors=[],
+            tree=None,
             shards=tuple(shards),
         )
 
@@ -65,7 +70,10 @@ class NativeEncoder(Encoder):
         shards: Sequence[ShardRecord] = (),
         tiles: Mapping[TensorEntry, Sequence[TileRecord]] | None = None,
     ) -> "NativeEncoder":
-        """Entries that have `tiles` are stored in the shards."""
+        """Return the finished layout of a tree.
+
+        An entry that is a key of `tiles` has its data in `shards`, not in this file.
+        """
         encoder, tiles = cls(settings, shards), tiles or {}
         encoder.placements = [
             placement
@@ -77,31 +85,36 @@ class NativeEncoder(Encoder):
         return encoder
 
     def add(self, entry: TensorEntry, tiles: Sequence[TileRecord] = ()) -> list[Placement]:
-        """Gives the entry's placement, unless it has no data here or was added before."""
+        """Add a tensor to the index, and return a list with its placement.
+
+        The list is empty if the entry was added before, or has no data in this file.
+        """
         if entry in self._numbers:
             return []
         limits.check("the tensor count", len(self._numbers) + 1, limits.TENSORS)
         self._numbers[entry] = len(self._numbers)
-        record = Record(entry.dtype, entry.shape, None, entry.kind)
+        record = TensorRecord(entry.dtype, entry.shape, None, entry.kind)
         if tiles or entry.notes:
-            record = FullRecord(
-                entry.dtype, entry.shape, None, entry.kind, Extra(tuple(tiles), entry.notes)
+            record = FullTensorRecord(
+                entry.dtype, entry.shape, None, entry.kind, RecordExtra(tuple(tiles), entry.notes)
             )
         self._index.tensors.append(record)  # type: ignore[arg-type]
         if tiles or not entry.stored_nbytes:
             return []
-        alignment = layout.PAGE_NBYTES if entry.nbytes >= _PAGE_ALIGNED_FROM else 64
-        # Zeros between encrypted tensors would show their sizes.
-        padding = 0 if self._keying else -self._end % alignment
+        alignment = layout.PAGE_NBYTES if entry.nbytes >= _PAGE_ALIGN_MIN_NBYTES else 64
+        # An encrypted file has no padding, because zeros between tensors would reveal their sizes.
+        padding = 0 if self._file_key else -self._end % alignment
         record.offset = self._end + padding
         self._end = record.offset + entry.nbytes
         self.chunk_count += count_chunks(entry.nbytes, self.chunk_nbytes)
         return [(bytes(padding), entry)]
 
     def finish(self, structure: Tree) -> None:
+        """Add the tree to the index, and compute `size`. Its tensors must have been added."""
         assert self.algorithm
         self._index.tree = nodes.encode(structure, self._numbers)
-        tag_nbytes = TAG_NBYTES if self._keying else 0
+        tag_nbytes = TAG_NBYTES if self._file_key else 0
+        # The checksums and tags are not known yet, but zeros of the same length give the size.
         digests = bytes(self.chunk_count * self.algorithm.digest_nbytes)
         index_nbytes = len(self._pack_index(digests, bytes(self.chunk_count * tag_nbytes)))
         self.size = (
@@ -120,41 +133,48 @@ class NativeEncoder(Encoder):
     def tail(self, digests: bytes, tags: bytes) -> bytes:
         index = self._pack_index(digests, tags)
         self.digest = layout.digest_of(index)
-        if self._keying:
+        if self._file_key:
             from aiotensor.format.native import encryption
 
-            index = encryption.encrypt_index(self._keying.key, index, self.head(b""))
+            index = encryption.encrypt_index(self._file_key.key, index, self.head(b""))
         return index + layout.ending(self._end, index, self._key_block)
 
 
-def shard_settings(
+def _shard_settings(
     settings: WriteSettings, is_encrypted: bool
 ) -> tuple[WriteSettings, bytes | None]:
-    """A shard gets a key of its own, which the index holds: then only that has to be rekeyed."""
-    plain = dataclasses.replace(settings, metadata={}, keying=None, max_shard_nbytes=None)
+    """Return the settings for one shard, and the raw key that opens it if it is encrypted.
+
+    Each shard gets a random key, which the index stores. Rekeying then rewrites only the index.
+    """
+    unencrypted = dataclasses.replace(settings, metadata={}, keying=None, max_shard_nbytes=None)
     if not is_encrypted:
-        return plain, None
+        return unencrypted, None
     from aiotensor.format.native import encryption
 
     key = encryption.new_key()
-    return dataclasses.replace(plain, keying=encryption.keying_for(key)), key
+    return dataclasses.replace(unencrypted, keying=encryption.new_file_key(key)), key
 
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
+    """Lay out one file, or shards and their index if the settings have a shard size."""
     if not settings.max_shard_nbytes:
         return OutputFiles.single(NativeEncoder.of(structure, settings))
     encoders, keys = {}, {}
     tiles: dict[TensorEntry, list[TileRecord]] = {}
-    shards = split_into_shards(_named_once(structure), settings, ".aiot")
+    shards = split_into_shards(_unique_entries(structure), settings, ".aiot")
     for number, (file, entries) in enumerate(shards):
-        own, keys[file] = shard_settings(settings, settings.keying is not None)
-        encoders[file] = NativeEncoder.of(entries, own)
+        settings_for_shard, keys[file] = _shard_settings(settings, settings.keying is not None)
+        encoders[file] = NativeEncoder.of(entries, settings_for_shard)
         for name, entry in entries.items():
             tiles[entry] = [TileRecord(number, name, (0,) * len(entry.shape))]
-    return OutputFiles(partial(_index_of, structure, settings, encoders, keys, tiles), encoders)
+    return OutputFiles(
+        partial(_index_encoder, structure, settings, encoders, keys, tiles), encoders
+    )
 
 
-def _named_once(structure: Tree) -> dict[str, TensorEntry]:
+def _unique_entries(structure: Tree) -> dict[str, TensorEntry]:
+    """Return each tensor that has data once, under a unique name for use within its shard."""
     entries: dict[str, TensorEntry] = {}
     seen = set()
     for name, leaf in tree.leaves(structure):
@@ -166,12 +186,15 @@ def _named_once(structure: Tree) -> dict[str, TensorEntry]:
     return entries
 
 
-def _index_of(
+def _index_encoder(
     structure: Tree,
     settings: WriteSettings,
     encoders: Mapping[str, Encoder],
     keys: Mapping[str, bytes | None],
     tiles: Mapping[TensorEntry, Sequence[TileRecord]],
 ) -> Encoder:
-    shards = [ShardRecord(file, str(done.digest), keys[file]) for file, done in encoders.items()]
+    """Lay out the index file. The shards must have been written, because it lists their digests."""
+    shards = [
+        ShardRecord(file, str(encoder.digest), keys[file]) for file, encoder in encoders.items()
+    ]
     return NativeEncoder.of(structure, settings, shards, tiles)

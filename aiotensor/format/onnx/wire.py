@@ -1,4 +1,4 @@
-"""protobuf's wire format, and the numbers that ONNX gives its fields and types."""
+"""protobuf's wire format, and the numbers that ONNX assigns to its fields and types."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -7,10 +7,13 @@ from aiotensor.core.errors import FormatError
 from aiotensor.format.cursor import Cursor
 from aiotensor.format.parsing import ParseSteps
 
+# protobuf's wire types. A SIZED field is a length followed by that many bytes.
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 
 
 class Model(IntEnum):
+    """Field numbers of `ModelProto`."""
+
     IR_VERSION = 1
     PRODUCER = 2
     GRAPH = 7
@@ -19,6 +22,8 @@ class Model(IntEnum):
 
 
 class Graph(IntEnum):
+    """Field numbers of `GraphProto`."""
+
     NODE = 1
     NAME = 2
     INITIALIZER = 5
@@ -26,6 +31,8 @@ class Graph(IntEnum):
 
 
 class Tensor(IntEnum):
+    """Field numbers of `TensorProto`."""
+
     DIMS = 1
     DATA_TYPE = 2
     SEGMENT = 3
@@ -46,20 +53,25 @@ DTYPES = {
     15: "complex128", 16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz",
     19: "float8_e5m2", 20: "float8_e5m2fnuz", 24: "float8_e8m0fnu",
 }  # fmt: skip
+"""torch's name for each ONNX data type that torch has."""
 PACKED_TYPES = {
     21: ("UINT4", 4), 22: ("INT4", 4), 23: ("FLOAT4E2M1", 4), 25: ("UINT2", 2), 26: ("INT2", 2),
     27: ("FLOAT6E2M3", 6), 28: ("FLOAT6E3M2", 6),
 }  # fmt: skip
-"""Those that torch lacks: their names, and their widths in bits."""
+"""The name and the width in bits of each ONNX data type that torch lacks."""
 STRING = 8
+"""The ONNX data type of a tensor of strings."""
 
 
 class Field(NamedTuple):
+    """One field of a message, as `next_field` found it."""
+
     number: int
-    wire: int
+    wire_type: int
     value: int
-    """A varint's value, or else the size of what the cursor has been left at the start of."""
+    """The value of a varint. For other wire types, the size of the payload."""
     end: int
+    """The position just after the field."""
 
 
 def read_varint(cursor: Cursor) -> ParseSteps[int]:
@@ -73,28 +85,36 @@ def read_varint(cursor: Cursor) -> ParseSteps[int]:
 
 
 def next_field(cursor: Cursor, previous: Field | None, end: int) -> ParseSteps[Field | None]:
-    """The field after `previous`, however much of that was read, in a message up to `end`."""
+    """Return the next field of a message that ends at `end`, or None after the last field.
+
+    The cursor first skips whatever has not been read of `previous`. It is left at the start of the
+    new field's payload, or after the value of a varint.
+    """
     if previous:
         cursor.skip(previous.end - cursor.position)
     if cursor.position == end:
         return None
-    number, wire = divmod((yield from read_varint(cursor)), 8)
-    if not number or wire not in (VARINT, FIXED64, SIZED, FIXED32):
+    number, wire_type = divmod((yield from read_varint(cursor)), 8)
+    if not number or wire_type not in (VARINT, FIXED64, SIZED, FIXED32):
         raise FormatError("the file is damaged, or is not ONNX: a field has no known type")
-    value = {FIXED64: 8, FIXED32: 4}.get(wire) or (yield from read_varint(cursor))
-    field = Field(number, wire, value, cursor.position + (0 if wire == VARINT else value))
+    if wire_type in (FIXED64, FIXED32):
+        value = 8 if wire_type == FIXED64 else 4
+    else:
+        value = yield from read_varint(cursor)
+    field = Field(number, wire_type, value, cursor.position + (0 if wire_type == VARINT else value))
     if field.end > end:
         raise FormatError("the file is cut short or damaged: a field runs past its message")
     return field
 
 
-def varint(value: int) -> bytes:
+def encode_varint(value: int) -> bytes:
     groups = [value >> shift & 0x7F for shift in range(0, max(value.bit_length(), 1), 7)]
     return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
-def encoded(number: int, value: int | str | bytes) -> bytes:
+def encode_field(number: int, value: int | str | bytes) -> bytes:
+    """Encode an integer as a varint field, or text or bytes as a length-prefixed field."""
     if isinstance(value, int):
-        return varint(number << 3 | VARINT) + varint(value)
+        return encode_varint(number << 3 | VARINT) + encode_varint(value)
     data = value.encode() if isinstance(value, str) else value
-    return varint(number << 3 | SIZED) + varint(len(data)) + data
+    return encode_varint(number << 3 | SIZED) + encode_varint(len(data)) + data

@@ -1,71 +1,83 @@
-"""A model that has only initializers, with their data in one file beside it."""
+"""Laying out an ONNX model that has initializers and no nodes.
 
-from aiotensor.format import notes
+The tensors' data goes into one external file next to the model. Tied tensors are stored once.
+"""
+
 from aiotensor.format.encoding import (
-    Document,
+    BytesEncoder,
     OutputFiles,
     SequentialEncoder,
     WriteSettings,
     flat_entries,
     generated_name,
-    unsupported,
+    unsupported_dtype_error,
 )
-from aiotensor.format.manifest import Notes, TensorEntry, Tree
+from aiotensor.format.manifest import Notes, TensorEntry, Tree, metadata_with_notes
 from aiotensor.format.onnx import wire
-from aiotensor.format.onnx.wire import Graph, Model, Tensor, encoded
+from aiotensor.format.onnx.wire import Graph, Model, Tensor, encode_field
 
 _TYPES = {dtype: number for number, dtype in wire.DTYPES.items()}
+# Packed types above 26 are read, but not written.
 _PACKED_TYPES = {label: number for number, (label, _) in wire.PACKED_TYPES.items() if number <= 26}
-_VERSIONS = {23: (11, 23), 24: (12, 24), 25: (13, 25), 26: (13, 25)}  # of the IR and the opset
+# The (IR version, opset version) that each of the newer data types requires.
+_VERSIONS = {23: (11, 23), 24: (12, 24), 25: (13, 25), 26: (13, 25)}
 _OLDEST_VERSIONS = (10, 21)
-_PAGE_ALIGNED_FROM = 256 << 10
+# A tensor of at least this size is aligned to a page, and a smaller one to 64 bytes.
+_PAGE_ALIGN_MIN_NBYTES = 256 << 10
 
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     entries = flat_entries(structure, "ONNX")
-    location, data = generated_name(settings, ".onnx", "weights.data"), SequentialEncoder()
+    location, data_file = generated_name(settings, ".onnx", "weights.data"), SequentialEncoder()
     offsets: dict[TensorEntry, int] = {}
-    graph, versions = [encoded(Graph.NAME, "weights")], _OLDEST_VERSIONS
+    graph, versions = [encode_field(Graph.NAME, "weights")], _OLDEST_VERSIONS
     for name, entry in entries.items():
         data_type, dims = _type_and_dims(name, entry)
         versions = max(versions, _VERSIONS.get(data_type, versions))
-        fields = [encoded(Tensor.DIMS, length) for length in dims]
-        fields += [encoded(Tensor.DATA_TYPE, data_type), encoded(Tensor.NAME, name)]
+        fields = [encode_field(Tensor.DIMS, length) for length in dims]
+        fields += [encode_field(Tensor.DATA_TYPE, data_type), encode_field(Tensor.NAME, name)]
         if not entry.nbytes:
-            fields.append(encoded(Tensor.RAW, b""))
+            fields.append(encode_field(Tensor.RAW, b""))
         else:
             if entry not in offsets:
-                data.align(4096 if entry.nbytes >= _PAGE_ALIGNED_FROM else 64)
-                offsets[entry] = data.add_tensor(entry)
-            where = {"location": location, "offset": offsets[entry], "length": entry.nbytes}
-            fields += [_pair(Tensor.EXTERNAL, key, str(value)) for key, value in where.items()]
-            fields.append(encoded(Tensor.LOCATION, 1))
-        graph.append(encoded(Graph.INITIALIZER, b"".join(fields)))
-    ids = {n: e.notes for n, e in entries.items() if e.notes and e.notes.param_id is not None}
+                data_file.align(4096 if entry.nbytes >= _PAGE_ALIGN_MIN_NBYTES else 64)
+                offsets[entry] = data_file.add_tensor(entry)
+            external = {"location": location, "offset": offsets[entry], "length": entry.nbytes}
+            fields += [
+                _encode_pair(Tensor.EXTERNAL, key, str(value)) for key, value in external.items()
+            ]
+            fields.append(encode_field(Tensor.LOCATION, 1))
+        graph.append(encode_field(Graph.INITIALIZER, b"".join(fields)))
+    # ONNX has no field for Burn's parameter ids, so they go into the metadata.
+    notes_with_ids = {
+        name: entry.notes
+        for name, entry in entries.items()
+        if entry.notes and entry.notes.param_id is not None
+    }
     model = [
-        encoded(Model.IR_VERSION, versions[0]),
-        encoded(Model.PRODUCER, "aiotensor"),
-        encoded(Model.GRAPH, b"".join(graph)),
-        encoded(Model.OPSET, encoded(1, "") + encoded(2, versions[1])),
-        *(
-            _pair(Model.METADATA, *item)
-            for item in notes.into_metadata(settings.metadata, ids).items()
-        ),
+        encode_field(Model.IR_VERSION, versions[0]),
+        encode_field(Model.PRODUCER, "aiotensor"),
+        encode_field(Model.GRAPH, b"".join(graph)),
+        encode_field(Model.OPSET, encode_field(1, "") + encode_field(2, versions[1])),
     ]
-    document = Document(b"".join(model))
-    return OutputFiles(lambda: document, {location: data} if offsets else {})
+    metadata = metadata_with_notes(settings.metadata, notes_with_ids)
+    model += [_encode_pair(Model.METADATA, key, value) for key, value in metadata.items()]
+    model_file = BytesEncoder(b"".join(model))
+    return OutputFiles(lambda: model_file, {location: data_file} if offsets else {})
 
 
 def _type_and_dims(name: str, entry: TensorEntry) -> tuple[int, tuple[int, ...]]:
+    """Return the ONNX data type and dimensions of a tensor, or raise if ONNX cannot hold it."""
     if not name:
         raise ValueError("ONNX needs a name for every tensor; save a dict")
-    known = entry.notes or Notes()
-    if known.raw_dtype in _PACKED_TYPES and known.raw_shape is not None:
-        return _PACKED_TYPES[known.raw_dtype], known.raw_shape
-    if known.raw_dtype or entry.dtype not in _TYPES:
-        raise unsupported(name, entry, "ONNX")
+    notes = entry.notes or Notes()
+    if notes.raw_dtype in _PACKED_TYPES and notes.raw_shape is not None:
+        return _PACKED_TYPES[notes.raw_dtype], notes.raw_shape
+    if notes.raw_dtype or entry.dtype not in _TYPES:
+        raise unsupported_dtype_error(name, entry, "ONNX")
     return _TYPES[entry.dtype], entry.shape
 
 
-def _pair(number: int, key: str, value: str) -> bytes:
-    return encoded(number, encoded(1, key) + encoded(2, value))
+def _encode_pair(number: int, key: str, value: str) -> bytes:
+    """Encode a `StringStringEntryProto` as field `number`."""
+    return encode_field(number, encode_field(1, key) + encode_field(2, value))

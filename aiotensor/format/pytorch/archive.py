@@ -1,4 +1,8 @@
-"""The zip layout: `data.pkl`, and an entry for each storage."""
+"""The zip layout of `torch.save`.
+
+The archive has one folder, which holds the pickle `data.pkl` and an entry `data/<key>` for each
+storage. torch does not compress the entries, but another tool may have deflated them.
+"""
 
 import io
 import struct
@@ -9,17 +13,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from aiotensor.core.errors import FormatError, IntegrityError
-from aiotensor.format import decoders, limits
-from aiotensor.format.manifest import Decoder, Extent, Header, Manifest
+from aiotensor.format import limits
+from aiotensor.format.checksums import ExpectedHashes
+from aiotensor.format.manifest import Decoder, Extent, Manifest, RecordHeader, big_endian_decoder
 from aiotensor.format.parsing import HEAD_NBYTES, ObjectInfo, Parser, ParseSteps, Span
-from aiotensor.format.pytorch.pickles import Machine
-from aiotensor.format.pytorch.values import Converter, Storage
-from aiotensor.format.whole import Hashes
+from aiotensor.format.pytorch.pickles import PickleMachine
+from aiotensor.format.pytorch.values import Storage, TreeBuilder
 
 _MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # magic, the sizes of the name and the extra field
-_MOST_DEFLATION = 1032
-_INFLATED_NBYTES = 1 << 20
+_MAX_DEFLATE_RATIO = 1032  # the highest compression ratio that deflate can reach
+_INFLATE_STEP_NBYTES = 1 << 20  # the most that is inflated in one step
 
 
 def looks_like(head: bytes) -> bool:
@@ -27,35 +31,38 @@ def looks_like(head: bytes) -> bool:
 
 
 def parse(stored: ObjectInfo) -> Parser:
-    members = yield from _directory(stored)
-    folder = next((name[:-8] for name in members if name.partition("/")[2] == "data.pkl"), None)
+    members = yield from _read_directory(stored)
+    pickles = (name for name in members if name.partition("/")[2] == "data.pkl")
+    folder = next((name.removesuffix("data.pkl") for name in pickles), None)
     if folder is None:
         raise FormatError("this is a zip archive, but not one that torch.save wrote")
     if f"{folder}constants.pkl" in members:
         raise FormatError("this is a TorchScript program; save its state_dict() instead")
     if sum(member.compress_size for member in members.values()) > stored.size:
         raise FormatError("the file is cut short, or its entries overlap")
-    # With their computation turned off, they are all zero.
-    archive = _Archive(stored, folder, members, any(member.CRC for member in members.values()))
+    # torch can be told not to compute CRCs, and then writes zero for all of them.
+    has_crcs = any(member.CRC for member in members.values())
+    archive = _Archive(stored, folder, members, has_crcs)
     pickle = yield from archive.read("data.pkl")
     if f"{folder}byteorder" in members:
         archive.is_big_endian = (yield from archive.read("byteorder")) == b"big"
-    top = (machine := Machine()).run(io.BytesIO(pickle))
-    converter = Converter(archive.extent_of, machine.steps)
+    machine = PickleMachine()
+    root = machine.run(io.BytesIO(pickle))
+    builder = TreeBuilder(archive.extent_of, machine.steps)
     return Manifest(
         "pytorch",
-        converter.tree_of(top),
+        builder.build(root),
         unverifiable=None if archive.has_crcs else "it was saved without CRCs",
-        omitted=converter.omitted(machine.references),
+        omitted=builder.omitted(machine.references),
     )
 
 
 class _NotFetchedError(Exception):
-    pass
+    """`zipfile` tried to read before the fetched bytes. The argument is how many are missing."""
 
 
-class _Tail(io.RawIOBase):
-    """A file of which only the end is known, for `zipfile` to find the directory in."""
+class _PartialFile(io.RawIOBase):
+    """A file of which only the end has been fetched, for `zipfile` to read the directory from."""
 
     def __init__(self, size: int, data: bytes) -> None:
         self._size, self._data, self._position = size, data, 0
@@ -76,13 +83,18 @@ class _Tail(io.RawIOBase):
         return data
 
 
-def _directory(stored: ObjectInfo) -> ParseSteps[dict[str, zipfile.ZipInfo]]:
+def _read_directory(stored: ObjectInfo) -> ParseSteps[dict[str, zipfile.ZipInfo]]:
+    """Return the archive's entries by name.
+
+    `zipfile` cannot wait for bytes. It is given the end of the file, and is run again with more
+    whenever that turns out to be too little.
+    """
     tail, missing = b"", min(stored.size, HEAD_NBYTES)
     while True:
         limits.check("the size of the zip directory", len(tail) + missing, limits.INDEX_NBYTES)
         tail = (yield Span(stored.size - len(tail) - missing, missing)) + tail
         try:
-            with zipfile.ZipFile(_Tail(stored.size, tail)) as archive:
+            with zipfile.ZipFile(_PartialFile(stored.size, tail)) as archive:
                 return {member.filename: member for member in archive.infolist()}
         except _NotFetchedError as error:
             [missing] = error.args
@@ -92,6 +104,8 @@ def _directory(stored: ObjectInfo) -> ParseSteps[dict[str, zipfile.ZipInfo]]:
 
 @dataclass
 class _Archive:
+    """The entries of one archive. Its methods take names that are relative to `folder`."""
+
     stored: ObjectInfo
     folder: str
     members: dict[str, zipfile.ZipInfo]
@@ -102,13 +116,15 @@ class _Archive:
         self._extents: dict[tuple[str, str], Extent] = {}
 
     def read(self, name: str) -> ParseSteps[bytes]:
+        """Return the whole content of an entry, verified and inflated."""
         member = self._member(name)
         limits.check(
             f"the size of {name}", max(member.file_size, member.compress_size), limits.PICKLE_NBYTES
         )
-        most_nbytes = HEAD_NBYTES + member.compress_size * limits.PICKLE_INFLATION
-        limits.check(f"the inflated size of {name}", member.file_size, most_nbytes)
-        extent = self._located(member, None, (yield Span(member.header_offset, _LOCAL_HEADER.size)))
+        max_nbytes = HEAD_NBYTES + member.compress_size * limits.PICKLE_INFLATION
+        limits.check(f"the inflated size of {name}", member.file_size, max_nbytes)
+        local_header = yield Span(member.header_offset, _LOCAL_HEADER.size)
+        extent = self._extent_from_header(member, None, local_header)
         data = memoryview((yield Span(extent.offset, extent.nbytes)))
         if extent.whole_checksum:
             running = extent.whole_checksum.begin()
@@ -118,48 +134,62 @@ class _Archive:
         return bytes(extent.decoder.decode(data) if extent.decoder else data)
 
     def extent_of(self, storage: Storage, dtype: str) -> Extent:
+        """Return a storage's provisional extent, which all tensors of that storage share.
+
+        In a big-endian file there is one extent for each dtype, because the dtype decides which
+        bytes are swapped.
+        """
         member = self._member(f"data/{storage.key}")
         if member.file_size < storage.nbytes:
             raise FormatError(f"the storage {storage.key!r} is smaller than the pickle says")
         key = (storage.key, dtype if self.is_big_endian else "")
         if key not in self._extents:
-            swap = decoders.from_big_endian(dtype, member.file_size) if self.is_big_endian else None
-            # Only the local header tells how much padding precedes the data.
-            locate = partial(self._located, member, swap)
-            header = Header(member.header_offset, _LOCAL_HEADER.size, locate, self.has_crcs)
+            byte_swapper = (
+                big_endian_decoder(dtype, member.file_size) if self.is_big_endian else None
+            )
+            # Only the entry's local header says how much padding precedes the data.
+            extent_from = partial(self._extent_from_header, member, byte_swapper)
+            header = RecordHeader(
+                member.header_offset, _LOCAL_HEADER.size, extent_from, self.has_crcs
+            )
             self._extents[key] = Extent(
                 self.stored.name, member.header_offset, member.file_size, header=header
             )
         return self._extents[key]
 
     def _member(self, name: str) -> zipfile.ZipInfo:
+        """Return an entry's directory record, after checking that it is supported and plausible."""
         member = self.members.get(self.folder + name)
         if member is None:
             raise FormatError(f"the archive lacks its entry {name[:200]!r}")
-        if member.flag_bits & 1 or member.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        ):
+        is_encrypted = member.flag_bits & 1
+        if is_encrypted or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise FormatError("the archive is encrypted, or compressed other than by deflate")
-        is_stored = member.compress_type == zipfile.ZIP_STORED
-        fits = 0 <= member.header_offset <= self.stored.size - _LOCAL_HEADER.size
-        if not fits or not (
-            member.file_size == member.compress_size
-            if is_stored
-            else member.file_size <= member.compress_size * _MOST_DEFLATION
-        ):
+        if member.compress_type == zipfile.ZIP_STORED:
+            is_size_possible = member.file_size == member.compress_size
+        else:
+            is_size_possible = member.file_size <= member.compress_size * _MAX_DEFLATE_RATIO
+        is_header_in_file = 0 <= member.header_offset <= self.stored.size - _LOCAL_HEADER.size
+        if not (is_header_in_file and is_size_possible):
             raise FormatError(f"the directory's figures for {name[:200]!r} cannot be right")
         return member
 
-    def _located(self, member: zipfile.ZipInfo, swap: Decoder | None, header: bytes) -> Extent:
+    def _extent_from_header(
+        self, member: zipfile.ZipInfo, byte_swapper: Decoder | None, header: bytes
+    ) -> Extent:
+        """Return the extent of an entry's data, given the bytes of its local header."""
         magic, name_nbytes, extra_nbytes = _LOCAL_HEADER.unpack(header)
         offset = member.header_offset + _LOCAL_HEADER.size + name_nbytes + extra_nbytes
         if magic != _MAGIC or offset + member.compress_size > self.stored.size:
             raise FormatError(f"the header of the entry {member.filename!r} is damaged")
-        hashes = Hashes(crc32=member.CRC)
-        is_stored = member.compress_type == zipfile.ZIP_STORED
-        checksum = hashes if is_stored else _OfInflated(hashes)
-        decoder = swap if is_stored else Decoder(partial(_inflate, member, swap), member.file_size)
+        hashes = ExpectedHashes(crc32=member.CRC)
+        is_uncompressed = member.compress_type == zipfile.ZIP_STORED
+        checksum = hashes if is_uncompressed else _InflatedChecksum(hashes)
+        decoder = (
+            byte_swapper
+            if is_uncompressed
+            else Decoder(partial(_inflate, member, byte_swapper), member.file_size)
+        )
         return Extent(
             self.stored.name,
             offset,
@@ -169,43 +199,51 @@ class _Archive:
         )
 
 
-def _inflated_pieces(data: memoryview) -> Iterator[bytes]:
-    """Ends early if the stream is damaged, which its length or CRC then shows."""
+def _inflate_in_steps(data: memoryview) -> Iterator[bytes]:
+    """Yield the inflated data in parts of bounded size.
+
+    A damaged stream just ends early. The caller notices that from the length or the CRC.
+    """
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     try:
-        for start in range(0, len(data), _INFLATED_NBYTES // 4):
-            rest: bytes | memoryview = data[start : start + _INFLATED_NBYTES // 4]
-            while piece := inflater.decompress(rest, _INFLATED_NBYTES):
-                yield piece
+        for start in range(0, len(data), _INFLATE_STEP_NBYTES // 4):
+            rest: bytes | memoryview = data[start : start + _INFLATE_STEP_NBYTES // 4]
+            while output := inflater.decompress(rest, _INFLATE_STEP_NBYTES):
+                yield output
                 rest = inflater.unconsumed_tail
     except zlib.error:
         return
 
 
-def _inflate(member: zipfile.ZipInfo, swap: Decoder | None, data: memoryview) -> object:
-    plain = bytearray()
-    for piece in _inflated_pieces(data):
-        plain += piece
-        if len(plain) > member.file_size:
+def _inflate(member: zipfile.ZipInfo, byte_swapper: Decoder | None, data: memoryview) -> object:
+    """Return the content of a deflated entry, in little-endian byte order."""
+    inflated = bytearray()
+    for output in _inflate_in_steps(data):
+        inflated += output
+        if len(inflated) > member.file_size:
             break
-    if len(plain) != member.file_size:
+    if len(inflated) != member.file_size:
         raise IntegrityError(f"the compressed entry {member.filename!r} is damaged")
-    return swap.decode(memoryview(plain)) if swap else plain
+    return byte_swapper.decode(memoryview(inflated)) if byte_swapper else inflated
 
 
-class _OfInflated:
-    """A checksum of what an extent inflates to. Such an extent comes in one piece."""
+class _InflatedChecksum:
+    """The checksum of a deflated entry, which covers the inflated bytes.
 
-    def __init__(self, hashes: Hashes) -> None:
+    The class is both a `WholeChecksum` and a `RunningChecksum`. `update` gets the whole extent in
+    one call, because an extent with a decoder is never split.
+    """
+
+    def __init__(self, hashes: ExpectedHashes) -> None:
         self._hashes = hashes
         self._running = hashes.begin()
 
-    def begin(self) -> "_OfInflated":
-        return _OfInflated(self._hashes)
+    def begin(self) -> "_InflatedChecksum":
+        return _InflatedChecksum(self._hashes)
 
     def update(self, data: memoryview) -> None:
-        for piece in _inflated_pieces(data):
-            self._running.update(piece)
+        for output in _inflate_in_steps(data):
+            self._running.update(output)
 
     def mismatch(self) -> str | None:
         return self._running.mismatch()

@@ -1,4 +1,8 @@
-"""Five pickles in a row, and then each storage after its length."""
+"""The legacy layout of `torch.save`, which is not a zip archive.
+
+A file starts with five pickles: a magic number, a version, facts about the machine, the saved
+object, and the list of storage keys. Each storage follows, preceded by its element count.
+"""
 
 import io
 from functools import partial
@@ -8,40 +12,47 @@ from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
 from aiotensor.format.manifest import Extent, Manifest
 from aiotensor.format.parsing import ObjectInfo, Parser, Span
-from aiotensor.format.pytorch.pickles import CutShortError, Machine
-from aiotensor.format.pytorch.values import Converter, Storage
+from aiotensor.format.pytorch.pickles import CutShortError, PickleMachine
+from aiotensor.format.pytorch.values import Storage, TreeBuilder
 
+# torch's magic number, as pickle protocol 2 and later encode it.
 _MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-_COUNT_NBYTES = 8
+_COUNT_NBYTES = 8  # the size of the element count before each storage
 
 
 def looks_like(head: bytes) -> bool:
-    if head.startswith(b"L119547037146038801333356L\n"):  # the same number, in protocols 0 and 1
+    if head.startswith(b"L119547037146038801333356L\n"):  # the magic number in protocols 0 and 1
         return True
+    # The number follows the PROTO opcode, and from protocol 4 also a 9-byte FRAME opcode.
     return head.startswith(b"\x80") and _MAGIC in (head[2:14], head[11:23])
 
 
 def parse(stored: ObjectInfo) -> Parser:
     data = stored.head
-    while True:  # no pickle says how long it is
-        stream, machine = io.BytesIO(data), Machine()
+    # A pickle does not state its length, so retry with eight times the bytes until all five fit.
+    while True:
+        stream, machine = io.BytesIO(data), PickleMachine()
         try:
-            _, _, _, top, keys = (machine.run(stream) for _ in range(5))
+            _, _, _, root, keys = (machine.run(stream) for _ in range(5))
             break
         except CutShortError:
             if len(data) == stored.size:
                 raise
             limits.check("the size of the pickles", len(data), limits.PICKLE_NBYTES)
             data += yield Span(len(data), min(7 * len(data), stored.size - len(data)))
-    extents = _extents(machine, keys, stream.tell(), stored)
-    converter = Converter(partial(_extent_of, extents), machine.steps)
-    structure = converter.tree_of(top)
-    omitted = converter.omitted(machine.references)
+    extents = _storage_extents(machine, keys, stream.tell(), stored)
+    builder = TreeBuilder(partial(_extent_of, extents), machine.steps)
+    structure = builder.build(root)
+    omitted = builder.omitted(machine.references)
     return Manifest("pytorch", structure, unverifiable="it has no checksums", omitted=omitted)
 
 
-def _extents(machine: Machine, keys: Any, position: int, stored: ObjectInfo) -> dict[str, Extent]:
-    sizes = {one.key: one.nbytes for one in filter(None, map(Storage.of, machine.references))}
+def _storage_extents(
+    machine: PickleMachine, keys: Any, position: int, stored: ObjectInfo
+) -> dict[str, Extent]:
+    """Return each storage's extent by key. The storages start at `position`, in order of `keys`."""
+    storages = filter(None, map(Storage.of, machine.references))
+    sizes = {storage.key: storage.nbytes for storage in storages}
     if not isinstance(keys, list) or not all(isinstance(k, str) and k in sizes for k in keys):
         raise FormatError("the file lists a storage that its pickle does not have")
     extents = {}
@@ -55,7 +66,7 @@ def _extents(machine: Machine, keys: Any, position: int, stored: ObjectInfo) -> 
 
 
 def _extent_of(extents: dict[str, Extent], storage: Storage, dtype: str) -> Extent:
-    """In this layout the data is little-endian, whatever the machine was."""
+    """Return a storage's extent. `dtype` is unused, because this layout is always little-endian."""
     if storage.key not in extents or storage.nbytes > extents[storage.key].nbytes:
         raise FormatError(f"the file lacks the storage {storage.key!r}, or has less of it")
     return extents[storage.key]

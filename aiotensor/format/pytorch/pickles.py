@@ -1,7 +1,10 @@
-"""Reads a pickle into a description of itself. Nothing that it names is imported or called.
+"""A pickle interpreter that describes objects instead of creating them.
 
-`pickle.Unpickler` with stand-ins would not do: it allocates whatever a memo index asks for, and
-hashing a deeply nested key overflows its stack.
+Nothing that a pickle names is imported or called. Numbers, strings, bytes, lists and tuples come
+out as themselves. Everything else, even a dict, comes out as a `Global`, `Call` or `Reference`.
+
+`pickle.Unpickler` with stand-in classes would not be safe enough. It allocates as much memory as a
+memo index asks for, and hashing a deeply nested dict key overflows its stack.
 """
 
 import io
@@ -15,34 +18,38 @@ from aiotensor.format import limits
 
 @dataclass(frozen=True)
 class Global:
+    """A class or function that the pickle refers to."""
+
     name: str
-    """With its module."""
+    """The name with its module, such as "collections.OrderedDict"."""
 
 
 @dataclass(eq=False, repr=False)
 class Call:
-    """An object that would have been made by calling `function`, and then filled."""
+    """An object that unpickling would create by calling `function`, and then fill."""
 
     function: Any
     arguments: Any = ()
     state: Any = None
+    """The value that would be passed to `__setstate__`."""
     items: list[Any] = field(default_factory=list)
-    """Appended values, or keys and values in turn."""
+    """The appended values of a list or set, or the alternating keys and values of a dict."""
 
 
 @dataclass(eq=False, repr=False)
 class Reference:
-    """A persistent id, which is how torch refers to a storage."""
+    """A persistent id, which is how torch's pickles refer to a storage."""
 
     fields: Any
 
 
 class CutShortError(FormatError):
-    pass
+    """The bytes ended inside a pickle. The caller may try again with more of the file."""
 
 
 DICT, SET = Global("builtins.dict"), Global("builtins.set")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+# The opcodes that push their own argument: a number, a string or bytes.
 _LITERALS = frozenset(
     opcode.name
     for opcode in pickletools.opcodes
@@ -51,16 +58,23 @@ _LITERALS = frozenset(
 ) | {"LONG", "LONG1", "LONG4"}
 
 
-class Machine:
+class PickleMachine:
+    """The stack machine that interprets the pickles of one file.
+
+    Attributes:
+        steps: The number of opcodes that have been run, in all pickles together.
+        references: Every persistent id that has been read.
+    """
+
     def __init__(self) -> None:
         self.steps = 0
         self.references: list[Reference] = []
         self._stack: list[Any] = []
-        self._below_marks: list[list[Any]] = []
+        self._outer_stacks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
 
     def run(self, stream: io.BytesIO) -> Any:
-        """Reads one pickle, up to its STOP."""
+        """Read one pickle up to its STOP opcode, and return the description of its value."""
         self._memo.clear()
         try:
             for opcode, argument, _ in pickletools.genops(stream):
@@ -69,6 +83,7 @@ class Machine:
                 self._step(opcode.name, argument)
             return self._stack.pop()
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            # `genops` raises ValueError both for a bad opcode and for running out of bytes.
             if isinstance(error, ValueError) and not stream.read(1):
                 raise CutShortError("the file is cut short: it ends inside its pickle") from None
             raise FormatError(
@@ -76,6 +91,7 @@ class Machine:
             ) from None
 
     def _step(self, name: str, argument: Any) -> None:
+        """Run the opcode `name`."""
         stack = self._stack
         if name in _LITERALS:
             stack.append(bytes(argument) if isinstance(argument, bytearray) else argument)
@@ -84,24 +100,34 @@ class Machine:
         elif name in ("BINGET", "LONG_BINGET", "GET"):
             stack.append(self._memo[argument])
         elif name == "MARK":
-            self._below_marks.append(stack)
+            self._outer_stacks.append(stack)
             self._stack = []
         elif name in _CONSTANTS:
             stack.append(_CONSTANTS[name])
         elif name in ("APPEND", "SETITEM", "APPENDS", "SETITEMS", "ADDITEMS"):
-            values = self._pop_mark() if name.endswith("S") else self._pop(1 + (name == "SETITEM"))
-            held = self._stack[-1]
-            (held if isinstance(held, list) else held.items).extend(values)
+            if name == "APPEND":
+                values = self._pop(1)
+            elif name == "SETITEM":
+                values = self._pop(2)
+            else:
+                values = self._pop_mark()
+            container = self._stack[-1]
+            items = container if isinstance(container, list) else container.items
+            items.extend(values)
         elif name == "BUILD":
             state = stack.pop()
             stack[-1].state = state
-        elif name in ("POP", "POP_MARK"):
-            self._pop(1) if stack and name == "POP" else self._pop_mark()
+        elif name == "POP" and stack:
+            stack.pop()
+        elif name in ("POP", "POP_MARK"):  # with nothing above the mark, POP removes the mark
+            self._pop_mark()
         elif name not in ("PROTO", "FRAME", "STOP"):
-            made = self._make(name, argument)
-            self._stack.append(made)
+            # `_create` may replace `self._stack`, so it has to run before the stack is looked up.
+            value = self._create(name, argument)
+            self._stack.append(value)
 
-    def _make(self, name: str, argument: Any) -> Any:
+    def _create(self, name: str, argument: Any) -> Any:
+        """Pop the operands of an opcode that pushes one value, and return that value."""
         match name:
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 return tuple(self._pop(int(name[-1])))
@@ -117,8 +143,11 @@ class Machine:
                 return Global(argument.replace(" ", ".", 1))
             case "STACK_GLOBAL":
                 return Global(".".join(self._pop(2)))
-            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                return Call(*self._pop(2 + (name == "NEWOBJ_EX"))[:2])
+            case "REDUCE" | "NEWOBJ":
+                return Call(*self._pop(2))
+            case "NEWOBJ_EX":
+                function, arguments, _keywords = self._pop(3)
+                return Call(function, arguments)
             case "INST":
                 return Call(Global(argument.replace(" ", ".", 1)), tuple(self._pop_mark()))
             case "OBJ":
@@ -132,8 +161,10 @@ class Machine:
         raise FormatError(f"the pickle has the opcode {name}, which torch.save does not write")
 
     def _pop(self, count: int) -> list[Any]:
+        """Remove the top `count` values, and return them in the order they were pushed."""
         return [self._stack.pop() for _ in range(count)][::-1]
 
     def _pop_mark(self) -> list[Any]:
-        values, self._stack = self._stack, self._below_marks.pop()
+        """Remove the latest mark, and return the values that were pushed after it."""
+        values, self._stack = self._stack, self._outer_stacks.pop()
         return values

@@ -1,4 +1,8 @@
-"""The prologue and the index. Hashes and ciphers are in each record's header, read when needed."""
+"""Parsing the prologue and the index of a tensorizer file.
+
+A tensor's hashes and encryption parameters are not in the index, but in the header of its record.
+That header is read only when the tensor is.
+"""
 
 import json
 import re
@@ -6,19 +10,30 @@ from functools import partial
 from typing import Any
 
 from aiotensor.core.errors import FormatError
-from aiotensor.format import decoders, limits, tree
-from aiotensor.format.cursor import Cursor, at_once, text_of
+from aiotensor.format import limits, tree
+from aiotensor.format.cursor import Cursor, decode_name, run_in_memory
 from aiotensor.format.dtypes import ITEMSIZE
-from aiotensor.format.manifest import Extent, Header, Manifest, TensorEntry, Tree, tensor_nbytes
+from aiotensor.format.manifest import (
+    Extent,
+    Manifest,
+    RecordHeader,
+    TensorEntry,
+    Tree,
+    big_endian_decoder,
+    tensor_nbytes,
+)
 from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps
 from aiotensor.format.tensorizer import records
-from aiotensor.format.tensorizer.records import Listed
+from aiotensor.format.tensorizer.records import IndexEntry
 
 _MAGIC = b"|TZR|"
+# The file's feature flags. With _TAGGED, each index entry starts with a tag that gives its layout.
 _ENCRYPTED, _TAGGED = 1, 2
-_LONG_DIMS_TAG = 5
-_RECORD_HEADER_NBYTES = 16 << 20
-_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+_FLAGS_BY_VERSION = {4: _ENCRYPTED, 5: _ENCRYPTED | _TAGGED}
+# The tags of an entry whose dimensions are 32-bit and 64-bit integers.
+_SHORT_DIMS_TAG, _LONG_DIMS_TAG = 1, 5
+_MAX_RECORD_HEADER_NBYTES = 16 << 20
+_NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
 
 def looks_like(head: bytes) -> bool:
@@ -33,85 +48,97 @@ def parse(stored: ObjectInfo) -> Parser:
         raise FormatError(
             f"tensorizer's data version {version} is unknown; this release reads 1 to 5"
         )
-    if flags & ~({4: _ENCRYPTED, 5: _ENCRYPTED | _TAGGED}.get(version, 0)):
+    if flags & ~_FLAGS_BY_VERSION.get(version, 0):
         raise FormatError(f"the file has the unknown flags {flags:#x}")
     is_encrypted = version == 3 or bool(flags & _ENCRYPTED)
     limits.check("the tensor count", count, limits.TENSORS)
-    index = Cursor.over((yield from cursor.read(index_nbytes)))
-    listed = [at_once(_listed(index, bool(flags & _TAGGED))) for _ in range(count)]
-    if any(at_once(index.read(min(8, index.size - index.position)))):
+    index = Cursor.from_bytes((yield from cursor.read(index_nbytes)))
+    index_entries = [
+        run_in_memory(_read_index_entry(index, bool(flags & _TAGGED))) for _ in range(count)
+    ]
+    # Any space that remains in the index is zero.
+    if any(run_in_memory(index.read(min(8, index.size - index.position)))):
         raise FormatError("the index has more entries than the file says")
     position = cursor.position
-    for one in listed:
-        if one.header_offset != position or one.data_offset <= position:
-            raise FormatError(f"the record of {one.label!r} overlaps another or leaves a gap")
-        limits.check("a record's header", one.data_offset - position, _RECORD_HEADER_NBYTES)
-        position = one.data_offset + one.nbytes
+    for listed in index_entries:
+        if listed.header_offset != position or listed.data_offset <= position:
+            raise FormatError(f"the record of {listed.label!r} overlaps another or leaves a gap")
+        limits.check("a record's header", listed.data_offset - position, _MAX_RECORD_HEADER_NBYTES)
+        position = listed.data_offset + listed.nbytes
         if position > stored.size:
-            raise FormatError(f"the file is cut short: it ends before tensor {one.label!r} does")
-    key = (yield from records.unlock(listed)) if is_encrypted else None
-    structure = _tree([(_path(one), _entry(one, stored.name, key)) for one in listed])
+            raise FormatError(f"the file is cut short: it ends before tensor {listed.label!r} does")
+    key = (yield from records.unlock(index_entries)) if is_encrypted else None
+    structure = _build_tree(
+        [(_tree_path(listed), _tensor_entry(listed, stored.name, key)) for listed in index_entries]
+    )
     tree.check_names(structure)
     return Manifest("tensorizer", structure, is_encrypted=is_encrypted)
 
 
-def _listed(index: Cursor, is_tagged: bool) -> ParseSteps[Listed]:
-    (tag,) = (yield from index.unpack("I")) if is_tagged else (1,)
-    if tag not in (1, _LONG_DIMS_TAG):
+def _read_index_entry(index: Cursor, is_tagged: bool) -> ParseSteps[IndexEntry]:
+    (tag,) = (yield from index.unpack("I")) if is_tagged else (_SHORT_DIMS_TAG,)
+    if tag not in (_SHORT_DIMS_TAG, _LONG_DIMS_TAG):
         raise FormatError(f"the index has an entry of the unknown kind {tag}")
-    name = yield from index.sized("H")
+    name = yield from index.read_prefixed("H")
     (kind,) = yield from index.unpack("B")
-    dtype = yield from index.sized("B")
+    dtype = yield from index.read_prefixed("B")
     (rank,) = yield from index.unpack("B")
     dims_layout = f"{rank}{'Q' if tag == _LONG_DIMS_TAG else 'I'}"
     shape = yield from index.unpack(dims_layout)
-    return Listed(name, kind, dtype, dims_layout, shape, *(yield from index.unpack("QQQ")))
+    return IndexEntry(name, kind, dtype, dims_layout, shape, *(yield from index.unpack("QQQ")))
 
 
-def _entry(one: Listed, source: str, key: bytes | None) -> TensorEntry:
-    dtype = _dtype(one)
-    nbytes = tensor_nbytes(dtype, one.shape)
-    if one.nbytes not in (0, nbytes):
+def _tensor_entry(listed: IndexEntry, source: str, key: bytes | None) -> TensorEntry:
+    dtype = _dtype_name(listed)
+    nbytes = tensor_nbytes(dtype, listed.shape)
+    if listed.nbytes not in (0, nbytes):
         raise FormatError(
-            f"tensor {one.label!r} has {one.nbytes:,} bytes, but its shape needs {nbytes:,}"
+            f"tensor {listed.label!r} has {listed.nbytes:,} bytes, but its shape needs {nbytes:,}"
         )
-    decoder = decoders.from_big_endian(dtype, nbytes) if one.dtype.startswith(b">") else None
-    plain = Extent(source, one.data_offset, one.nbytes, decoder=decoder)
-    header = Header(
-        one.header_offset,
-        one.data_offset - one.header_offset,
-        partial(records.extent_from, one, plain, key),
+    decoder = big_endian_decoder(dtype, nbytes) if listed.dtype.startswith(b">") else None
+    bare_extent = Extent(source, listed.data_offset, listed.nbytes, decoder=decoder)
+    header = RecordHeader(
+        listed.header_offset,
+        listed.data_offset - listed.header_offset,
+        partial(records.extent_from, listed, bare_extent, key),
         is_checked=True,
         is_only_a_check=key is None,
     )
-    extent = Extent(source, one.data_offset, one.nbytes, decoder=decoder, header=header)
-    return TensorEntry(dtype, one.shape, nbytes, extent, is_meta=nbytes > one.nbytes)
+    extent = Extent(source, listed.data_offset, listed.nbytes, decoder=decoder, header=header)
+    return TensorEntry(dtype, listed.shape, nbytes, extent, is_meta=nbytes > listed.nbytes)
 
 
-def _dtype(one: Listed) -> str:
-    found = re.fullmatch(r"[<>|=]([a-zV])(\d\d?)(?:\0torch\.(\w+))?", one.dtype.decode("latin1"))
+def _dtype_name(listed: IndexEntry) -> str:
+    """Return torch's name for a stored dtype.
+
+    The stored form is a NumPy type string such as "<f4". For a dtype that NumPy lacks, a zero byte
+    and torch's name follow it.
+    """
+    found = re.fullmatch(r"[<>|=]([a-zV])(\d\d?)(?:\0torch\.(\w+))?", listed.dtype.decode("latin1"))
     if found:
         kind, width = found[1], int(found[2])
-        name = found[3] or ("bool" if kind == "b" else f"{_KINDS.get(kind)}{8 * width}")
+        name = found[3] or ("bool" if kind == "b" else f"{_NUMPY_KINDS.get(kind)}{8 * width}")
         if ITEMSIZE.get(name) == width:
             return name
-    raise FormatError(f"tensor {one.label!r} has the unknown dtype {one.dtype!r}")
+    raise FormatError(f"tensor {listed.label!r} has the unknown dtype {listed.dtype!r}")
 
 
-def _path(one: Listed) -> list[Any]:
-    if not one.name.startswith(b"\x1e"):
-        return [text_of(one.name)]
+def _tree_path(listed: IndexEntry) -> list[Any]:
+    """Return the keys that lead to a tensor. A nested name is the byte 0x1E and a JSON array."""
+    if not listed.name.startswith(b"\x1e"):
+        return [decode_name(listed.name)]
     try:
-        path = json.loads(one.name[1:])
+        path = json.loads(listed.name[1:])
     except (ValueError, RecursionError):
         path = None
     if not isinstance(path, list) or not path or any(type(key) not in (str, int) for key in path):
-        raise FormatError(f"the nested name {one.label!r} is malformed")
+        raise FormatError(f"the nested name {listed.label!r} is malformed")
     limits.check("the nesting depth", len(path), limits.NESTING)
     return path
 
 
-def _tree(leaves: list[tuple[list[Any], TensorEntry]]) -> Tree:
+def _build_tree(leaves: list[tuple[list[Any], TensorEntry]]) -> Tree:
+    """Return the tree that has each entry at its path."""
     root: dict[Any, Any] = {}
     for path, entry in leaves:
         node = root
@@ -125,6 +152,7 @@ def _tree(leaves: list[tuple[list[Any], TensorEntry]]) -> Tree:
 
 
 def _with_lists(node: Tree) -> Tree:
+    """Return a copy in which every dict with the keys 0 to n - 1 has become a list."""
     if not isinstance(node, dict):
         return node
     children = {key: _with_lists(child) for key, child in node.items()}
