@@ -1,4 +1,4 @@
-"""tensorizer, ONNX, TVM and Burnpack against their own libraries, and every format damaged."""
+"""tensorizer, ONNX, TVM and Burnpack files against reference libraries, and damaged files."""
 
 import io
 import subprocess
@@ -20,11 +20,14 @@ from tests.support.forge import saved
 from tests.support.samples import MIB, NOT_IN_THIS_TORCH, flipped, model, noise
 
 KEY = bytes(range(32))
-COMMON = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool"
+COMMON_DTYPES = (
+    "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool"
+)
 
 
 def every_dtype(more=""):
-    names = [name for name in f"{COMMON} {more}".split() if name not in NOT_IN_THIS_TORCH]
+    """Return tensors of the common dtypes and those in `more`, plus some edge cases."""
+    names = [name for name in f"{COMMON_DTYPES} {more}".split() if name not in NOT_IN_THIS_TORCH]
     state = {name: noise((3, 5), getattr(torch, name)) for name in names}
     return state | {
         "scalar": torch.tensor(2.5),
@@ -33,21 +36,22 @@ def every_dtype(more=""):
     }
 
 
-def tensorized(path, state, **options):
+def write_with_tensorizer(path, state, **options):
     serializer = tensorizer.TensorSerializer(path, **options)
-    serializer.write_module(state) if isinstance(
-        state, torch.nn.Module
-    ) else serializer.write_state_dict(state)
+    if isinstance(state, torch.nn.Module):
+        serializer.write_module(state)
+    else:
+        serializer.write_state_dict(state)
     serializer.close()
     return path
 
 
 async def test_tensorizer_nested_meta_and_module(path):
     state = {"layers": [every_dtype("float8_e4m3fn complex64"), {"w": torch.ones(1)}]}
-    tensorized(path, state | {"meta": torch.empty(2, device="meta")})
+    write_with_tensorizer(path, state | {"meta": torch.empty(2, device="meta")})
     assert_same(await aiotensor.load(path, verify="required"), state | {"meta": torch.zeros(2)})
     source, module = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-    await aiotensor.load_into(module, tensorized(path, source))
+    await aiotensor.load_into(module, write_with_tensorizer(path, source))
     assert_same(module.state_dict(), source.state_dict())
 
 
@@ -58,7 +62,7 @@ async def test_tensorizer_encrypted(path):
         (tensorizer.EncryptionParams(KEY), KEY),
         (cheap, aiotensor.Passphrase("é")),
     ]:
-        tensorized(path, model(), encryption=params)
+        write_with_tensorizer(path, model(), encryption=params)
         assert_same(await aiotensor.load(path, key=key), model())
         part = await aiotensor.load(
             path, key=params.key, slices={"embed": slice(MIB, MIB + 9)}, verify=False
@@ -75,7 +79,7 @@ async def test_tensorizer_in_redis(path, redis_server, name):
     state = {"a:7": torch.ones(3), "none": torch.empty(0)} | model()
     for prefix, stored in [(f"{name}[1]", state), (f"{name}[1]:v2", model(1))]:
         with tensorizer.TensorDeserializer(
-            tensorized(path, stored), lazy_load=True, device="cpu"
+            write_with_tensorizer(path, stored), lazy_load=True, device="cpu"
         ) as source:
             source.to_redis(redis_server.client, prefix)
     assert_same(await aiotensor.load(url := f"{redis_server.url}/{name}[1]"), state)
@@ -126,9 +130,9 @@ async def test_onnx_loads_what_is_written(tmp_path):
     assert_same(await aiotensor.load(path), state)
 
 
-async def test_an_onnx_model_of_others_is_not_destroyed(tmp_path):
-    made = onnx_model([numpy_helper.from_array(numpy.ones(1000, "f4"), "w")])
-    onnx.save(made, source := tmp_path / "a.onnx", save_as_external_data=True, location="w.data")
+async def test_convert_does_not_destroy_an_onnx_model_from_another_tool(tmp_path):
+    proto = onnx_model([numpy_helper.from_array(numpy.ones(1000, "f4"), "w")])
+    onnx.save(proto, source := tmp_path / "a.onnx", save_as_external_data=True, location="w.data")
     (copy := tmp_path / "b.onnx").write_bytes(source.read_bytes())
     with pytest.raises(ValueError, match="bare weights"):
         await aiotensor.convert(source, source, dtype="float16")
@@ -163,8 +167,8 @@ async def test_onnx_data_stays_in_its_folder(tmp_path, location):
         await aiotensor.load(folder / "m.onnx")
 
 
-def test_tvm_loads_what_is_written_and_the_other_way(tmp_path):
-    """In a process of its own, as its native libraries do not suit the other formats'."""
+def test_tvm_and_aiotensor_load_each_others_files(tmp_path):
+    """TVM runs in a subprocess, because its native libraries conflict with the other formats'."""
     state = every_dtype("float8_e4m3fn float8_e5m2")
     aiotensor.sync.save(state, ours := tmp_path / "ours.params")
     script = (
@@ -198,11 +202,12 @@ async def test_burnpack_as_it_is_specified(tmp_path):
 
 
 def sample(format, path):
+    """Write a small file in `format`, and return its tensors and its bytes."""
     state = {"a": noise((2, 3), torch.int16), "b": noise(5)}
     if format in ("zip", "legacy"):
         torch.save(state, path, _use_new_zipfile_serialization=format == "zip")
     elif format == "tensorizer":
-        tensorized(path, state)
+        write_with_tensorizer(path, state)
     elif format == "onnx":
         protos = [onnx.helper.make_tensor("a", 5, [2, 3], state["a"].numpy())]
         onnx.save(
@@ -214,11 +219,12 @@ def sample(format, path):
 
 
 @pytest.mark.parametrize("format", ["zip", "legacy", "tensorizer", "onnx", "tvm", "burnpack"])
-async def test_damage_anywhere_gives_our_errors_and_never_passes_a_checksum(path, format):
+async def test_damage_raises_only_aiotensor_errors_and_never_passes_a_checksum(path, format):
     state, file = sample(format, path)
-    places = [at for at in range(len(file)) if not 300 < at < 262_200 or format != "tensorizer"]
+    # Skip most of the space that tensorizer reserves for its index.
+    positions = [at for at in range(len(file)) if not 300 < at < 262_200 or format != "tensorizer"]
     async with aiotensor.Client() as client:
-        for at in places:
+        for at in positions:
             for damaged, is_checked in [
                 (file[:at], True),
                 (flipped(file, at, at % 8), format in ("zip", "tensorizer")),

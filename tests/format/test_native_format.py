@@ -1,3 +1,5 @@
+"""The `.aiot` format against its specification and golden files, and with damaged content."""
+
 import io
 import math
 import struct
@@ -32,7 +34,7 @@ async def test_golden_files_load(name):
     assert loaded["model"]._metadata == {"": {"version": 1}}
 
 
-def test_equal_input_still_gives_the_golden_bytes():
+def test_saving_reproduces_the_golden_bytes():
     state = golden.checkpoint() | {"meta": torch.empty(2, 2, device="meta")}
     assert saved(state, metadata={"b": "2", "a": "1"}) == (golden.FOLDER / "v1.aiot").read_bytes()
 
@@ -60,7 +62,8 @@ async def test_every_bit_flip_and_truncation_is_an_error(store, small_chunks):
     damaged = [flipped(file, at, bit) for at in range(len(file)) for bit in range(8)]
     damaged += [file[:length] for length in range(len(file))] + [file + b"\0"]
     async with aiotensor.Client() as client:
-        for store.objects[URL] in damaged:
+        for content in damaged:
+            store.objects[URL] = content
             with pytest.raises((FormatError, IntegrityError), match=URL):
                 await aiotensor.load(URL, client=client)
 
@@ -75,7 +78,7 @@ async def test_damage_to_a_large_tensor_names_it(path, position):
     assert list(await aiotensor.load(path, verify=False)) == list(model())
 
 
-async def test_a_stream_hands_out_nothing_damaged(path):
+async def test_a_stream_yields_no_damaged_tensor(path):
     state = blocks(40)
     path.write_bytes(flipped(saved(state), 30 * MIB + 5000))
     async with aiotensor.open(path) as checkpoint:
@@ -85,6 +88,7 @@ async def test_a_stream_hands_out_nothing_damaged(path):
 
 
 def nested(depth):
+    """Return an index node of `depth` nested lists."""
     node = None
     for _ in range(depth):
         node = ["list", [node]]
@@ -92,6 +96,7 @@ def nested(depth):
 
 
 def one_tensor(dtype, shape, offset=64, kind="tensor"):
+    """Return index members that list a single tensor."""
     return {"tensors": [[dtype, shape, offset, kind]]}
 
 
@@ -121,7 +126,7 @@ def one_tensor(dtype, shape, offset=64, kind="tensor"):
         ({"tree": ["dict", ["k" * MIB], [["list", [0] * 1000]]]}, LimitError, "names"),
     ],
 )
-async def test_indexes_that_lie(members, error, cause):
+async def test_invalid_indexes_are_refused(members, error, cause):
     file = with_index(saved({"a": torch.zeros(4, dtype=torch.uint8)}), **members)
     with pytest.raises(error, match=cause):
         await aiotensor.load(io.BytesIO(file))
@@ -132,7 +137,7 @@ async def test_indexes_that_lie(members, error, cause):
     [b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\xdf\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff"],
     ids=["deep", "long array", "large map", "long bytes"],
 )
-async def test_absurd_msgpack(value):
+async def test_msgpack_with_huge_lengths_or_depth_is_refused(value):
     with pytest.raises(FormatError):
         await aiotensor.load(io.BytesIO(with_index(small_file(), b"\x81\xa4tree" + value)))
 
@@ -167,6 +172,6 @@ async def test_mutated_indexes_with_a_valid_hash(changes):
         (b"\x89AIOT\r\n\x1a\x02" + bytes(99), "version 2"),
     ],
 )
-async def test_other_content_is_named(content, cause):
+async def test_the_error_says_what_a_non_checkpoint_file_is(content, cause):
     with pytest.raises(FormatError, match=cause):
         await aiotensor.load(io.BytesIO(content))

@@ -1,3 +1,5 @@
+"""Files from `torch.save` in both layouts, including views and malicious pickles."""
+
 import argparse
 import collections
 import io
@@ -19,7 +21,7 @@ URL = "test://model"
 LAYOUTS = pytest.mark.parametrize("is_zip", [True, False])
 
 
-def dumped(state, is_zip=True, **options):
+def torch_saved(state, is_zip=True, **options):
     torch.save(state, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip, **options)
     return file.getvalue()
 
@@ -29,6 +31,7 @@ def load(data, **options):
 
 
 def repacked(data, compression=zipfile.ZIP_STORED, **replacements):
+    """Rewrite a zip archive. A keyword such as `data_pkl` replaces the entry `data.pkl`."""
     with (
         zipfile.ZipFile(io.BytesIO(data)) as old,
         zipfile.ZipFile(file := io.BytesIO(), "w", compression) as new,
@@ -45,9 +48,10 @@ def repacked(data, compression=zipfile.ZIP_STORED, **replacements):
 def test_a_training_checkpoint(is_zip, protocol):
     module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
     optimizer = torch.optim.Adam(module.parameters())
-    module(torch.ones(2, 3)).sum().backward(), optimizer.step()
+    module(torch.ones(2, 3)).sum().backward()
+    optimizer.step()
     state = {"model": module.state_dict(), "optimizer": optimizer.state_dict()}
-    state["plain"] = [
+    state["non_tensors"] = [
         None,
         2**80,
         b"\xff",
@@ -56,7 +60,7 @@ def test_a_training_checkpoint(is_zip, protocol):
         {(1, 2): 0.5},
         {f"k{n}": n for n in range(20_000)},
     ]
-    loaded = load(dumped(state, is_zip, pickle_protocol=protocol))
+    loaded = load(torch_saved(state, is_zip, pickle_protocol=protocol))
     assert_same(loaded, state)
     assert loaded["model"]._metadata == state["model"]._metadata
 
@@ -71,25 +75,26 @@ async def test_views_of_one_storage_are_fetched_once(store, is_zip, verify):
         "tied": flat,
         "start": flat[:10],
         "end": flat[-10:],
-        "turned": square.T,
+        "transposed": square.T,
         "stepped": square[3::7, 5::11],
         "expanded": flat[7:9].expand(5, 2),
         "windows": flat[:5000].unfold(0, 900, 7),
         "conj": torch.tensor([5 + 6j]).conj(),
         "neg": torch.tensor([5 + 6j]).conj().imag,
     }
-    store.objects[URL] = dumped(state, is_zip)
+    store.objects[URL] = torch_saved(state, is_zip)
     async with aiotensor.Client(max_inflight_bytes=2 * MIB) as client:
         loaded = await aiotensor.load(URL, verify=verify, client=client)
         assert store.read_nbytes < flat.nbytes + MIB
         async with aiotensor.open(URL, verify=verify, client=client) as checkpoint:
             streamed = {name: tensor async for name, tensor in checkpoint.stream()}
-    assert_same(loaded, state), assert_same({name: streamed[name] for name in state}, state)
+    assert_same(loaded, state)
+    assert_same({name: streamed[name] for name in state}, state)
     assert loaded["tied"] is loaded["all"] and loaded["start"].untyped_storage().nbytes() == 40
 
 
-async def test_a_crc_covers_the_whole_storage_before_any_of_it_is_handed_out(store):
-    store.objects[URL] = flipped(dumped(model()), 9 * MIB)
+async def test_a_storage_is_verified_whole_before_any_of_it_is_returned(store):
+    store.objects[URL] = flipped(torch_saved(model()), 9 * MIB)
     async with aiotensor.open(URL) as checkpoint:
         with pytest.raises(aiotensor.IntegrityError, match=r"'embed'.*CRC-32"):
             await checkpoint.get("embed", index=slice(10))
@@ -102,14 +107,14 @@ async def test_a_crc_covers_the_whole_storage_before_any_of_it_is_handed_out(sto
 
 def test_deflated_and_big_endian_archives():
     state = {"w": torch.arange(6.0)[1:]}
-    assert_same(load(packed := repacked(dumped(state), zipfile.ZIP_DEFLATED)), state)
+    assert_same(load(packed := repacked(torch_saved(state), zipfile.ZIP_DEFLATED)), state)
     assert aiotensor.sync.verify(io.BytesIO(packed)).checked == ["w"]
     swapped = {"byteorder": b"big", "0": numpy.arange(6, dtype=">f4").tobytes()}
     for compression in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        assert_same(load(repacked(dumped(state), compression, **swapped)), state)
+        assert_same(load(repacked(torch_saved(state), compression, **swapped)), state)
 
 
-class Planted:
+class CreatesFolderWhenUnpickled:
     def __init__(self, path):
         self.path = path
 
@@ -120,26 +125,27 @@ class Planted:
 @LAYOUTS
 async def test_nothing_is_imported_or_called(tmp_path, is_zip, path):
     state = {
-        "call": Planted(str(tmp_path / "made")),
+        "call": CreatesFolderWhenUnpickled(str(tmp_path / "created")),
         "args": argparse.Namespace(a=1),
         "array": numpy.ones(2),
         "sparse": torch.ones(2).to_sparse(),
         "counts": collections.Counter("aa"),
         "w": torch.ones(1),
     }
-    loaded = load(data := dumped(state, is_zip))
+    loaded = load(data := torch_saved(state, is_zip))
     names = [value.name for value in loaded.values() if isinstance(value, aiotensor.Placeholder)]
     assert names[:3] == ["posix.mkdir", "argparse.Namespace", "numpy.ndarray"] and len(names) == 4
-    assert loaded["counts"] == {"a": 2} and not (tmp_path / "made").exists()
+    assert loaded["counts"] == {"a": 2} and not (tmp_path / "created").exists()
     assert (
-        load(repacked(dumped({}), data_pkl=b"cthis\ns\n.")).name == "this.s"
+        load(repacked(torch_saved({}), data_pkl=b"cthis\ns\n.")).name == "this.s"
         and "this" not in sys.modules
     )
     with pytest.raises(TypeError, match="'call'"):
         await aiotensor.convert(io.BytesIO(data), path)
 
 
-def doubling(times):
+def doubling_pickle(times):
+    """Return a small pickle whose tree has `2**times` leaves, through shared lists."""
     value = [1]
     for _ in range(times):
         value = [value, value]
@@ -149,7 +155,7 @@ def doubling(times):
 @pytest.mark.parametrize(
     "hostile",
     [
-        doubling(60),
+        doubling_pickle(60),
         b"\x80\x02]q\x00h\x00a.",
         b"\x80\x02})" + b"\x85" * 200_000 + b"K\x01s.",
         b"\x80\x04\x8e\xff\xff\xff\xff\xff\xff\xff\x7f.",
@@ -171,27 +177,27 @@ def doubling(times):
 )
 def test_hostile_pickles(hostile):
     with pytest.raises(aiotensor.FormatError):
-        load(repacked(dumped({}), data_pkl=hostile))
+        load(repacked(torch_saved({}), data_pkl=hostile))
 
 
 async def test_weights_within_placeholders_are_not_lost_unnoticed(path):
-    file = io.BytesIO(dumped({"w": torch.ones(1), "module": torch.nn.Linear(2, 2)}))
+    file = io.BytesIO(torch_saved({"w": torch.ones(1), "module": torch.nn.Linear(2, 2)}))
     assert (await aiotensor.verify(file)).unchecked == ["the data of 2 tensors within placeholders"]
     for source, options in [
         (file, {"rename": str.upper}),
-        (io.BytesIO(dumped(torch.nn.Linear(2, 2))), {"flat": True}),
+        (io.BytesIO(torch_saved(torch.nn.Linear(2, 2))), {"flat": True}),
     ]:
         with pytest.raises(TypeError, match="within placeholders"):
             await aiotensor.convert(source, path, **options)
 
 
-def test_a_small_file_cannot_ask_for_much():
+def test_a_small_file_cannot_cause_large_allocations_or_stray_reads():
     with pytest.raises(aiotensor.LimitError):
-        load(repacked(dumped({}), zipfile.ZIP_DEFLATED, data_pkl=b"}" * (8 * MIB) + b"."))
+        load(repacked(torch_saved({}), zipfile.ZIP_DEFLATED, data_pkl=b"}" * (8 * MIB) + b"."))
     with pytest.raises(aiotensor.LimitError):
-        load(dumped(torch.ones(1).expand(1 << 40)))
+        load(torch_saved(torch.ones(1).expand(1 << 40)))
     with pytest.raises(aiotensor.FormatError, match="outside its storage"):
-        load(dumped(torch.ones(77)[:70], False).replace(b"K\x46\x85", b"K\x4e\x85"))
+        load(torch_saved(torch.ones(77)[:70], False).replace(b"K\x46\x85", b"K\x4e\x85"))
 
 
 async def test_a_sharded_folder_with_other_pickles_in_it(tmp_path):

@@ -1,4 +1,4 @@
-"""Files that other projects wrote."""
+"""Loading and converting files that other projects wrote: a Hub model and the test corpus."""
 
 import gzip
 import io
@@ -34,7 +34,10 @@ async def test_a_hub_model_from_disk_from_nginx_and_through_aiot(nginx):
 
 @pytest.fixture(scope="module")
 def samples(corpus, nginx):
-    """What is known of each file whose dtypes this torch has. nginx serves them under corpus/."""
+    """Return the expected contents of each corpus file whose dtypes this torch version has.
+
+    The files are copied to where nginx serves them, under corpus/.
+    """
     copy = nginx.root / "corpus"
     shutil.copytree(corpus, copy, dirs_exist_ok=True, copy_function=shutil.copyfile)
     listed = json.loads((corpus / "expected.json").read_text())
@@ -48,11 +51,11 @@ def samples(corpus, nginx):
     return {
         name: facts
         for name, facts in listed.items()
-        if NOT_IN_THIS_TORCH.isdisjoint(known["dtype"] for known in facts["tensors"].values())
+        if NOT_IN_THIS_TORCH.isdisjoint(info["dtype"] for info in facts["tensors"].values())
     }
 
 
-def described(tensors):
+def describe_tensors(tensors):
     return {
         name: {
             "dtype": str(tensor.dtype)[6:],
@@ -63,9 +66,9 @@ def described(tensors):
     }
 
 
-def expected(facts):
+def expected_description(facts):
     keys = ("dtype", "shape", "sha256")
-    return {name: {key: known[key] for key in keys} for name, known in facts["tensors"].items()}
+    return {name: {key: info[key] for key in keys} for name, info in facts["tensors"].items()}
 
 
 @pytest.mark.parametrize("over_http", [False, True])
@@ -75,7 +78,7 @@ async def test_the_corpus(samples, nginx, over_http):
         for name, facts in samples.items():
             url, options = f"{base}/corpus/{name}", {"key": facts.get("key"), "client": client}
             flat = await aiotensor.load(url, flat=True, verify=over_http, **options)
-            assert described(flat) == expected(facts), name
+            assert describe_tensors(flat) == expected_description(facts), name
             leaves = dict(tree.leaves(await aiotensor.load(url, **options)))
             assert facts.get("values", {}).items() <= leaves.items(), name
             await aiotensor.verify(url, **options)
@@ -97,18 +100,18 @@ async def test_the_corpus_converted(samples, nginx, path):
     for name, facts in samples.items():
         source = nginx.root / "corpus" / name
         await aiotensor.convert(source, path, flat=True, key=facts.get("key"), new_key=None)
-        assert described(await aiotensor.load(path)) == expected(facts), name
+        assert describe_tensors(await aiotensor.load(path)) == expected_description(facts), name
 
 
 async def test_burns_own_file_comes_back_byte_for_byte(samples, nginx, path):
     source = nginx.root / "corpus/burnpack/burn_mnist_trimmed.bpk.gz"
-    for between in ("aiot", "safetensors", "onnx"):
-        await aiotensor.convert(source, path, format=between)
+    for intermediate_format in ("aiot", "safetensors", "onnx"):
+        await aiotensor.convert(source, path, format=intermediate_format)
         await aiotensor.convert(path, buffer := io.BytesIO(), format="burnpack")
         assert buffer.getvalue() == source.read_bytes()
 
 
 async def test_bfloat16_that_paddle_has_mislabelled(samples, nginx):
     path = nginx.root / "corpus/paddle/bf16_as_u16.safetensors"
-    mended = (await aiotensor.load(path, u16_as_bfloat16=True))["t_bfloat16"]
-    assert_same(mended, (await aiotensor.load(path))["t_bfloat16"].view(torch.bfloat16))
+    reinterpreted = (await aiotensor.load(path, u16_as_bfloat16=True))["t_bfloat16"]
+    assert_same(reinterpreted, (await aiotensor.load(path))["t_bfloat16"].view(torch.bfloat16))

@@ -1,3 +1,5 @@
+"""safetensors files against the `safetensors` package, and damaged files, shards and folders."""
+
 import io
 import json
 
@@ -13,16 +15,16 @@ from tests.support.compare import assert_same
 from tests.support.forge import safetensors_file, saved
 from tests.support.samples import flipped, model, noise
 
-NAMES = (
+DTYPE_NAMES = (
     "bool uint8 int8 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu "
     "float4_e2m1fn_x2 uint16 int16 float16 bfloat16 uint32 int32 float32 uint64 int64 float64 "
     "complex64"
 )
-STATE = {n: noise((3, 5), getattr(torch, n)) for n in NAMES.split() if hasattr(torch, n)}
+STATE = {n: noise((3, 5), getattr(torch, n)) for n in DTYPE_NAMES.split() if hasattr(torch, n)}
 STATE |= {"scalar": torch.tensor(2.0), "é\n": torch.empty(3, 0)}
 
 
-def by_name(state):
+def sorted_by_name(state):
     return dict(sorted(state.items()))
 
 
@@ -35,7 +37,7 @@ async def test_what_we_write_loads_in_the_package_and_verifies_here(path):
     state = STATE | model() | {"transposed": STATE["int32"].T, "tie": STATE["int32"]}
     receipt = await aiotensor.save(state, path, metadata={"step": "4"})
     assert (receipt.nbytes, receipt.digest) == (path.stat().st_size, None)
-    assert_same(by_name(safetensors.torch.load_file(path)), by_name(state))
+    assert_same(sorted_by_name(safetensors.torch.load_file(path)), sorted_by_name(state))
     assert_same(await aiotensor.load(path, verify="required"), state)
     with safetensors.safe_open(path, "pt") as theirs:
         assert theirs.metadata().items() >= {"step": "4", "format": "pt"}.items()
@@ -45,7 +47,7 @@ async def test_what_we_write_loads_in_the_package_and_verifies_here(path):
 
 async def test_what_the_package_writes_loads_unchecked(path):
     safetensors.torch.save_file(STATE, path)
-    assert_same(by_name(await aiotensor.load(path)), by_name(STATE))
+    assert_same(sorted_by_name(await aiotensor.load(path)), sorted_by_name(STATE))
     report = await aiotensor.verify(path)
     assert (report.checked, sorted(report.unchecked)) == ([], sorted(STATE))
     with pytest.raises(IntegrityError, match="no checksums"):
@@ -110,7 +112,8 @@ async def test_no_bit_flip_or_truncation_gives_a_wrong_tensor(store, small_chunk
     damaged = [flipped(file, at, bit) for at in range(len(file)) for bit in range(8)]
     refused = 0
     async with aiotensor.Client() as client:
-        for store.objects["test://x"] in damaged + [file[:n] for n in range(len(file))]:
+        for content in damaged + [file[:n] for n in range(len(file))]:
+            store.objects["test://x"] = content
             try:
                 loaded = await aiotensor.load("test://x", client=client, verify="required")
             except (FormatError, IntegrityError):
@@ -146,12 +149,12 @@ def record(shape=(4,), offsets=(0, 4), dtype="U8"):
         pytest.param(b'{"a":' + b"9" * 100_000 + b"}", FormatError, "JSON", id="long"),
     ],
 )
-async def test_headers_that_lie(header, error, cause):
+async def test_invalid_headers_are_refused(header, error, cause):
     with pytest.raises(error, match=cause):
         await aiotensor.load(io.BytesIO(safetensors_file(header, bytes(4))))
 
 
-async def test_an_absurd_header_size():
+async def test_a_huge_header_size_is_refused():
     with pytest.raises(LimitError, match="header size"):
         await aiotensor.load(io.BytesIO((2**40).to_bytes(8, "little") + b"{}"))
 
@@ -165,6 +168,7 @@ async def test_misaligned_data_is_cast():
 
 @pytest.fixture
 def sharded(tmp_path):
+    """Write one shard for each tensor of `model()`, and return the path of their index."""
     weight_map = {}
     for number, (name, tensor) in enumerate(model().items(), 1):
         weight_map[name] = f"model-0000{number}-of-00005.safetensors"
@@ -188,7 +192,7 @@ async def test_an_index_saved_on_windows(sharded, encoding):
     assert_same(await aiotensor.load(sharded), model())
 
 
-async def test_shards_are_neighbours_of_the_link(sharded, tmp_path):
+async def test_shards_are_found_next_to_a_symlinked_index(sharded, tmp_path):
     (tmp_path / "blobs").mkdir()
     sharded.symlink_to(sharded.rename(tmp_path / "blobs" / "0123"))
     assert_same(await aiotensor.load(sharded), model())
