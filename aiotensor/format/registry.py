@@ -38,7 +38,10 @@ class Format:
     name: str
     """The value of the `format` option."""
     suffixes: tuple[str, ...]
-    """The endings of a destination's path that select this format when saving."""
+    """The endings of a destination's path that select this format when saving.
+
+    Their extensions also identify the format's files in a folder.
+    """
     readers: tuple[FormatReader, ...]
     detection_rank: int
     """Readers are tried in ascending order of rank.
@@ -50,6 +53,15 @@ class Format:
     """The writer, which lays out the files of a save. It is None for a format that is only read."""
     save_options: tuple[str, ...] = ()
     """Which of the options `key`, `checksum` and `max_shard_bytes` the writer supports."""
+    usual_names: tuple[str, ...] = ()
+    """Conventional file names. In a folder, they are chosen over other names."""
+    usual_names_rank: int = 0
+    """In a folder that cannot be listed, usual names are tried in ascending order of rank."""
+    is_preferred_in_folder: bool = False
+    """True if a file of this format is chosen over files of formats that are not preferred.
+
+    A model repository often has the same weights in older formats too, and unrelated pickles.
+    """
 
 
 # Messages and the command line list the writable formats in the order of these rows.
@@ -61,6 +73,9 @@ _TABLE = (
         detection_rank=1,
         output=native_writer.output,
         save_options=("key", "checksum", "max_shard_bytes"),
+        usual_names=("model.aiot",),
+        usual_names_rank=2,
+        is_preferred_in_folder=True,
     ),
     Format(
         name="safetensors",
@@ -69,6 +84,9 @@ _TABLE = (
         detection_rank=6,
         output=safetensors.output,
         save_options=("checksum", "max_shard_bytes"),
+        usual_names=("model.safetensors.index.json", "model.safetensors"),
+        usual_names_rank=1,
+        is_preferred_in_folder=True,
     ),
     Format(
         name="burnpack",
@@ -89,6 +107,8 @@ _TABLE = (
         suffixes=(".pt", ".pth", "pytorch_model.bin"),
         readers=(archive, legacy),
         detection_rank=5,
+        usual_names=("pytorch_model.bin.index.json", "pytorch_model.bin"),
+        usual_names_rank=3,
     ),
     Format(
         name="tensorizer",

@@ -5,32 +5,15 @@ holds the tensor. The shards can be in any format.
 """
 
 import json
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-from aiotensor.core.errors import FormatError, NotFoundError
+from aiotensor.core.errors import FormatError
 from aiotensor.format import limits, tree
 from aiotensor.format.encoding import BytesEncoder
 from aiotensor.format.manifest import Manifest, TensorEntry
 from aiotensor.format.parsing import ObjectInfo, Parser, Shards, Span, load_json_object
 
 INDEX_SUFFIX = ".index.json"
-USUAL_NAMES = {
-    "model.safetensors.index.json": "safetensors",
-    "model.safetensors": "safetensors",
-    "model.aiot": "aiot",
-    "pytorch_model.bin.index.json": "pytorch",
-    "pytorch_model.bin": "pytorch",
-}
-"""What to try in a folder that cannot be listed."""
-
-_FORMAT_OF = {
-    "aiot": "aiot", "safetensors": "safetensors",
-    "bin": "pytorch", "pt": "pytorch", "pth": "pytorch",
-    "tensors": "tensorizer", "bpk": "burnpack", "params": "tvm", "onnx": "onnx",
-}  # fmt: skip
-_WEIGHTS = re.compile(rf"[^.].*\.({'|'.join(_FORMAT_OF)})(\.index(\.\w+)?\.json)?")
-_SHARD = re.compile(r".*-\d+-of-\d+\b.*")
 
 
 def looks_like(head: bytes) -> bool:
@@ -83,24 +66,3 @@ def encode_index(shards: Mapping[str, Mapping[str, TensorEntry]]) -> BytesEncode
     text = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
     limits.check("the shard index's size", len(text), limits.JSON_NBYTES)
     return BytesEncoder(text.encode())
-
-
-def choose(names: Collection[str], only: str | None) -> str:
-    """The file that stands for a folder with these files in it."""
-    matches = filter(None, map(_WEIGHTS.fullmatch, sorted(names)))
-    found = {
-        match[0]: _FORMAT_OF[match[1]]
-        for match in matches
-        if only in (None, _FORMAT_OF[match[1]])
-        and not _SHARD.fullmatch(match[0].removesuffix(".json"))
-    }
-    # A repository often has the same weights in older formats too, and other pickles.
-    modern = [name for name, format in found.items() if format in ("aiot", "safetensors")]
-    if "onnx" in found.values():  # its data may end in .bin
-        found = {n: format for n, format in found.items() if n in USUAL_NAMES or n[-4:] != ".bin"}
-    choices = [name for name in modern or found if name in USUAL_NAMES] or modern or list(found)
-    if not choices:
-        raise NotFoundError(f"the folder holds no {only or 'weights'} file or shard index")
-    if len(choices) > 1:
-        raise FormatError(f"the folder holds several checkpoints; name one of {choices[:10]}")
-    return choices[0]

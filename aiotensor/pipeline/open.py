@@ -26,7 +26,7 @@ from aiotensor.core.errors import (
 from aiotensor.core.tasks import map_concurrently, run_shielded
 from aiotensor.drivers.base import IsFolderError
 from aiotensor.drivers.store import Reader, Store
-from aiotensor.format import limits, registry, shards
+from aiotensor.format import folders, limits, registry, shards
 from aiotensor.format.encoding import is_generated_name
 from aiotensor.format.manifest import Manifest
 from aiotensor.format.parsing import (
@@ -162,10 +162,8 @@ class ManifestLoader:
         format_name = self._format.name if self._format else None
         listing = await self._store.list_folder(url)
         if listing is not None:
-            return await self.open_object(listing[shards.choose(listing, format_name)])
-        names = [
-            name for name, format in shards.USUAL_NAMES.items() if format_name in (None, format)
-        ]
+            return await self.open_object(listing[folders.choose_file(listing, format_name)])
+        names = folders.usual_names(format_name)
         error: type[Exception] = NotFoundError
         for name in names:
             try:
