@@ -21,18 +21,6 @@ PUBLIC_MODULES = [aiotensor, aiotensor.distributed, sync, sync.distributed]
 # Calls return these objects. Users never construct them, so their constructors are private.
 HANDLES = ("Checkpoint", "PendingSave", "Writer")
 STORAGE_CLASSES = {"aiotensor.distributed.StorageReader", "aiotensor.distributed.StorageWriter"}
-INCOMPLETE_DOCSTRINGS = STORAGE_CLASSES | {
-    "aiotensor.Driver.open",
-    "aiotensor.Placeholder",
-    "aiotensor.Source.read_into",
-    "aiotensor.Source.size",
-    "aiotensor.TensorInfo",
-}
-
-
-def expecting_failure(names, known_gaps):
-    mark = pytest.mark.xfail(reason="a known gap")
-    return [pytest.param(name, marks=[mark] if name in known_gaps else []) for name in names]
 
 
 def exported():
@@ -106,7 +94,7 @@ WITH_EXAMPLES = CALLS | {
 }
 
 
-@pytest.mark.parametrize("name", expecting_failure(DOCUMENTED, INCOMPLETE_DOCSTRINGS))
+@pytest.mark.parametrize("name", DOCUMENTED)
 def test_every_parameter_appears_in_the_docstring(name):
     docstring = DOCUMENTED[name].__doc__
     assert docstring
@@ -198,7 +186,7 @@ def test_the_package_works_without_docstrings(path):
     assert result.stdout.split() == ["None", "None", "aiot"], result.stderr
 
 
-@pytest.mark.parametrize("name", expecting_failure(EXPORTED, STORAGE_CLASSES))
+@pytest.mark.parametrize("name", EXPORTED)
 def test_public_objects_name_their_public_module(name):
     value = EXPORTED[name]
     expected = name.replace("aiotensor.sync.empty_weights", "aiotensor.empty_weights")
