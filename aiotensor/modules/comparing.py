@@ -8,6 +8,7 @@ from aiotensor.modules import dtensor
 from aiotensor.modules.filling import ModuleRequest
 from aiotensor.modules.matching import ModuleMatch, TensorPair, raise_mismatches
 from aiotensor.tensors import devices, ops
+from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import TensorOptions
 
 
@@ -29,6 +30,7 @@ class CompareRequest(ModuleRequest):
         for pair in matched.pairs:
             self._read_into_new_tensor(pair, devices.HOST, pair.module_dtype)
 
+    @single_threaded()
     def _on_loaded(self, pair: TensorPair, tensor: torch.Tensor) -> None:
         live = dtensor.local_tensor(pair.slot.tensor).detach()
         device = self._devices.device_of(live)

@@ -23,6 +23,7 @@ from aiotensor.modules.slots import Slot, reject_load_hooks, run_post_hooks
 from aiotensor.pipeline.load.request import Target
 from aiotensor.tensors import devices, ops
 from aiotensor.tensors.casting import DtypeRule
+from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import TensorOptions
 from aiotensor.tensors.request import TensorRequest
 
@@ -120,11 +121,13 @@ class FillRequest(ModuleRequest):
     def _on_loaded(self, pair: TensorPair, tensor: torch.Tensor) -> None:
         if pair.slot.tensor.is_meta:
             dtype = ops.torch_dtype(self._final_dtype(pair))
-            self._replacements[pair.slot] = _compact(tensor.to(dtype))
+            with single_threaded():
+                self._replacements[pair.slot] = _compact(tensor.to(dtype))
         elif self._atomic:
             self._staged[pair.slot] = tensor
         else:
-            self._write(pair.slot, tensor)
+            with single_threaded():
+                self._write(pair.slot, tensor)
 
     def _write(self, slot: Slot, tensor: torch.Tensor) -> None:
         self._written.add(slot)
@@ -150,7 +153,10 @@ class FillRequest(ModuleRequest):
                 ops.copy(moved, tensor)
 
     def commit(self) -> None:
-        """Put the staged tensors, replacements and extra state in the module, and run its hooks."""
+        """Put the staged tensors, replacements and extra state in the module, and run its hooks.
+
+        The commit runs on one thread while the module is unusable, so torch may use every core.
+        """
         for slot, tensor in self._staged.items():
             device = self._devices.device_of(dtensor.local_tensor(slot.tensor))
             device.run_copies(partial(self._write, slot, tensor))

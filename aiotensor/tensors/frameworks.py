@@ -12,6 +12,7 @@ from torch.utils import dlpack
 
 from aiotensor.format import dtypes
 from aiotensor.tensors import ops
+from aiotensor.tensors.openmp import single_threaded
 
 # These dtypes are exchanged as uint8, because DLPack in older versions of torch lacks them.
 _PADDLE_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
@@ -43,15 +44,18 @@ def from_torch(tensor: torch.Tensor, framework: str) -> Any:
     """Return `tensor` as a tensor of `framework`."""
     if framework == "torch":
         return tensor
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    with single_threaded():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        if framework == "paddle":
+            tensor = tensor.contiguous()
     if framework == "numpy":
         return to_numpy(tensor)
     import paddle
 
     if (dtype := ops.dtype_name(tensor.dtype)) in _PADDLE_FLOAT8:
-        as_uint8 = paddle.from_dlpack(tensor.view(torch.uint8).contiguous())
+        as_uint8 = paddle.from_dlpack(tensor.view(torch.uint8))
         return as_uint8.view(getattr(paddle, dtype))
-    return paddle.from_dlpack(tensor.contiguous())
+    return paddle.from_dlpack(tensor)
 
 
 def is_paddle(value: object) -> bool:

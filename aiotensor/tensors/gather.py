@@ -15,6 +15,7 @@ import torch
 from aiotensor.core.memory import address_of
 from aiotensor.tensors import ops
 from aiotensor.tensors.devices import Device
+from aiotensor.tensors.openmp import single_threaded
 
 
 def from_tensors(copies: list[tuple[torch.Tensor, int, memoryview]], device: Device) -> None:
@@ -27,7 +28,8 @@ def from_tensors(copies: list[tuple[torch.Tensor, int, memoryview]], device: Dev
         for tensor, start, buffer in copies:
             _from_tensor(tensor.detach(), start, buffer, device.non_blocking)
 
-    device.run_copies(copy_all)
+    with single_threaded():
+        device.run_copies(copy_all)
 
 
 def _from_tensor(tensor: torch.Tensor, start: int, buffer: memoryview, non_blocking: bool) -> None:

@@ -26,6 +26,7 @@ from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
 from aiotensor.tensors import ops
 from aiotensor.tensors.devices import Device
+from aiotensor.tensors.openmp import single_threaded
 
 # A tensor is small below this size. torch would spread a longer copy over its own threads.
 _SMALL_NBYTES = 32 << 10
@@ -98,6 +99,7 @@ def _empty_tensor(target: Target) -> Any:
         ) from error
 
 
+@single_threaded()
 def _copy_all(copies: list[tuple[Part, int, memoryview]], non_blocking: bool) -> None:
     for part, start, data in copies:
         if part.nbytes:

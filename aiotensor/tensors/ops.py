@@ -17,6 +17,7 @@ from aiotensor.core.errors import FormatError
 from aiotensor.core.memory import use_huge_pages
 from aiotensor.format import dtypes, limits
 from aiotensor.format.view import View
+from aiotensor.tensors.openmp import single_threaded
 
 if sys.byteorder != "little":
     raise ImportError("aiotensor needs a little-endian machine")
@@ -112,6 +113,7 @@ def bump_version(tensor: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
 
 
+@single_threaded()
 def bitwise_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
     """Compare dtypes, shapes and bits, so that NaN equals itself and 0.0 differs from -0.0."""
     if (left.dtype, left.shape) != (right.dtype, right.shape):

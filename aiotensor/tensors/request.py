@@ -21,6 +21,7 @@ from aiotensor.tensors import devices, frameworks, ops
 from aiotensor.tensors.casting import DtypeRule
 from aiotensor.tensors.devices import Device
 from aiotensor.tensors.materialize import TorchMaterializer
+from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import TensorOptions
 
 
@@ -220,7 +221,8 @@ class TensorRequest(ReadRequest):
     def _transform_tied(self, names: list[str], loaded: torch.Tensor) -> list[torch.Tensor]:
         """Transform a tensor once for each name. A result that equals the first stays tied."""
         # A transform may work in place, so every name but the last gets a copy.
-        inputs = [*(loaded.clone() for _ in names[1:]), loaded]
+        with single_threaded():
+            inputs = [*(loaded.clone() for _ in names[1:]), loaded]
         first, *others = [
             self._apply_transform(name, tensor) for name, tensor in zip(names, inputs, strict=True)
         ]
@@ -234,4 +236,6 @@ class TensorRequest(ReadRequest):
         if not isinstance(result, torch.Tensor):
             raise TypeError(f"transform gave {type(returned).__name__} for {name!r}, not a tensor")
         info = TensorInfo(ops.dtype_name(result.dtype), tuple(result.shape), result.nbytes)
-        return result.to(ops.torch_dtype(self._dtype_rule.dtype_for(name, info)))
+        dtype = ops.torch_dtype(self._dtype_rule.dtype_for(name, info))
+        with single_threaded():
+            return result.to(dtype)

@@ -15,6 +15,7 @@ import torch
 from aiotensor.format import tree
 from aiotensor.pipeline.selection import Selection, Selector, apply_rename
 from aiotensor.tensors import devices, frameworks, ops
+from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import CudaContext, TensorOptions
 from aiotensor.tensors.source import StateSource
 
@@ -120,7 +121,8 @@ def _transform_a_copy(transform: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         result = transform(value.clone() if frameworks.is_paddle(value) else value.copy())
         return numpy.asarray(result) if isinstance(result, numpy.generic) else result
-    copy = value.detach().clone()
+    with single_threaded():
+        copy = value.detach().clone()
     result = transform(copy)
     is_view = (
         isinstance(result, torch.Tensor)
