@@ -50,18 +50,21 @@ def _parse_size(text: str) -> int:
 
 
 def _add_key_flags(command: argparse.ArgumentParser, prefix: str, purpose: str) -> None:
-    """Add `--key-file`, `--key-env` and their passphrase twins, with `prefix` after the dashes."""
+    """Add `--key-file`, `--key-env` and the two passphrase flags, each with `prefix` added."""
     group = command.add_argument_group(f"keys {purpose} (each may be repeated)")
-    for kind, what in [("key", "a key as keygen writes it"), ("passphrase", "a passphrase")]:
+    for kind, what in [("key", "a key from keygen"), ("passphrase", "a passphrase")]:
         for origin, metavar in [("file", "PATH"), ("env", "VARIABLE")]:
-            flag = f"--{prefix}{kind}-{origin}"
             group.add_argument(
-                flag, action="append", default=[], metavar=metavar, help=f"holds {what}"
+                f"--{prefix}{kind}-{origin}",
+                action="append",
+                default=[],
+                metavar=metavar,
+                help=f"read {what} from {metavar}",
             )
 
 
 def _add_storage_option_flag(command: argparse.ArgumentParser, *flags: str) -> None:
-    help_text = "a storage option; its value is JSON, or else text"
+    help_text = "set a storage option, such as timeout=10; the value is JSON, or else text"
     command.add_argument(
         *flags,
         action="append",
@@ -73,17 +76,19 @@ def _add_storage_option_flag(command: argparse.ArgumentParser, *flags: str) -> N
 
 
 def _add_selection_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--root", help="take only this subtree")
+    command.add_argument("--root", help="read only this subtree, such as model")
     command.add_argument(
-        "--select", action="append", metavar="GLOB", help="take only these tensors"
+        "--select", action="append", metavar="GLOB", help="read only the tensors that match"
     )
-    command.add_argument("--expect", metavar="DIGEST", help="refuse any other content")
+    command.add_argument(
+        "--expect", metavar="DIGEST", help="fail unless the checkpoint has this digest"
+    )
 
 
 def _add_convert_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("source")
-    add("destination")
+    add("source", help="the path or URL of the checkpoint to read")
+    add("destination", help="the path or URL to write, which may be the same as the source")
     _add_selection_flags(command)
     add("--flat", action="store_true", help="leave out everything that is not a tensor")
     add(
@@ -91,10 +96,18 @@ def _add_convert_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         type=_parse_text_pair,
         metavar="OLD=NEW",
-        help="rename a tensor",
+        help="rename a tensor, and leave out non-tensor values",
     )
-    add("--strip-prefix", metavar="TEXT", help="remove this from the start of names")
-    add("--dtype", choices=sorted(dtypes.CASTABLE), help="cast floats of 16 to 64 bits")
+    add(
+        "--strip-prefix",
+        metavar="TEXT",
+        help="remove TEXT from the start of names, and leave out non-tensor values",
+    )
+    add(
+        "--dtype",
+        choices=sorted(dtypes.CASTABLE),
+        help="cast the tensors that have any of these dtypes",
+    )
     add("--u16-as-bfloat16", action="store_true", help="read uint16 as bfloat16, for Paddle files")
     add("--no-verify", action="store_true", help="skip the source's checksums")
     writable = [name for name, known in registry.FORMATS.items() if known.output]
@@ -106,13 +119,22 @@ def _add_convert_arguments(command: argparse.ArgumentParser) -> None:
         metavar="KEY=TEXT",
         help="store this metadata instead of the source's",
     )
-    add("--no-metadata", action="store_true", help="leave out the source's metadata and ids")
-    add("--checksum", choices=["xxh3", "blake3"], default="xxh3")
+    add(
+        "--no-metadata",
+        action="store_true",
+        help="leave out the source's metadata and Burn's parameter ids",
+    )
+    add(
+        "--checksum",
+        choices=["xxh3", "blake3"],
+        default="xxh3",
+        help="default: xxh3; --expect needs a file that was written with blake3",
+    )
     add(
         "--max-shard-bytes",
         type=_parse_size,
         metavar="SIZE",
-        help="write shards of this size, such as 5GB",
+        help="write shards of at most this size, such as 5GB",
     )
     add("--prune", action="store_true", help="delete the shards of the replaced checkpoint")
     add("--no-overwrite", action="store_true", help="fail if the destination exists")
@@ -137,7 +159,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(command=run)
         if has_url:
-            command.add_argument("url")
+            command.add_argument("url", help="the path or URL of the checkpoint")
             _add_storage_option_flag(command, "-o", "--option")
             _add_key_flags(command, "", "that open the file")
         return command
@@ -149,7 +171,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_convert_arguments(add_command(commands.convert, has_url=False))
     _add_key_flags(add_command(commands.rekey), "new-", "that will open it instead")
     add_command(commands.keygen, has_url=False).add_argument(
-        "path", nargs="?", help="default: print it"
+        "path", nargs="?", help="the file to create; without it, the key is printed"
     )
-    add_command(commands.bench).add_argument("--device", default="cpu")
+    add_command(commands.bench).add_argument(
+        "--device", default="cpu", help="the torch device to read to; default: cpu"
+    )
     return parser

@@ -33,7 +33,7 @@ def _access_options(arguments: Namespace) -> dict[str, Any]:
 
 def _format_size(nbytes: float) -> str:
     """Format a size with three significant digits, such as "12.6 MB"."""
-    rounded = float(f"{nbytes:.3g}")  # first, so that 999,999 becomes 1 MB and not 1e+03 kB
+    rounded = float(f"{nbytes:.3g}")  # round first, so that 999,999 is 1 MB and not 1e+03 kB
     power = min(len(_SIZE_UNITS) - 1, (len(str(int(rounded))) - 1) // 3)
     return f"{rounded / 1000**power:.3g} {_SIZE_UNITS[power]}"
 
@@ -136,7 +136,7 @@ def convert(arguments: Namespace) -> None:
 
 
 def _rename_option(names: dict[str, str], prefix: str) -> Rename:
-    """Combine `--rename` and `--strip-prefix`. A name that is renamed is not stripped too."""
+    """Combine `--rename` and `--strip-prefix`. For any one name, `--rename` takes precedence."""
     if not names and not prefix:
         return None
     return lambda name: names.get(name, name.removeprefix(prefix))

@@ -1,7 +1,7 @@
 """The public error classes, and the helpers that add a URL to them or translate `OSError`.
 
-Each class calls for a different remedy, so an application can decide what to do from the class
-alone.
+Each class stands for a different kind of failure, so an application can decide how to respond
+without parsing the message.
 """
 
 import errno
@@ -74,8 +74,8 @@ class TransportError(AiotensorError):
         message: What went wrong. aiotensor adds the URL.
         retryable: True if another attempt may succeed.
         retry_after: The seconds that the store asked clients to wait before another attempt.
-        nbytes_done: How many leading bytes of the buffer a failed read did fill. The next attempt
-            fetches only the rest.
+        nbytes_done: How many bytes at the start of the buffer were filled before the read failed.
+            The next attempt fetches only the rest.
 
     Attributes:
         retryable: The argument of the same name.
@@ -140,7 +140,7 @@ class IntegrityError(AiotensorError):
     """The bytes are not the ones that were saved, or cannot be shown to be.
 
     A checksum is wrong, encrypted data is not authentic, the digest is not the one given as
-    `expect`, or `verify="required"` met tensors without checksums.
+    `expect`, or the file lacks the checksums that `verify="required"` or `expect` needs.
     """
 
 
@@ -157,6 +157,7 @@ class MismatchError(AiotensorError):
     """The checkpoint's tensors do not fit the module that they are to be loaded into.
 
     The message lists the differences, such as missing names, unexpected names and wrong shapes.
+    `verify` also raises this error if the module's values differ from the checkpoint's.
     """
 
 

@@ -2,7 +2,7 @@
 
 It has two kinds of users. The blocking API runs the async API on one, so that it also works in a
 thread that already has a running loop. The S3 and Redis drivers run their client libraries on
-one, because those libraries compute on their loop and would stall the application's.
+one, because those libraries do CPU-bound work on their loop, which would stall the application's.
 
 The caller passes a function that returns an awaitable. `LoopThread` wraps it in a `_Job`, asks
 the loop to start the job as a task, and waits until the job signals that it has ended.
@@ -81,8 +81,10 @@ async def _call_and_await(start: Callable[[], Awaitable[T]]) -> T:
 class LoopThread:
     """An event loop and the daemon thread that runs it, which starts at once.
 
-    Set `in_background` if the application's loop keeps running while this one works. The creator
-    is the first user, `share` adds another, and each user must call `close` once.
+    Set `in_background` if the application's loop keeps running while this one works.
+
+    The thread is reference-counted. Its creator is the first user, `share` adds another, and each
+    user must call `close` once.
     """
 
     def __init__(self, *, in_background: bool = False) -> None:

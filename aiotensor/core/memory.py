@@ -13,14 +13,15 @@ def address_of(buffer: Any) -> int:
 
 
 def use_huge_pages() -> bool:
-    """Return True on Linux, unless the environment sets `AIOTENSOR_HUGE_PAGES=0`."""
+    """Return whether to ask for huge pages: on Linux, unless `AIOTENSOR_HUGE_PAGES` is 0."""
     return hasattr(mmap, "MADV_HUGEPAGE") and os.environ.get("AIOTENSOR_HUGE_PAGES") != "0"
 
 
 def anonymous_mmap(nbytes: int, *, huge_nbytes: int | None = None) -> mmap.mmap:
     """Map anonymous memory. Unlike heap memory, it returns to the system when it is dropped.
 
-    Huge pages are requested for the first `huge_nbytes`, by default for all of it.
+    If `use_huge_pages` allows it, huge pages are requested for the first `huge_nbytes` bytes, or by
+    default for the whole mapping.
     """
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     if use_huge_pages():

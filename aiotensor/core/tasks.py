@@ -38,16 +38,16 @@ async def cancel_and_wait(tasks: Collection[asyncio.Future[Any]]) -> None:
 
 
 async def run_shielded(work: Awaitable[T]) -> T:
-    """Run `work` to its end. If the caller is cancelled, that is raised only afterwards."""
+    """Run `work` to its end. A cancellation of the caller is raised only afterwards."""
     task = asyncio.ensure_future(work)
     await wait_all([task])
     return task.result()
 
 
 async def map_concurrently(
-    items: Sequence[A], work: Callable[[A], Awaitable[T]], width: int
+    items: Sequence[A], work: Callable[[A], Awaitable[T]], limit: int
 ) -> list[T]:
-    """Return `work(item)` for each item, in order, running at most `width` calls at a time.
+    """Return `work(item)` for each item, in order, running at most `limit` calls at a time.
 
     The first error cancels the other calls and is raised unwrapped.
     """
@@ -58,7 +58,7 @@ async def map_concurrently(
         for number, item in remaining:
             results[number] = await work(item)
 
-    await run_all(work_through_items() for _ in items[:width])
+    await run_all(work_through_items() for _ in items[:limit])
     return [results[number] for number in range(len(items))]
 
 

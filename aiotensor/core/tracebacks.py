@@ -18,8 +18,8 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Libraries that aiotensor calls with buffers or keys. A frame of one of these is cleared if
-# aiotensor called it, and is kept if the application called it.
+# Libraries that aiotensor calls with buffers or keys. A frame of one of these is cleared if its
+# nearest caller outside these libraries is aiotensor, and is kept if that is the application.
 _LIBRARIES = sys.stdlib_module_names | {
     *("aiobotocore", "aiofiles", "aiohttp", "botocore", "cryptography"),
     *("fsspec", "nacl", "numpy", "redis", "torch", "uvloop"),

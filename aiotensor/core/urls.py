@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::[A-Za-z0-9]+)*://")  # fsspec chains with ::
 # Under these schemes (None is a local path), `%` and `?` are ordinary characters of a name.
 _LITERAL_SCHEMES = (None, "s3", "hf", "memory")
-_HOST = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
+_HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
 # A URL with leading whitespace, or with one slash after the scheme, as `pathlib.Path` leaves it.
 _MANGLED = re.compile(r"\s+[\w+.-]+://|(https?|s3|rediss?|hf):/", re.IGNORECASE)
 # The query parameters that sign a URL for S3, Google Cloud Storage or CloudFront.
@@ -46,9 +46,13 @@ def redact(url: str) -> str:
     start, _, rest = url.partition("://")
     database = re.search(r"[?&](db=\d+)(&|$)", url) if scheme in ("redis", "rediss") else None
     host = re.split(r"[/?#]", rest)[0].rpartition("@")[2]
-    # If that is not a valid host, the password has an unescaped `/`, `?` or `#`. Everything up to
-    # the last `@` is then dropped.
-    rest = re.sub(r"^[^/?#]*@", "", rest) if _HOST.fullmatch(host) else rest.rpartition("@")[2]
+    # If `host` is not a valid host, the password has an unescaped `/`, `?` or `#`. Everything up
+    # to the last `@` is then dropped.
+    rest = (
+        re.sub(r"^[^/?#]*@", "", rest)
+        if _HOST_AND_PORT.fullmatch(host)
+        else rest.rpartition("@")[2]
+    )
     rest = re.sub(r"(?<=://)[^/]*@", "", rest)  # the credentials of URLs that fsspec chains
     if scheme != "s3":
         rest = re.split(r"[?#]", rest, maxsplit=1)[0]

@@ -79,10 +79,10 @@ class Driver(Protocol):
     Only `open` is required, and a driver need not inherit from this class. aiotensor splits,
     merges and retries the reads. It calls every method on the event loop, so none may block.
 
-    A driver may also define the methods `write`, `delete`, `aclose`, `sibling`, `resolve` and
-    `list_folder`, and the attributes `request_nbytes` and `concurrency`. docs/drivers.md describes
-    them. Install a driver with `register_driver`, and test it with
-    `aiotensor.testing.DriverConformance`.
+    A driver may also define the methods `write`, `delete`, `aclose`, `sibling`, `resolve`,
+    `list_folder` and `is_within_folder`, and the attributes `request_nbytes`, `concurrency`,
+    `is_local` and `has_folders`. docs/drivers.md describes them. Install a driver with
+    `register_driver`, and test it with `aiotensor.testing.DriverConformance`.
 
     Example:
         ```python
@@ -127,9 +127,12 @@ class DriverAttributes:
     has_folders: bool = True
     """False if no other object can exist beside an object, as with a file object."""
     is_local: bool = False
-    """True if the objects are on this machine. Reads are then cheap and are not cached."""
+    """True if the objects are on this machine. Reads are merged less, and skip the disk cache."""
     counts_requests: bool = False
-    """True if the driver calls `scope.count_request`. Otherwise each call counts as one request."""
+    """True for a built-in driver that counts its own requests, with `scope.count_request`.
+
+    Otherwise each call to the driver counts as one request in `Stats.requests`.
+    """
 
     @classmethod
     def of(cls, driver: Driver) -> Self:
@@ -168,7 +171,7 @@ class SupportsWrite(Protocol):
         Raises:
             AlreadyExistsError: `overwrite` is false, and the object exists at publishing time.
             SourceChangedError: The object does not have `if_version` at publishing time.
-            ValueError: The store cannot enforce the condition.
+            ValueError: The store cannot enforce `overwrite=False` or `if_version`.
         """
 
 
@@ -264,9 +267,8 @@ class ThreadedSource(ABC):
     ) -> None:
         """Fill `buffer` like `Source.read_into`, and optionally call `on_filled` afterwards.
 
-        `on_filled` runs in the thread that filled the buffer, while the bytes are still in the
-        CPU cache, which saves the caller a switch to another thread. It never raises. The source
-        is free not to call it.
+        `on_filled` runs in the thread that filled the buffer. The caller can then process the bytes
+        without a switch to another thread. It never raises, and the source is free not to call it.
         """
 
 

@@ -64,7 +64,10 @@ class FileObjectDriver:
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[Source]:
-        """Read a seekable file in place and restore its position. Spool any other file."""
+        """Read a seekable file directly, and restore its position afterwards.
+
+        Any other file is first copied to a temporary file.
+        """
         if hasattr(self._file, "readable") and not self._file.readable():
             raise ValueError("the file object is not open for reading")
         if _is_seekable(self._file):

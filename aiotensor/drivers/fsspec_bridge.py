@@ -64,9 +64,9 @@ def _call_translating_errors(call: Callable[[*Args], T], *args: *Args) -> T:
 
 
 class _FsspecObject:
-    """The file system and path that a URL refers to. After `pin`, it serves as a `Source`.
+    """The file system and path that a URL refers to. It is a `Source` once `pin` has run.
 
-    The constructor and all methods that are not async block, so they run in a worker.
+    The constructor and the synchronous methods are blocking, so they must run in a worker.
     """
 
     def __init__(

@@ -83,7 +83,7 @@ class _Listing(msgspec.Struct):
 
 
 def _stored_token() -> str:
-    """Return the user's token, or "". It is looked up in the same order as by huggingface_hub."""
+    """Return the user's token, or "". The places are tried in the order of huggingface_hub."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
     path = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()

@@ -16,7 +16,7 @@ _FIRST_DELAY = 0.1
 _MAX_DELAY = 10.0
 _MAX_RETRY_AFTER = 300.0  # if a store asks for a longer wait, the call fails instead
 
-_jitter = random.SystemRandom()  # a load must not advance the application's seeded generator
+_jitter = random.SystemRandom()  # `random.uniform` would advance the application's generator
 _log = logging.getLogger("aiotensor")
 
 

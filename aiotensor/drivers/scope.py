@@ -18,7 +18,7 @@ DEFAULT_RETRIES = 5
 
 @dataclass(frozen=True)
 class Scope:
-    """The URL, retry limit and counters of one operation on a store."""
+    """The URL, retry limit and counters of one operation on a store, such as a read."""
 
     url: str = ""
     retries: int = DEFAULT_RETRIES

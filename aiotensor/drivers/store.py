@@ -50,8 +50,8 @@ class Reader:
     ) -> None:
         """Fill `buffer` from `offset`. A retry resumes after the bytes that already arrived.
 
-        Only a `ThreadedSource` is given `on_filled`, and even that need not call it. The caller
-        must check whether it ran.
+        `on_filled` is passed on only to a `ThreadedSource`, which may call it in the thread that
+        filled the buffer. It may never be called, so the caller must check whether it ran.
         """
         nbytes_done = 0
 

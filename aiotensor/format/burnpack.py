@@ -83,8 +83,8 @@ def parse(stored: ObjectInfo) -> Parser:
         start += -start % _ALIGNMENT
     if data_nbytes and start + data_nbytes > stored.size:
         raise FormatError("the file is cut short")
-    # An unaligned file has no gaps between tensors. With gaps, this is an aligned file that lost
-    # exactly as many bytes as it has padding after the index.
+    # An unaligned file has no gaps between tensors. If there are gaps, the file is an aligned one
+    # that was truncated by exactly the length of the padding after its index.
     if start % _ALIGNMENT and _has_gaps(records):
         raise FormatError("the file is cut short")
 

@@ -41,11 +41,11 @@ class WriteSettings:
     """The options of a save that a format's writer needs."""
 
     name: str
-    """The last component of the destination's path."""
+    """The destination's file name, from which the names of shards and data files are built."""
     metadata: Mapping[str, str]
     algorithm: Algorithm = XXH3
     """The checksum algorithm for chunks."""
-    keying: FileKey | None = None
+    file_key: FileKey | None = None
     """The key to encrypt with, or None to write plaintext."""
     max_shard_nbytes: int | None = None
     token: str = ""
@@ -131,7 +131,7 @@ class OutputFiles:
     others: Mapping[str, Encoder] = field(default_factory=dict)
     """The shards or data files, by file name."""
     suffix: str = ""
-    """Text to append to the destination to get the main file's name."""
+    """Text that turns the destination into the main file's name, such as ".index.json"."""
 
     @classmethod
     def single(cls, encoder: Encoder) -> "OutputFiles":

@@ -7,7 +7,7 @@ from aiotensor.core.errors import FormatError, NotFoundError
 from aiotensor.format.registry import FORMATS
 from aiotensor.format.shards import INDEX_SUFFIX
 
-# A folder is searched by extension alone. So the suffix "pytorch_model.bin" stands for any ".bin".
+# A folder is searched by extension alone, so the suffix "pytorch_model.bin" matches any ".bin".
 _FORMAT_BY_EXTENSION = {
     suffix.removesuffix(INDEX_SUFFIX).rpartition(".")[2]: format
     for format in FORMATS.values()
@@ -19,21 +19,24 @@ _WEIGHTS_NAME = re.compile(rf"[^.].*\.({'|'.join(_FORMAT_BY_EXTENSION)})(\.index
 _SHARD_NAME = re.compile(r".*-\d+-of-\d+\b.*")
 
 
-def usual_names(only: str | None) -> list[str]:
+def usual_names(format_name: str | None) -> list[str]:
     """Return the file names to try, in order, in a folder that cannot be listed.
 
-    If `only` is the name of a format, the result has only the names of that format.
+    If `format_name` is given, the result has only the names of that format.
     """
     formats = sorted(FORMATS.values(), key=lambda format: format.usual_names_rank)
     return [
-        name for format in formats if only in (None, format.name) for name in format.usual_names
+        name
+        for format in formats
+        if format_name in (None, format.name)
+        for name in format.usual_names
     ]
 
 
-def choose_file(names: Collection[str], only: str | None) -> str:
+def choose_file(names: Collection[str], format_name: str | None) -> str:
     """Return the file to open in a folder that has the files `names`.
 
-    If `only` is the name of a format, files of other formats are ignored. Raises `NotFoundError` if
+    If `format_name` is given, files of other formats are ignored. Raises `NotFoundError` if
     there is no candidate, and `FormatError` if several are equally good.
     """
     found = {}
@@ -41,7 +44,7 @@ def choose_file(names: Collection[str], only: str | None) -> str:
         match = _WEIGHTS_NAME.fullmatch(name)
         if match and not _SHARD_NAME.fullmatch(name.removesuffix(".json")):
             format = _FORMAT_BY_EXTENSION[match[1]]
-            if only in (None, format.name):
+            if format_name in (None, format.name):
                 found[name] = format
 
     usual = usual_names(None)
@@ -54,7 +57,7 @@ def choose_file(names: Collection[str], only: str | None) -> str:
     choices = [name for name in candidates if name in usual] or candidates
 
     if not choices:
-        raise NotFoundError(f"the folder holds no {only or 'weights'} file or shard index")
+        raise NotFoundError(f"the folder holds no {format_name or 'weights'} file or shard index")
     if len(choices) > 1:
         raise FormatError(f"the folder holds several checkpoints; name one of {choices[:10]}")
     return choices[0]

@@ -27,8 +27,8 @@ NAME_CHARS = 256 << 20
 NESTING = 100
 # The size of an integer that is a dict key.
 KEY_BITS = 1024
-# The number of keys in one dict that are neither strings nor small integers. A file can give
-# tuples and huge integers equal hashes, and building the dict then takes quadratic time.
+# The number of keys in one dict that are neither strings nor small integers. A malicious file can
+# choose tuples or huge integers whose hashes collide, which makes building the dict quadratic.
 ODD_KEYS = 2000
 
 # The number of dimensions of a tensor.

@@ -81,7 +81,7 @@ def _read_entry(name: str, cursor: Cursor, source: str) -> ParseSteps[TensorEntr
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     entries = flat_entries(structure, "TVM")
-    # The entry "format": "pt" describes a safetensors file and not the weights, so it may be lost.
+    # The entry "format": "pt" describes a safetensors file, not the weights, so it is dropped.
     if lost := [key for key, text in settings.metadata.items() if (key, text) != ("format", "pt")]:
         raise ValueError(f"TVM cannot hold the metadata {lost[:5]}; metadata={{}} leaves it out")
     encoder = SequentialEncoder()

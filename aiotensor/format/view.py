@@ -61,7 +61,8 @@ class View(Struct, frozen=True, gc=False):
     def runs(self, gap: int) -> Iterator[tuple[int, int]]:
         """Yield (start, stop) ranges of stored elements that together cover the view.
 
-        A hole is left out only if it is longer than `gap` elements.
+        A hole is a run of stored elements that are not in the view. The ranges skip a hole only if
+        it is longer than `gap` elements.
         """
         if self.span <= gap + 2:
             yield self.offset, self.offset + self.span

@@ -64,7 +64,10 @@ class Keyring:
         raise WrongKeyError(f"no key that was given opens the file{cause}") from failure
 
     async def _secrets_to_try(self, key: Key, key_slot: KeySlot) -> list[bytes]:
-        """Return the secrets with which `key` may open the slot: none if their kinds differ."""
+        """Return the secrets to try on the slot: the raw key, or what `key` derives or unwraps.
+
+        The list is empty if the slot is for another kind of key.
+        """
         if isinstance(key, bytes):
             return [] if key_slot.argon2 or key_slot.wrapped is not None else [key]
         if isinstance(key, Passphrase):
@@ -80,7 +83,7 @@ class Keyring:
             self._argon2_settings(key) if isinstance(key, Passphrase) else None for key in keys
         ]
         _check_slot_limits(settings)
-        # The module imports `cryptography`, which is too slow to do on the event loop.
+        # The module imports `cryptography`, and that import would stall the event loop.
         module = "aiotensor.format.native.encryption"
         encryption = await self._workers.run(importlib.import_module, module)
         file_key = file_key or encryption.new_key()
@@ -156,5 +159,5 @@ def _checked_provider_result(answer: object) -> bytes:
 
 
 def _is_outage(error: Exception) -> bool:
-    """Return whether a provider's error means that it was unavailable, not that it was wrong."""
+    """Return whether a provider's error means an outage, as opposed to a wrong key."""
     return isinstance(error, AiotensorError | OSError) and not isinstance(error, WrongKeyError)

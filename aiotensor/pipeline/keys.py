@@ -67,11 +67,11 @@ class Passphrase:
             raise ValueError("the passphrase is empty")
         self._memory_nbytes = checked_count("memory_bytes", memory_bytes, minimum=32 << 10)
         self._iterations = checked_count("iterations", iterations)
-        is_too_much = memory_bytes > limits.ARGON2_NBYTES or iterations > limits.ARGON2_PASSES
-        if is_too_much or memory_bytes * iterations > limits.ARGON2_WORK_NBYTES:
+        is_too_costly = memory_bytes > limits.ARGON2_NBYTES or iterations > limits.ARGON2_PASSES
+        if is_too_costly or memory_bytes * iterations > limits.ARGON2_WORK_NBYTES:
             raise ValueError("the cost is at most 1 GiB, 256 iterations, and 4 GiB multiplied")
         # Saves use the NFC form, because keyboards differ in how they compose accents. Loads also
-        # try the text as it was typed, because other formats do not normalize it.
+        # try the text as it was typed, because tensorizer does not normalize it.
         forms = dict.fromkeys((unicodedata.normalize("NFC", text), text))
         self._spellings = tuple(form.encode(errors="surrogatepass") for form in forms)
 
@@ -138,7 +138,7 @@ class KeyProvider(Protocol):
 
 Key: TypeAlias = bytes | Passphrase | KeyProvider
 Keys: TypeAlias = Key | Sequence[Key] | None
-"""The `key` option. Each key of a list opens a saved file; a load tries them as candidates."""
+"""The `key` option. A save lets each key of a list open the file, and a load tries each."""
 
 
 def checked_keys(keys: object, option: str = "key") -> tuple[Key, ...]:

@@ -1,16 +1,18 @@
 """Blocking versions of aiotensor's calls, for scripts, notebooks and threads.
 
-Each call takes the same arguments as its async twin in `aiotensor`. The work runs on an event loop
-in another thread, so the calls also work where a loop is already running. Ctrl-C cancels the work,
-and `KeyboardInterrupt` is raised once the work has cleaned up.
+Each call takes the same arguments as its async version in `aiotensor`. The work runs on an event
+loop in another thread, so the calls also work where a loop is already running. Ctrl-C cancels the
+work, and `KeyboardInterrupt` is raised once the work has cleaned up.
 
-`aiotensor.sync.distributed` has the blocking `distributed.load`. This package only applies the
-bridge in `aiotensor.api.blocking` to the calls, and may import any layer.
+`aiotensor.sync.distributed` has the blocking `distributed.load`.
 
 Example:
     aiotensor.sync.save(torch.nn.Linear(8, 4), "model.aiot")
     state = aiotensor.sync.load("model.aiot")
 """
+
+# This package only wraps the async calls, with the helpers in `aiotensor.api.blocking`. It is in
+# the top layer, so it may import any other.
 
 from __future__ import annotations
 
@@ -60,11 +62,11 @@ _P = ParamSpec("_P")
 _Class = TypeVar("_Class", bound=type)
 
 
-def _twin_of(async_class: type) -> Callable[[_Class], _Class]:
-    """Give a blocking class the documentation of its async twin.
+def _documented_like(async_class: type) -> Callable[[_Class], _Class]:
+    """Give a blocking class the documentation of `async_class`.
 
-    The class's own docstring becomes a note after the twin's summary. Public members that have no
-    docstring get the docstring of the twin's member.
+    The class's own docstring becomes a note after the summary. A public member that has no
+    docstring gets that of the async member with the same name.
     """
 
     def document(cls: _Class) -> _Class:
@@ -77,14 +79,14 @@ def _twin_of(async_class: type) -> Callable[[_Class], _Class]:
     return document
 
 
-@_twin_of(_client.Client)
+@_documented_like(_client.Client)
 class Client(_client.BlockingClient):
     """This version is for blocking calls, and any number of threads may share it. In a forked
     child it starts afresh, with its own connections and budget.
     """
 
 
-@_twin_of(_open.Checkpoint)
+@_documented_like(_open.Checkpoint)
 class Checkpoint(_blocking.Handle):
     """The methods of this version block the calling thread."""
 
@@ -110,7 +112,7 @@ class Checkpoint(_blocking.Handle):
     stream = _blocking.blocking_stream(_open.Checkpoint.stream)
 
 
-@_twin_of(_create.Writer)
+@_documented_like(_create.Writer)
 class Writer(_blocking.Handle):
     """The methods of this version block the calling thread."""
 
@@ -123,7 +125,7 @@ class Writer(_blocking.Handle):
     write = _blocking.blocking_method(_create.Writer.write)
 
 
-@_twin_of(_save.PendingSave)
+@_documented_like(_save.PendingSave)
 class PendingSave:
     """In this version, `wait` and `cancel` block the calling thread. The interpreter waits for the
     save before it exits.
@@ -189,7 +191,7 @@ save = _blocking.blocking(_save.save)
 start_save = _blocking_start_save(_save.start_save)
 verify = _blocking.blocking(_verify.verify)
 
-# `empty_weights` is the same function as `aiotensor.empty_weights`, and is labelled there.
+# `empty_weights` is the same function as `aiotensor.empty_weights`, so it keeps that module name.
 _docstrings.set_public_module(
     __name__, *(globals()[name] for name in __all__ if name != "empty_weights")
 )

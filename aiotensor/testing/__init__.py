@@ -1,8 +1,7 @@
 """Test support for the authors of drivers.
 
-`DriverConformance`, defined in `_conformance`, is the suite that every driver must pass.
-docs/drivers.md shows how to use it. This package is in the top layer, so it may import any other.
-It does not import pytest.
+`DriverConformance` is the test suite that every driver must pass. docs/drivers.md shows how to use
+it. Importing this package does not import pytest.
 """
 
 from aiotensor.testing._conformance import DriverConformance

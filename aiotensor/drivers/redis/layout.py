@@ -74,7 +74,7 @@ class ValueRange(NamedTuple):
 
 
 class Head(msgspec.Struct, frozen=True):
-    """The value that publishes a generation of chunks. Its field names are stored as JSON."""
+    """The value that publishes a generation of chunks. It is stored as JSON, with these names."""
 
     layout: int
     generation: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")]

@@ -82,7 +82,7 @@ class Server:
         return isinstance(self._client, RedisCluster)
 
     def node_for(self, key: str | bytes) -> tuple[str, int] | None:
-        """Return the host and port that hold `key` as far as redis-py knows, or None."""
+        """Return the host and port of the node that holds `key`, or None if it is not known."""
         if not self.is_cluster:
             return self.info.host, self.info.port
         with suppress(*_FAILURES, LookupError):
@@ -152,7 +152,8 @@ class Server:
             await single.aclose()
             raise
         await single.aclose()
-        # These immediate retries follow a slot that has moved. Backing off is left to `retrying`.
+        # redis-py retries at once, to follow a hash slot that has moved to another node. Retries
+        # with a delay are left to `retrying`.
         return RedisCluster(ssl=uses_tls, retry=Retry(NoBackoff(), 2), **self._settings)
 
     async def aclose(self) -> None:

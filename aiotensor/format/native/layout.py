@@ -36,7 +36,7 @@ class RecordExtra(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class TensorRecord(msgspec.Struct, array_like=True, gc=False):
-    """A tensor in the index. The writer uses this short form if the tensor has no extra."""
+    """A tensor in the index. The writer uses this short form if there is no `RecordExtra`."""
 
     dtype: str
     shape: tuple[int, ...]

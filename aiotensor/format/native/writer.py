@@ -42,7 +42,7 @@ class NativeEncoder(Encoder):
         self.algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES
         self.chunk_count = 0
-        self._file_key = settings.keying
+        self._file_key = settings.file_key
         self._key_block = b""
         if self._file_key:
             from aiotensor.format.native import encryption  # importing cryptography is slow
@@ -147,13 +147,13 @@ def _shard_settings(
 
     Each shard gets a random key, which the index stores. Rekeying then rewrites only the index.
     """
-    unencrypted = dataclasses.replace(settings, metadata={}, keying=None, max_shard_nbytes=None)
+    unencrypted = dataclasses.replace(settings, metadata={}, file_key=None, max_shard_nbytes=None)
     if not is_encrypted:
         return unencrypted, None
     from aiotensor.format.native import encryption
 
     key = encryption.new_key()
-    return dataclasses.replace(unencrypted, keying=encryption.new_file_key(key)), key
+    return dataclasses.replace(unencrypted, file_key=encryption.new_file_key(key)), key
 
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
@@ -164,7 +164,7 @@ def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     tiles: dict[TensorEntry, list[TileRecord]] = {}
     shards = split_into_shards(_unique_entries(structure), settings, ".aiot")
     for number, (file, entries) in enumerate(shards):
-        settings_for_shard, keys[file] = _shard_settings(settings, settings.keying is not None)
+        settings_for_shard, keys[file] = _shard_settings(settings, settings.file_key is not None)
         encoders[file] = NativeEncoder.of(entries, settings_for_shard)
         for name, entry in entries.items():
             tiles[entry] = [TileRecord(number, name, (0,) * len(entry.shape))]
@@ -174,7 +174,7 @@ def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
 
 
 def _unique_entries(structure: Tree) -> dict[str, TensorEntry]:
-    """Return each tensor that has data once, under a unique name for use within its shard."""
+    """Return the tensors that have data, under unique names. A tied tensor is listed once."""
     entries: dict[str, TensorEntry] = {}
     seen = set()
     for name, leaf in tree.leaves(structure):

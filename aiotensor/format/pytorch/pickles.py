@@ -3,8 +3,8 @@
 Nothing that a pickle names is imported or called. Numbers, strings, bytes, lists and tuples come
 out as themselves. Everything else, even a dict, comes out as a `Global`, `Call` or `Reference`.
 
-`pickle.Unpickler` with stand-in classes would not be safe enough. It allocates as much memory as a
-memo index asks for, and hashing a deeply nested dict key overflows its stack.
+`pickle.Unpickler` with stand-in classes would not be safe enough. A large memo index makes it
+allocate a table of that size, and hashing a deeply nested dict key overflows its stack.
 """
 
 import io

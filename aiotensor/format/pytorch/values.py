@@ -79,7 +79,7 @@ def _storage_window(fields: list[Any], count: int, width: int) -> range | None:
 
 
 class TreeBuilder:
-    """Builds the tree of one file. Equal views of a storage become one entry, which is a tie.
+    """Builds the tree of one file. Equal views of a storage become one entry, so they are tied.
 
     Args:
         extent_of: Returns the extent of a storage, given the dtype that it is read as.
@@ -239,7 +239,8 @@ class TreeBuilder:
         dtype, shape = dtype or storage.dtype, self._counts(shape)
         nbytes, width = tensor_nbytes(dtype, shape), ITEMSIZE[dtype]
         window = range(storage.nbytes) if storage.window is None else storage.window
-        # The stride of an axis of length 1 has no effect. With zero there, equal views are a tie.
+        # The stride of an axis of length 1 has no effect. It is set to zero, so that views that
+        # differ only in such a stride are tied.
         strides = tuple(
             stride if length > 1 else 0
             for length, stride in zip(shape, self._counts(strides), strict=True)

@@ -146,7 +146,8 @@ def _read_header(
     size, _, kind = yield from cursor.unpack("QHB")
     name, dtype = (yield from cursor.read_prefixed("H")), (yield from cursor.read_prefixed("B"))
     rank, *shape = yield from cursor.unpack(f"B{listed.dims_layout}")
-    # The hashes cover the header too, with their own values zeroed and the encryption block cut.
+    # The hashes also cover the header, in a form that has the hash values set to zero and the
+    # encryption block removed.
     hashed, values = bytearray(header), {}
     _, count = yield from cursor.unpack("HB")
     for _ in range(count):
