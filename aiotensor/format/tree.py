@@ -6,6 +6,7 @@ its path, joined with dots. A leaf that is the whole tree has the name "".
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from aiotensor.format import limits
@@ -84,29 +85,67 @@ def subtree(tree: Tree, root: str) -> Tree:
     selects `{"b": x}` from both `{"a": {"b": x}}` and `{"a.b": x}`. Raises `ValueError` unless
     exactly one part matches.
     """
-    found = list(_subtrees(tree, root))
-    if not found:
-        raise ValueError(f"root {root!r} names nothing in the checkpoint")
-    if len(found) > 1:
-        raise ValueError(f"root {root!r} names {len(found)} different parts of the checkpoint")
-    return found[0]
+    return subtrees(tree, [root])[root]
 
 
-def _subtrees(node: Tree, root: str) -> Iterator[Tree]:
-    """Yield every part of `node` that `root` could mean."""
-    if not isinstance(node, _CONTAINERS):
+@dataclass
+class _RootPath:
+    """A node in a trie of the wanted roots, which are split at their dots."""
+
+    children: dict[str, "_RootPath"] = field(default_factory=dict)
+    found: list[Tree] | None = None
+    """The parts of the tree that this path could mean. None if the path only leads to a root."""
+
+
+def subtrees(tree: Tree, roots: Iterable[str]) -> dict[str, Tree]:
+    """Return the `subtree` for each of `roots`, in one walk of the tree."""
+    top = _RootPath()
+    found_by_root: dict[str, list[Tree]] = {}
+    for root in roots:
+        path = top
+        for component in root.split("."):
+            path = path.children.setdefault(component, _RootPath())
+        path.found = found_by_root[root] = []
+    _find_subtrees(tree, top)
+    for root, found in found_by_root.items():
+        if not found:
+            raise ValueError(f"root {root!r} names nothing in the checkpoint")
+        if len(found) > 1:
+            raise ValueError(f"root {root!r} names {len(found)} different parts of the checkpoint")
+    return {root: found[0] for root, found in found_by_root.items()}
+
+
+def _find_subtrees(node: Tree, start: _RootPath) -> None:
+    """Add each part of `node` that a root below `start` could mean to that root's `found`."""
+    if not isinstance(node, _CONTAINERS) or not start.children:
         return
+    groups: dict[str, dict[str, Tree]] = {}  # for each root that ends inside keys, their items
     for key, child in _children(node):
-        if str(key) == root:
-            yield child
-        elif root.startswith(f"{key}."):
-            yield from _subtrees(child, root.removeprefix(f"{key}."))
-    if isinstance(node, dict) and (below := _keys_below(node, root)):
-        # A state dict's `_metadata` is keyed by module name, so its keys lose the prefix too.
-        if versions := getattr(node, "_metadata", None):
-            root_version = {"": versions[root]} if root in versions else {}
-            vars(below)["_metadata"] = root_version | _keys_below(versions, root)
-        yield below
+        components, path = str(key).split("."), start
+        for count, component in enumerate(components, 1):
+            if component not in path.children:
+                break
+            path = path.children[component]
+            if count == len(components):
+                if path.found is not None:
+                    path.found.append(child)
+                _find_subtrees(child, path)
+            elif path.found is not None and isinstance(key, str):
+                root = ".".join(components[:count])
+                if root not in groups:
+                    groups[root] = _empty_group(node, root)
+                    path.found.append(groups[root])
+                groups[root][key[len(root) + 1 :]] = child
+
+
+def _empty_group(mapping: Tree, root: str) -> dict[str, Tree]:
+    """Return an empty dict for the items of `mapping` whose keys start with `root` and a dot."""
+    group: dict[str, Tree] = type(mapping)()
+    # A state dict's `_metadata` is keyed by module name, so its keys lose the prefix too.
+    if versions := getattr(mapping, "_metadata", None):
+        root_version = {"": versions[root]} if root in versions else {}
+        vars(group)["_metadata"] = root_version | _keys_below(versions, root)
+    return group
 
 
 def _keys_below(mapping: dict[Any, Tree], root: str) -> dict[str, Tree]:

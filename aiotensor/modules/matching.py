@@ -209,5 +209,4 @@ def _stored_extra_state(catalog: Catalog, selector: Selector, rename: Rename) ->
     keys = catalog.tree if isinstance(catalog.tree, dict) else ()
     names = [*map(str, keys), *(name for name, _ in tree.leaves(catalog.tree))]
     prefixes = dict.fromkeys(found[0] for found in map(_EXTRA_STATE_PREFIX.match, names) if found)
-    subtrees = {name: tree.subtree(catalog.tree, name) for name in prefixes if selector(name)}
-    return apply_rename(subtrees, rename)
+    return apply_rename(tree.subtrees(catalog.tree, filter(selector, prefixes)), rename)

@@ -8,7 +8,6 @@ import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from itertools import islice
 from types import EllipsisType
@@ -19,6 +18,7 @@ from msgspec.structs import replace
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry, TensorInfo, Tree
 from aiotensor.format.view import Ranges
+from aiotensor.pipeline.patterns import Pattern, PatternSet
 
 T = TypeVar("T")
 
@@ -53,30 +53,30 @@ class Selector:
 
     def __init__(self, select: Select, names: Collection[str]) -> None:
         self._exact: set[str] = set()
-        self._predicates: list[Callable[[str], object]] = []
+        self._matches: Callable[[str], object]
         if select is None or callable(select):
-            self._predicates.append(select or (lambda name: True))
+            self._matches = select or (lambda name: True)
             return
         is_several = isinstance(select, Iterable) and not isinstance(select, str | bytes)
-        for pattern in select if is_several else [select]:  # type: ignore[union-attr]
-            self._add(pattern, names)
-
-    def _add(self, pattern: object, names: Collection[str]) -> None:
-        if isinstance(pattern, re.Pattern):
-            self._predicates.append(pattern.fullmatch)
-        elif not isinstance(pattern, str):
-            raise TypeError("select takes names, globs, compiled patterns or a function of a name")
-        elif pattern in names:
-            self._exact.add(pattern)
-            return
-        else:
-            self._predicates.append(lambda name: fnmatchcase(name, pattern))
-        if not any(map(self._predicates[-1], names)):
+        patterns: list[Pattern] = []
+        for item in select if is_several else [select]:  # type: ignore[union-attr]
+            if not isinstance(item, str | re.Pattern):
+                raise TypeError(
+                    "select takes names, globs, compiled patterns or a function of a name"
+                )
+            if isinstance(item, str) and item in names:
+                self._exact.add(item)
+            else:
+                patterns.append(item)
+        pattern_set = PatternSet(patterns, names)
+        if pattern_set.unmatched:
+            pattern = pattern_set.unmatched[0]
             hint = did_you_mean(pattern, names) if isinstance(pattern, str) else ""
             raise ValueError(f"select={pattern!r} matches no tensor{hint}")
+        self._matches = pattern_set.matches
 
     def __call__(self, name: str) -> bool:
-        return name in self._exact or any(matches(name) for matches in self._predicates)
+        return name in self._exact or bool(self._matches(name))
 
 
 def apply_rename(values: dict[str, T], rename: Rename) -> dict[str, T]:
