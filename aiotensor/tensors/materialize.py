@@ -2,17 +2,14 @@
 
 Bytes take one of three paths:
 
-- Small CPU tensors of the same dtype and shape are created together by one torch call, because a
-  call for each would cost more than copying the bytes.
-- A CPU tensor that takes the stored bytes unchanged is filled by `memmove`.
+- A small CPU tensor that equals one whole piece is allocated and filled in a short loop of its
+  own, because the Python work for such a tensor costs more than copying its bytes.
+- Any other CPU tensor that takes the stored bytes unchanged is filled by `memmove`.
 - Everything else is copied by torch: casts, strided slices, and tensors on other devices. A cast
   for a GPU runs on that GPU.
 """
 
-import ctypes
 import threading
-from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,23 +17,12 @@ import torch
 
 from aiotensor.core.errors import LimitError
 from aiotensor.core.memory import address_of
-from aiotensor.format import dtypes
 from aiotensor.format.manifest import Tile
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
 from aiotensor.tensors import ops
 from aiotensor.tensors.devices import Device
 from aiotensor.tensors.openmp import single_threaded
-
-# A tensor is small below this size. torch would spread a longer copy over its own threads.
-_SMALL_NBYTES = 32 << 10
-# The most bytes of small tensors that one torch call creates. It bounds their temporary copy.
-_SMALL_GROUP_NBYTES = 1 << 20
-# The dtypes that `unbind_copy` copies bit for bit.
-_COPIED_EXACTLY = dtypes.NUMPY - {"bool"}
-
-# torch's type stub wrongly says that `unbind_copy` returns None.
-_unbind_copy: Callable[..., Any] = torch.unbind_copy
 
 
 class TorchMaterializer:
@@ -63,7 +49,11 @@ class TorchMaterializer:
         """Copy a batch from `data` to its tensors. On return the caller may reuse `data`."""
         data_address = address_of(data) if data else 0
         torch_copies: dict[Device, list[tuple[Part, int, memoryview]]] = {}
-        other_pieces = _create_small_tensors(batch, data)
+        other_pieces = _create_small_tensors(batch, data_address)
+        # The lock is taken once for the batch, because each wait for it is a wait for the GIL too.
+        targets = dict.fromkeys(part.target for piece in other_pieces for part in piece.parts)
+        if unallocated := [target for target in targets if target.tensor is None]:
+            self.allocate(*unallocated)
         for piece in other_pieces:
             position = piece.offset - batch.offset
             elements, address = data[position : position + piece.nbytes], data_address + position
@@ -72,15 +62,13 @@ class TorchMaterializer:
                 address = address_of(elements)
             for part in piece.parts:
                 target = part.target
-                if target.tensor is None:
-                    self.allocate(target)
                 target.is_touched = True
                 # The overlap of the part and the piece, counted from the start of their extent.
                 start = max(part.start, piece.start)
                 stop = min(part.start + part.nbytes, piece.start + len(elements))
                 if target.takes_raw_bytes and part.nbytes and not part.tile:
                     destination = target.tensor.data_ptr() + start - part.start
-                    ctypes.memmove(destination, address + start - piece.start, stop - start)
+                    ops.memmove(destination, address + start - piece.start, stop - start)
                 elif target.nbytes:
                     overlap = elements[start - piece.start : stop - piece.start]
                     torch_copies.setdefault(target.device, []).append((part, start, overlap))
@@ -145,44 +133,32 @@ def _scatter(tile: Tile, values: torch.Tensor, first: int, tensor: torch.Tensor)
         ops.copy(tensor[slices], source)
 
 
-def _create_small_tensors(batch: Batch, data: memoryview) -> list[Piece]:
-    """Create the small CPU tensors that each equal one whole piece. Returns the other pieces."""
-    other_pieces, batch_offset = [], batch.offset
-    by_dtype_and_shape = defaultdict[tuple[str, tuple[int, ...]], list[tuple[Target, int]]](list)
+def _create_small_tensors(batch: Batch, data_address: int) -> list[Piece]:
+    """Create the small CPU tensors that each equal one whole piece. Returns the other pieces.
+
+    No other batch has bytes for such a tensor, so it is allocated without the lock.
+    """
+    small_pieces, other_pieces, small_nbytes = [], [], 0
     for piece in batch.pieces:
-        part = piece.parts[0] if len(piece.parts) == 1 else None
-        if part and 0 < part.target.nbytes == part.nbytes == piece.nbytes < _SMALL_NBYTES:
-            target, extent = part.target, piece.extent
+        if len(piece.parts) == 1:
+            part = piece.parts[0]
+            target = part.target
             if (
-                target.takes_raw_bytes
+                0 < target.nbytes == part.nbytes == piece.nbytes < ops.SMALL_NBYTES
+                and target.takes_raw_bytes
                 and target.tensor is None
-                and target.dtype in _COPIED_EXACTLY
                 and part.start == piece.start
-                and not (part.tile or extent.decoder)
+                and not (part.tile or piece.extent.decoder)
             ):
-                position = extent.offset + piece.start - batch_offset
-                by_dtype_and_shape[target.dtype, target.shape].append((target, position))
+                small_pieces.append(piece)
+                small_nbytes += piece.nbytes
                 continue
         other_pieces.append(piece)
-    for similar in by_dtype_and_shape.values():
-        first_target, _ = similar[0]
-        group_size = _SMALL_GROUP_NBYTES // first_target.nbytes
-        for first in range(0, len(similar), group_size):
-            _create_group(similar[first : first + group_size], data)
+    ops.prefault_heap(small_nbytes)
+    object_address = data_address - batch.offset  # where byte 0 of the object would be
+    for piece in small_pieces:
+        target = piece.parts[0].target
+        target.tensor = tensor = _empty_tensor(target)
+        source = object_address + piece.extent.offset + piece.start
+        ops.memmove(tensor.data_ptr(), source, piece.nbytes)
     return other_pieces
-
-
-def _create_group(group: list[tuple[Target, int]], data: memoryview) -> None:
-    """Create tensors of one dtype and shape. Each target comes with its position in `data`.
-
-    The bytes are stacked in one temporary tensor, and `unbind_copy` then copies each row into a
-    tensor with its own storage.
-    """
-    first_target, _ = group[0]
-    nbytes = first_target.nbytes
-    stacked = bytearray().join([data[position : position + nbytes] for _, position in group])
-    rows = ops.from_buffer(memoryview(stacked), ops.torch_dtype(first_target.dtype))
-    ops.prefault_heap(len(stacked))
-    tensors = _unbind_copy(rows.view(len(group), *first_target.shape))
-    for (target, _), tensor in zip(group, tensors, strict=True):
-        target.tensor = tensor

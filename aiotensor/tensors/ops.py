@@ -3,12 +3,17 @@
 These functions view a tensor as bytes, copy and compare it bit for bit, and check that it can be
 stored. The last two advise the kernel about the memory of new tensors, because page faults take
 most of the time of a load from the page cache. That advice affects only speed.
+
+Whatever runs once for each small tensor keeps the GIL. If the application is running Python, a
+thread that releases the GIL may wait 5 ms to get it back, far longer than the work itself.
 """
 
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from typing import Any, cast
 
 import torch
@@ -28,8 +33,20 @@ _HUGE_PAGE_NBYTES = 2 << 20
 _MIN_PREFAULT_NBYTES = 64 << 10
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14; older kernels reject it, which is harmless
 
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+SMALL_NBYTES = 64 << 10
+"""A copy below this size keeps the GIL. It takes microseconds."""
+
+# A call through `PyDLL` keeps the GIL, and a call through `CDLL` releases it.
+_madvise = ctypes.PyDLL(None).madvise
+_slow_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = _slow_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_short_memmove = ctypes.PyDLL(None).memmove
+_short_memmove.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_short_memmove.restype = None
+
+# Every public way to allocate a tensor releases the GIL. The function that `torch.compile`'s
+# generated code allocates with does not. It is private, so `torch.empty` stands in if it is gone.
+_empty_strided_cpu = getattr(sys.modules.get("torch._C._dynamo.guards"), "_empty_strided_cpu", None)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -45,7 +62,21 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Allocate on the CPU, even if the application has set another default device."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    if _empty_strided_cpu is None:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    tensor: torch.Tensor = _empty_strided_cpu(shape, _contiguous_strides(shape), dtype)
+    return tensor
+
+
+@lru_cache(maxsize=1024)
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides that `torch.empty` gives, which count a length of zero as one."""
+    return tuple(math.prod(filter(None, shape[axis + 1 :])) for axis in range(len(shape)))
+
+
+def memmove(destination: int, source: int, nbytes: int) -> None:
+    """Copy between two addresses. Only a long copy releases the GIL."""
+    (_short_memmove if nbytes < SMALL_NBYTES else ctypes.memmove)(destination, source, nbytes)
 
 
 def memory_of(tensor: torch.Tensor, start: int, nbytes: int) -> memoryview:
@@ -87,7 +118,13 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def has_stored_layout(tensor: torch.Tensor) -> bool:
     """Return whether the tensor's memory holds exactly the bytes that a save would store."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return tensor.is_contiguous() and not any(_conj_and_neg_bits(tensor))
+
+
+def _conj_and_neg_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """Return `is_conj()` and `is_neg()`, without releasing the GIL as those two methods do."""
+    keys = torch._C._dispatch_keys(tensor)
+    return keys.has(torch.DispatchKey.Conjugate), keys.has(torch.DispatchKey.Negative)
 
 
 def copy(destination: torch.Tensor, source: torch.Tensor) -> None:
@@ -145,7 +182,7 @@ def memory_identity(tensor: torch.Tensor) -> Hashable:
     view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
     # A storage keeps one Python object for life, so its id identifies it. Its address would not,
     # because meta storages have none.
-    return id(tensor.untyped_storage()), tensor.dtype, view, tensor.is_conj(), tensor.is_neg()
+    return id(tensor.untyped_storage()), tensor.dtype, view, _conj_and_neg_bits(tensor)
 
 
 def why_unsupported(tensor: torch.Tensor) -> str | None:
@@ -190,4 +227,4 @@ def prefault_heap(nbytes: int) -> None:
     if is_linux and nbytes >= _MIN_PREFAULT_NBYTES:
         region = torch.empty(nbytes + nbytes // 4, dtype=torch.uint8, device="cpu")
         start = region.data_ptr()
-        _madvise(start - start % mmap.PAGESIZE, region.nbytes, _MADV_POPULATE_WRITE)
+        _slow_madvise(start - start % mmap.PAGESIZE, region.nbytes, _MADV_POPULATE_WRITE)

@@ -4,7 +4,6 @@ A value that cannot be stored is rejected while the tree is built, with an error
 value's flat name.
 """
 
-import ctypes
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
@@ -174,7 +173,7 @@ class StateSource:
             if not is_same_size or not ops.fits_its_storage(live.value):
                 raise _changed_error(live.name)
             if live.device.is_host and ops.has_stored_layout(live.value):
-                ctypes.memmove(address_of(buffer), live.value.data_ptr() + start, len(buffer))
+                ops.memmove(address_of(buffer), live.value.data_ptr() + start, len(buffer))
             else:
                 torch_copies.setdefault(live.device, []).append((live.value, start, buffer))
         for device, copies in torch_copies.items():
