@@ -1,91 +1,89 @@
 """Run benchmarks and print Markdown tables. Cases take turns, each run in a fresh process."""
 
 import argparse
-import os
+import compileall
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from benchmarks import launch
-from benchmarks.fixtures import Fixtures
-from benchmarks.results import CaseResult, ScenarioResult
-from benchmarks.scenario import Case, Params, Scenario
-from benchmarks.scenarios import SCENARIOS, SCENARIOS_BY_NAME
+from benchmarks.fixtures import MODELS, Fixtures
+from benchmarks.results import write_json
+from benchmarks.runner import Runner
+from benchmarks.scenario import Scenario
+from benchmarks.scenarios import GROUPS, SCENARIOS, SCENARIOS_BY_NAME
 from harness import servers
 
 
-def run_once(
-    scenario: Scenario, case: Case, params: Params, folder: Path, gil_profile: Path | None = None
-) -> dict[str, Any]:
-    """Run one case once, delete any files that it saved in `folder`, and return its figures."""
-    figures = launch.run_case(scenario.name, scenario.cases.index(case), params, gil_profile)
-    if written := list(folder.glob("output.*")):
-        for path in written:
-            path.unlink()
-        os.sync()
-    return figures
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    names = f"{', '.join(SCENARIOS_BY_NAME)}; or a group: {', '.join(GROUPS)}"
+    add("names", nargs="*", metavar="scenario", help=names)
+    add("--rounds", type=int, default=5, help="timed runs of each case")
+    add("--lag-runs", type=int, default=3, help="extra runs, for event loop lag")
+    add("--gil-runs", type=int, default=0, help="extra runs, for GIL time")
+    add("--time-limit", type=float, default=60, help="seconds after which a peer is stopped")
+    add(
+        "--drop-slow",
+        action="store_true",
+        help="repeat no probe, and no peer that took over twice as long as its group's fastest",
+    )
+    add("--json", type=Path, help="a file to save the results in, for `benchmarks.chart`")
+    add("--chart", type=Path, help="an image file to draw the load times in")
+    add("--only", default="", help="run only the cases with this in their name")
+    add("--model", choices=MODELS, default="1GB", help="a model to use in place of the 1 GB one")
+    add("--folder", help="a folder on the disk to measure; default: the temporary folder")
+    add("--idle-servers", action="store_true", help="give servers only the spare CPU time")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(SCENARIOS_BY_NAME) - set(GROUPS):
+        parser.error(f"no such scenario: {', '.join(unknown)}")
+    return arguments
 
 
-def run_scenario(
-    scenario: Scenario, fixtures: Fixtures, arguments: argparse.Namespace
-) -> ScenarioResult:
-    """Do a scenario's timed runs, and then the lag and GIL runs of its aiotensor cases."""
-    params = scenario.setup(fixtures) | {"measure_lag": False}
-    folder = fixtures.folder
-    rows = [CaseResult(case) for case in scenario.cases if arguments.only in case.name]
-    for round_number in range(min(arguments.rounds, scenario.max_rounds)):
-        # The order alternates, so that a drift in the machine's speed favours no case.
-        ordered = rows[::-1] if round_number % 2 else rows
-        for row in ordered:
-            row.runs.append(run_once(scenario, row.case, params, folder))
+def _choose(names: list[str]) -> list[Scenario]:
+    if not names:
+        return [scenario for scenario in SCENARIOS if scenario.run_by_default]
+    return [SCENARIOS_BY_NAME[member] for name in names for member in GROUPS.get(name, [name])]
 
-    # The lag ticker and py-spy cost time that peers do not pay, so they get separate runs.
-    for row in rows:
-        if row.case.role != "ours":
-            continue
-        for _ in range(min(arguments.lag_runs, scenario.max_rounds)):
-            figures = run_once(scenario, row.case, params | {"measure_lag": True}, folder)
-            row.lags_ms += figures["lags_ms"]
-        for _ in range(min(arguments.gil_runs, scenario.max_rounds)):
-            run_once(scenario, row.case, params, folder, gil_profile=folder / "profile")
-            row.gil_seconds.append(launch.gil_seconds(folder / "profile"))
-    return ScenarioResult(scenario, rows)
+
+def _compile_sources() -> None:
+    """Write this checkout's bytecode, as installing a package does.
+
+    Where PYTHONDONTWRITEBYTECODE is set, every run would otherwise compile aiotensor again, and a
+    cold start would be timed on work that the installed peers are spared.
+    """
+    for package in ("aiotensor", "benchmarks", "harness"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="scenario", help=", ".join(SCENARIOS_BY_NAME))
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each case")
-    parser.add_argument("--lag-runs", type=int, default=3, help="extra runs, for event loop lag")
-    parser.add_argument("--gil-runs", type=int, default=0, help="extra runs, for GIL time")
-    parser.add_argument("--chart", help="an image file to draw the load times in")
-    parser.add_argument("--only", default="", help="run only the cases with this in their name")
-    parser.add_argument(
-        "--folder", help="a folder on the disk to measure; default: the temporary folder"
-    )
-    parser.add_argument(
-        "--idle-servers", action="store_true", help="give servers only the spare CPU time"
-    )
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(SCENARIOS_BY_NAME):
-        parser.error(f"no such scenario: {', '.join(unknown)}")
-    chosen = [SCENARIOS_BY_NAME[name] for name in arguments.names]
-    if not chosen:
-        chosen = [scenario for scenario in SCENARIOS if scenario.run_by_default]
+    arguments = _parse_arguments()
+    _compile_sources()
     servers.keep_clients_on_loopback()
     results, failed = [], []
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, ExitStack() as cleanup:
-        fixtures = Fixtures(Path(folder), cleanup, arguments.idle_servers)
-        for scenario in chosen:
+        runner = Runner(
+            Fixtures(Path(folder), cleanup, arguments.idle_servers, arguments.model),
+            rounds=arguments.rounds,
+            lag_runs=arguments.lag_runs,
+            gil_runs=arguments.gil_runs,
+            only=arguments.only,
+            time_limit_seconds=arguments.time_limit,
+            drop_slow=arguments.drop_slow,
+        )
+        for scenario in _choose(arguments.names):
             try:
-                results.append(run_scenario(scenario, fixtures, arguments))
-                print(results[-1].as_markdown(), flush=True)
-            except subprocess.SubprocessError:
-                # The run's process has printed its error. The other scenarios can still run.
+                results.append(runner.run(scenario))
+            except (subprocess.SubprocessError, OSError) as error:
+                # A run failed, or the hub cannot be reached. The other scenarios can still run.
+                print(f"{scenario.name}: {error}", file=sys.stderr)
                 failed.append(scenario.name)
+                continue
+            print(results[-1].as_markdown(), flush=True)
+            if arguments.json:  # saved each time, so that an interrupted command loses little
+                write_json(results, arguments.json)
     if arguments.chart:
         from benchmarks import chart  # matplotlib is not needed otherwise
 

@@ -1,22 +1,41 @@
 """The model files and servers that scenarios need. Each is created on first use, then reused."""
 
 import os
+import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import torch
 
 import aiotensor
-from benchmarks.scenario import Params
-from harness import models, servers, stores
+from benchmarks.scenario import Params, Scenario
+from harness import latency, models, servers, stores
 
 T = TypeVar("T")
 
 KEY = bytes(range(32))
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUND_TRIP_SECONDS = 0.03
+
+
+def _download_real_model() -> str:
+    """Return the path of the real model's weights in the hub's cache."""
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(REAL_MODEL, "model.safetensors")
+
+
+def _load_real_model() -> dict[str, torch.Tensor]:
+    import safetensors.torch
+
+    return safetensors.torch.load_file(_download_real_model())
+
+
 MODELS: dict[str, Callable[[], dict[str, torch.Tensor]]] = {
     "1GB": models.llama_like,
     "4GB": lambda: models.llama_like(40),
@@ -24,6 +43,8 @@ MODELS: dict[str, Callable[[], dict[str, torch.Tensor]]] = {
     "adapter": models.adapter,
     "small": models.many_small,
     "many": lambda: models.many_small(300_000),
+    "tiny": lambda: models.many_small(4),
+    "real": _load_real_model,
 }
 
 
@@ -47,6 +68,12 @@ def write_encrypted_tensorizer(state: dict[str, torch.Tensor], path: Path) -> No
     write_tensorizer(state, path, encryption=EncryptionParams(KEY))
 
 
+def write_flashpack(state: dict[str, torch.Tensor], path: Path) -> None:
+    from flashpack.serialization import pack_to_file
+
+    pack_to_file(state, str(path), target_dtype=None)
+
+
 # How to write a model, by file suffix. "ours.safetensors" is a safetensors file written by
 # aiotensor, which adds checksums.
 WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
@@ -54,6 +81,7 @@ WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
     "ours.safetensors": aiotensor.sync.save,
     "safetensors": write_safetensors,
     "tensors": write_tensorizer,
+    "flashpack": write_flashpack,
     "encrypted.aiot": partial(aiotensor.sync.save, key=KEY),
     "encrypted.tensors": write_encrypted_tensorizer,
     "legacy.pt": partial(torch.save, _use_new_zipfile_serialization=False),
@@ -67,25 +95,42 @@ class Fixtures:
 
     Files are written in `folder`, which nginx also serves. Closing `cleanup` stops the servers.
     With `idle_servers`, the servers get only the CPU time that no other process wants.
+    `default_model` is used wherever a scenario asks for the model "1GB".
     """
 
-    def __init__(self, folder: Path, cleanup: ExitStack, idle_servers: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        cleanup: ExitStack,
+        idle_servers: bool = False,
+        default_model: str = "1GB",
+    ) -> None:
         self.folder = folder
         self.cleanup = cleanup
         self._idle_servers = idle_servers
         self._model_params: dict[str, Params] = {}
+        self._setup_params: dict[Callable[[Any], Params], Params] = {}
+        self._substitutes = {"1GB": default_model}
+
+    def set_up(self, scenario: Scenario) -> Params:
+        """Return a scenario's params. A scenario and its busy variant share one setup."""
+        if scenario.setup not in self._setup_params:
+            self._setup_params[scenario.setup] = scenario.setup(self)
+        return self._setup_params[scenario.setup]
 
     def files(self, model: str, *suffixes: str) -> Params:
         """Write `<stem>.<suffix>` for each suffix that is missing, and return a load's params."""
-        stem = self.folder / model
+        stem, source = self.folder / model, self._substitutes.get(model, model)
+        if source == "real" and not Path(f"{stem}.safetensors").exists():
+            shutil.copyfile(_download_real_model(), f"{stem}.safetensors")  # as it was published
         missing = [suffix for suffix in suffixes if not Path(f"{stem}.{suffix}").exists()]
         if missing or model not in self._model_params:
-            state = MODELS[model]()
+            state = MODELS[source]()
             for suffix in missing:
                 WRITERS[suffix](state, Path(f"{stem}.{suffix}"))
             os.sync()  # otherwise write-back would compete with the first runs
             self._model_params[model] = {
-                "model": model,
+                "model": source,
                 "stem": str(stem),
                 "nbytes": sum(tensor.nbytes for tensor in state.values()),
                 "fingerprint": models.fingerprint(state),
@@ -98,7 +143,7 @@ class Fixtures:
     def save_params(self, model: str) -> Params:
         """Return a save's params. The run creates the model, in its own process."""
         return {
-            "model": model,
+            "model": self._substitutes.get(model, model),
             "nbytes": 1 << 30,
             "cached_paths": [],
             "output": f"{self.folder}/output",
@@ -131,6 +176,18 @@ class Fixtures:
     @cached_property
     def minio(self) -> stores.Service:
         return self._start(stores.minio(self.scratch("minio")))
+
+    @cached_property
+    def minio_tls(self) -> stores.Service:
+        return self._start(stores.minio(self.scratch("minio-tls"), secure=True))
+
+    @cached_property
+    def distant_nginx_url(self) -> str:
+        """The URL of a proxy to nginx that adds `ROUND_TRIP_SECONDS` to each round trip."""
+        nginx_port = urlsplit(self.nginx.url).port
+        assert nginx_port
+        proxy = latency.delaying_proxy(nginx_port, ROUND_TRIP_SECONDS, self.scratch("latency"))
+        return f"http://127.0.0.1:{self._start(proxy)}"
 
     @cached_property
     def redis(self) -> stores.Service:

@@ -16,6 +16,7 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -37,7 +38,8 @@ def run_case(
     """Run one case once in a fresh process, and return the figures from `measure.measure`.
 
     With `gil_profile`, py-spy writes its samples to that file, for `gil_seconds` to read.
-    Raises `subprocess.SubprocessError` if the process fails or times out.
+    Raises `subprocess.TimeoutExpired` if the run takes too long, and another
+    `subprocess.SubprocessError` if it fails.
     """
     task = json.dumps([scenario_name, case_index, params])
     environment = os.environ | params.get("environment", {})
@@ -47,10 +49,20 @@ def run_case(
     command = [sys.executable, "-m", "benchmarks.measure", task]
     if gil_profile:
         command = _under_py_spy(command, gil_profile)
-    output = subprocess.check_output(command, env=environment, timeout=_TIMEOUT_SECONDS)
+    process = subprocess.run(
+        command, env=environment, timeout=_TIMEOUT_SECONDS, stdout=subprocess.PIPE
+    )
+    if process.returncode:
+        raise _error_for_exit(task, process.returncode)
     # py-spy and the libraries under test may print lines of their own.
-    json_lines = [line for line in output.splitlines() if line.startswith(b"{")]
+    json_lines = [line for line in process.stdout.splitlines() if line.startswith(b"{")]
     return json.loads(json_lines[-1])
+
+
+def _error_for_exit(task: str, exit_code: int | None) -> subprocess.SubprocessError:
+    if exit_code == -signal.SIGALRM:  # `measure` sets an alarm for the time limit
+        return subprocess.TimeoutExpired(task, json.loads(task)[2]["time_limit_seconds"])
+    return subprocess.SubprocessError(f"the run exited with {exit_code}")
 
 
 def _measure(task: str) -> dict[str, Any]:
@@ -95,7 +107,7 @@ def _call_in_fork(function: Callable[[str], Any], task: str, environment: dict[s
             return receiver.recv()
         except EOFError:
             process.join(_TIMEOUT_SECONDS)  # let it finish printing its traceback
-            raise subprocess.SubprocessError(f"the run exited with {process.exitcode}") from None
+            raise _error_for_exit(task, process.exitcode) from None
         finally:
             # The process is not left to exit by itself, because some peers leave threads running.
             process.kill()
@@ -184,7 +196,10 @@ def _is_timed(stack: str) -> bool:
 
     That is the case in `measure._timed`, in any event loop task but the one that runs
     `measure.measure`, and in any thread but the main one (other threads start in `_bootstrap`).
+    The busy thread, which runs `_spin`, does not count.
     """
     functions = {frame.partition(" (")[0].rpartition(".")[2] for frame in stack.split(";")}
+    if "_spin" in functions:
+        return False
     in_other_task = "run_forever" in functions and "measure" not in functions
     return in_other_task or bool(functions & {"_timed", "_bootstrap"})

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 import torch
 
 from benchmarks.scenario import Case, Params, TimedCall
+from harness import models
 
 # aiotensor imports these modules, and its drivers, only when a call first needs them.
 _LAZY_MODULES = [
@@ -41,6 +42,11 @@ def import_aiotensor(params: Params) -> Any:
     return importlib.import_module("aiotensor")
 
 
+def check_tensors(state: dict[str, torch.Tensor], params: Params) -> None:
+    if models.fingerprint(state) != params["fingerprint"]:
+        raise SystemExit("the tensors that were loaded are not the ones that were saved")
+
+
 def tensorizer_case_name(readers: int) -> str:
     return "tensorizer, 1 reader" if readers == 1 else f"tensorizer, {readers} readers"
 
@@ -58,7 +64,7 @@ def aiotensor_load(name: str, suffix: str, **options: Any) -> Case:
             **options,
         )
 
-    return Case(name, "ours", prepare)
+    return Case(name, "ours", prepare, suffix)
 
 
 def tensorizer(readers: int) -> Case:
@@ -68,7 +74,7 @@ def tensorizer(readers: int) -> Case:
         url, device = f"{params['stem']}.tensors", params.get("device", "cpu")
         return lambda: dict(TensorDeserializer(url, device=device, num_readers=readers))
 
-    return Case(tensorizer_case_name(readers), "peer", prepare)
+    return Case(tensorizer_case_name(readers), "peer", prepare, "tensors")
 
 
 def safetensors(backend: str) -> Case:
@@ -77,13 +83,11 @@ def safetensors(backend: str) -> Case:
 
         path, device = f"{params['stem']}.safetensors", params.get("device", "cpu")
         load = partial(load_file, path, device=device, backend=backend)
-        if (
-            backend == "mmap" and device == "cpu"
-        ):  # clone, so that the tensors per_thread their memory
+        if backend == "mmap" and device == "cpu":  # clone, so that the tensors own their memory
             return lambda: {name: tensor.clone() for name, tensor in load().items()}
         return load
 
-    return Case(f"safetensors, {backend}", "peer", prepare)
+    return Case(f"safetensors, {backend}", "peer", prepare, "safetensors")
 
 
 def _prepare_runai(params: Params) -> TimedCall:
@@ -101,7 +105,7 @@ def _prepare_runai(params: Params) -> TimedCall:
     return load
 
 
-RUNAI = Case("Run:ai streamer", "peer", _prepare_runai)
+RUNAI = Case("Run:ai streamer", "peer", _prepare_runai, "safetensors")
 
 
 def torch_load(suffix: str) -> Case:
@@ -109,7 +113,7 @@ def torch_load(suffix: str) -> Case:
         device = params.get("device", "cpu")
         return partial(torch.load, f"{params['stem']}.{suffix}", map_location=device)
 
-    return Case("torch.load", "peer", prepare)
+    return Case("torch.load", "peer", prepare, suffix)
 
 
 TORCH_LOAD = torch_load("pt")
@@ -143,7 +147,7 @@ def _prepare_file_probe(flags: int, threads: int, params: Params) -> TimedCall:
 
 
 _CORES = len(os.sched_getaffinity(0))
-FILE_PROBE = Case("limit probe: preadv", "probe", partial(_prepare_file_probe, 0, _CORES))
+FILE_PROBE = Case("limit probe: preadv", "probe", partial(_prepare_file_probe, 0, _CORES), "aiot")
 DISK_PROBE = Case("limit probe: direct I/O", "probe", partial(_prepare_file_probe, os.O_DIRECT, 8))
 
 
@@ -176,7 +180,7 @@ def http_probe(connections: int) -> Case:
 
         return partial(_fill_huge_pages, params["nbytes"], connections, read)
 
-    return Case(f"limit probe: {connections} sockets", "probe", prepare)
+    return Case(f"limit probe: {connections} sockets", "probe", prepare, "aiot")
 
 
 def _prepare_pinned_probe(params: Params) -> TimedCall:

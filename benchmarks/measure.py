@@ -9,24 +9,23 @@ import asyncio
 import gc
 import inspect
 import json
-import math
 import mmap
 import os
-import resource
+import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
+import numpy
 import torch
 
-from benchmarks.scenario import Params, TimedCall
+from benchmarks.loaders import check_tensors
+from benchmarks.scenario import OwnFigures, Params, TimedCall
 from benchmarks.scenarios import SCENARIOS_BY_NAME
-from harness import lag, memory, models
-
-
-def _cpu_seconds() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
+from harness import busy, lag, memory
 
 
 def _read_into_cache(paths: list[str]) -> None:
@@ -54,9 +53,13 @@ def _touch_free_memory(nbytes: int) -> None:
     A virtual machine may return free pages to its host, and getting them back costs more than any
     load. Without this step, that cost would fall on random runs.
     """
-    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as pages:
-        pages.madvise(mmap.MADV_HUGEPAGE)
-        pages[:: mmap.PAGESIZE] = b"1" * math.ceil(nbytes / mmap.PAGESIZE)
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_HUGEPAGE)
+    first_bytes = numpy.frombuffer(pages, numpy.uint8)[:: mmap.PAGESIZE]
+    cores = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cores) as pool:  # NumPy releases the GIL, so the cores share the work
+        list(pool.map(lambda part: numpy.copyto(part, 1), numpy.array_split(first_bytes, cores)))
+    pages.madvise(mmap.MADV_DONTNEED)
 
 
 async def _timed(
@@ -83,26 +86,39 @@ async def measure(call: TimedCall, params: Params) -> dict[str, Any]:
         gc.collect()
     _read_into_cache(params["cached_paths"])
     _evict_from_cache(params.get("uncached_paths", []))
-    _touch_free_memory(min(params["nbytes"], 1 << 30) * 2)
-    resident_before, cpu_before = memory.reset_peak(), _cpu_seconds()
-    result, seconds, lags_ms = await _timed(call, on_gpu, params["measure_lag"])
+    in_this_process = not params.get("new_interpreter")
+    if in_this_process:
+        _touch_free_memory(min(params["nbytes"], 1 << 30) * 2)
+    with busy.busy_thread() if params["busy"] and in_this_process else nullcontext():
+        # The alarm's default action ends the process, even while native code holds the GIL.
+        signal.setitimer(signal.ITIMER_REAL, params.get("time_limit_seconds", 0))
+        resident_before, cpu_before = memory.reset_peak(), busy.cpu_seconds()
+        result, seconds, lags_ms = await _timed(call, on_gpu, params["measure_lag"])
+        cpu_seconds = busy.cpu_seconds() - cpu_before
+        signal.setitimer(signal.ITIMER_REAL, 0)
     figures = {
         "seconds": result if isinstance(result, float) else seconds,
-        "cpu_seconds": _cpu_seconds() - cpu_before,
+        "cpu_seconds": cpu_seconds,
         "peak_nbytes": memory.peak_nbytes() - resident_before,
+        "tensors_nbytes": params["nbytes"] if isinstance(result, dict) else None,
         "lags_ms": lags_ms,
         "summary": result if isinstance(result, str) else None,
     }
-    if isinstance(result, dict) and models.fingerprint(result) != params["fingerprint"]:
-        raise SystemExit("the tensors that were loaded are not the ones that were saved")
-    return figures
+    if isinstance(result, dict):
+        check_tensors(result, params)
+    return figures | asdict(result) if isinstance(result, OwnFigures) else figures
 
 
 def run_task(task: str) -> dict[str, Any]:
     """Prepare and measure a case. `task` is the JSON list [scenario name, case index, params]."""
     scenario_name, case_index, params = json.loads(task)
-    call = SCENARIOS_BY_NAME[scenario_name].cases[case_index].prepare(params)
-    return asyncio.run(measure(call, params))
+    case = SCENARIOS_BY_NAME[scenario_name].cases[case_index]
+    if case.suffix:
+        # MinIO stores an object in a folder of that name.
+        name = f"{os.path.basename(params['stem'])}.{case.suffix}"
+        paths = params["cached_paths"]
+        params["cached_paths"] = [path for path in paths if name in path.split("/")] or paths
+    return asyncio.run(measure(case.prepare(params), params))
 
 
 if __name__ == "__main__":

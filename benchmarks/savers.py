@@ -14,7 +14,7 @@ from benchmarks.loaders import import_aiotensor
 from benchmarks.scenario import Case, Params, Role, TimedCall
 
 
-def _create_state(params: Params) -> dict[str, torch.Tensor]:
+def create_state(params: Params) -> dict[str, torch.Tensor]:
     device = params.get("device", "cpu")
     return {name: tensor.to(device) for name, tensor in MODELS[params["model"]]().items()}
 
@@ -27,7 +27,7 @@ def aiotensor_save(name: str, suffix: str, **options: Any) -> Case:
         url = f"{params['output']}.{suffix}"
         storage = params.get("storage_options")
         return partial(
-            aiotensor.save, _create_state(params), url, storage_options=storage, **options
+            aiotensor.save, create_state(params), url, storage_options=storage, **options
         )
 
     return Case(name, "ours", prepare)
@@ -40,7 +40,7 @@ def with_fsync(
 
     def prepare(params: Params) -> TimedCall:
         importlib.import_module(module)
-        state, path = _create_state(params), Path(f"{params['output']}.peer")
+        state, path = create_state(params), Path(f"{params['output']}.peer")
 
         def save() -> None:
             write(state, path)

@@ -1,7 +1,7 @@
 """The two building blocks of a benchmark: a scenario, and the cases that it compares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Params = dict[str, Any]
@@ -19,7 +19,14 @@ A scenario may add keys for its own cases. The shared code reads these:
 - `environment`: variables to set in the run's process. A forked run has already imported torch, so
   a variable that torch reads on import has no effect.
 - `probe_url`: where the HTTP probe reads, if not at `stem`.
-- `measure_lag`: set by the runner, and true for a run that measures event loop lag.
+- `new_interpreter`: true if the timed call starts an interpreter that does the work. No memory is
+  touched beforehand, and any busy thread is left to that interpreter.
+
+The runner adds these:
+
+- `measure_lag`: true for a run that measures event loop lag.
+- `busy`: true if a busy thread runs during the timed call.
+- `time_limit_seconds`: how long the timed call of a peer or a probe may take.
 """
 
 TimedCall = Callable[[], Any]
@@ -27,17 +34,28 @@ TimedCall = Callable[[], Any]
 
 - A dict is taken for loaded tensors, and is checked against the `fingerprint` parameter.
 - A float is a duration in seconds, and replaces the duration of the whole call.
-- A str is a summary, and is printed in place of the scenario's table.
+- An `OwnFigures` replaces the duration, the CPU time and the memory.
+- A str is a summary, and is printed in place of the case's row.
 """
 
 Role = Literal["ours", "peer", "probe", "reference"]
 """How a case is treated in the results.
 
 - `ours`: the aiotensor call under test. Only these cases get the extra lag and GIL runs.
-- `peer`: a baseline, usually another library. Speeds are relative to the fastest peer.
+- `peer`: what aiotensor is compared with, usually another library. Speeds are relative to the
+  fastest peer, and to the fastest whose name starts with "tensorizer" or "safetensors".
 - `probe`: the least work that could do the job, which shows the limit of the machine.
-- `reference`: shown in the results, but neither a baseline nor given extra runs.
+- `reference`: shown in the results, but neither a peer nor given extra runs.
 """
+
+
+@dataclass(frozen=True)
+class OwnFigures:
+    """What a timed call measured by itself, because another process did the work."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_nbytes: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,8 @@ class Case:
     role: Role
     prepare: Callable[[Params], TimedCall]
     """Does the imports and other untimed work in the run's process. Returns the call to time."""
+    suffix: str | None = None
+    """The suffix of the one file that the case loads. Its runs skip caching the other files."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +84,18 @@ class Scenario:
     """False if the scenario runs only when it is named on the command line."""
     max_rounds: int = 1000
     """Caps each kind of run. It is low in scenarios that measure memory or lag, not speed."""
+    busy: bool = False
+    """True if one more thread runs Python code during each timed call."""
+
+    def busy_variant(self) -> "Scenario":
+        """Return the same job beside a busy thread.
+
+        The probes are left out: they wait for the GIL too, so they would not show a limit.
+        """
+        return replace(
+            self,
+            name=f"{self.name}-busy",
+            title=f"{self.title}, beside a busy thread",
+            cases=[case for case in self.cases if case.role != "probe"],
+            busy=True,
+        )

@@ -2,8 +2,10 @@
 
 - `models`: random weights with realistic shapes.
 - `lag`, `memory`: measure event loop lag and resident memory.
+- `busy`: a thread that competes for the GIL.
 - `servers`, `stores`: start nginx, MinIO and Redis on loopback.
 - `proxy`: a TCP proxy that injects faults.
+- `latency`: a TCP proxy that delays each round trip.
 - `ranks`: runs a function on several `torch.distributed` ranks.
 - `soak`: a long run of random operations, cancellations and faults.
 

@@ -127,6 +127,8 @@ class Nginx:
     https_url: str
     capped_url: str
     """Limits each connection to `CAPPED_BYTES_PER_SECOND`, on Linux."""
+    uneven_url: str
+    """Has nginx's `limit_rate 50m`, under which some replies are sent at once and others wait."""
     gzip_url: str
     """Compresses replies whether or not the client accepts gzip, and therefore ignores ranges."""
     ca_file: Path
@@ -145,7 +147,7 @@ def nginx(root: Path, scratch: Path) -> Iterator[Nginx]:
     if sys.platform == "linux":
         capped_listener.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, CAPPED_BYTES_PER_SECOND)
     capped_port = capped_listener.getsockname()[1]
-    http_port, https_port, gzip_port = free_ports(3)
+    http_port, https_port, uneven_port, gzip_port = free_ports(4)
     certificates = Certificates.make(scratch)
     temp_paths = " ".join(
         f"{kind}_temp_path {scratch};"
@@ -166,6 +168,7 @@ def nginx(root: Path, scratch: Path) -> Iterator[Nginx]:
                 ssl_certificate {certificates.chain}; ssl_certificate_key {certificates.key};
             }}
             server {{ listen 127.0.0.1:{capped_port}; }}
+            server {{ listen 127.0.0.1:{uneven_port}; limit_rate 50m; }}
             server {{
                 listen 127.0.0.1:{gzip_port};
                 location / {{ proxy_pass http://127.0.0.1:{gzip_port}/compressed/;
@@ -188,6 +191,7 @@ def nginx(root: Path, scratch: Path) -> Iterator[Nginx]:
             f"http://127.0.0.1:{http_port}",
             f"https://127.0.0.1:{https_port}",
             f"http://127.0.0.1:{capped_port}",
+            f"http://127.0.0.1:{uneven_port}",
             f"http://127.0.0.1:{gzip_port}",
             certificates.ca,
             scratch / "access.log",

@@ -13,7 +13,7 @@ def _tensorizer(readers: int) -> Case:
         options = {"encryption": DecryptionParams.from_key(KEY), "num_readers": readers}
         return lambda: dict(TensorDeserializer(path, device="cpu", **options))
 
-    return Case(loaders.tensorizer_case_name(readers), "peer", prepare)
+    return Case(loaders.tensorizer_case_name(readers), "peer", prepare, "encrypted.tensors")
 
 
 SCENARIOS = [

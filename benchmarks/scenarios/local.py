@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks import loaders, savers
-from benchmarks.fixtures import Fixtures, write_safetensors, write_tensorizer
+from benchmarks import loaders, peers, savers
+from benchmarks.fixtures import REAL_MODEL, Fixtures, write_safetensors, write_tensorizer
 from benchmarks.scenario import Params, Scenario
 
 AIOTENSOR = [
@@ -19,12 +19,19 @@ SAVERS = [
     savers.with_fsync("torch.save", "torch", torch.save),
     savers.with_fsync("limit probe: write", "os", savers.write_raw_bytes, "probe"),
 ]
-_PEERS = [*SAFETENSORS, *map(loaders.tensorizer, (2, 4)), loaders.RUNAI, loaders.TORCH_LOAD]
-_SUFFIXES = ("aiot", "ours.safetensors", "safetensors", "tensors", "pt")
+_PEERS = [
+    *SAFETENSORS,
+    *map(loaders.tensorizer, (2, 4)),
+    loaders.RUNAI,
+    loaders.TORCH_LOAD,
+    peers.FLASHPACK,
+    peers.fastsafetensors(2),
+]
+_SUFFIXES = ("aiot", "ours.safetensors", "safetensors", "tensors", "pt", "flashpack")
 
 
 def _setup_uncached(fixtures: Fixtures) -> Params:
-    files = fixtures.files("1GB", "aiot", "safetensors", "tensors")
+    files = fixtures.files("1GB", "aiot", "safetensors", "tensors", "flashpack")
     return files | {"cached_paths": [], "uncached_paths": files["cached_paths"]}
 
 
@@ -44,14 +51,37 @@ SCENARIOS = [
             SAFETENSORS[0],
             *map(loaders.tensorizer, (4, 8)),
             loaders.RUNAI,
+            peers.FLASHPACK,
+            *map(peers.fastsafetensors, (2, 8)),
             loaders.DISK_PROBE,
         ],
     ),
     Scenario(
         "small",
         "Load 30,000 tensors of 4 KiB from a cached file",
-        lambda fixtures: fixtures.files("small", "aiot", "ours.safetensors", "safetensors"),
-        [*AIOTENSOR, *SAFETENSORS, loaders.TENSORS_PROBE],
+        lambda fixtures: fixtures.files(
+            "small", "aiot", "ours.safetensors", "safetensors", "flashpack"
+        ),
+        [
+            *AIOTENSOR,
+            *SAFETENSORS,
+            peers.FLASHPACK,
+            peers.fastsafetensors(2),
+            loaders.TENSORS_PROBE,
+        ],
+    ),
+    Scenario(
+        "real",
+        f"Load {REAL_MODEL} from a cached file",
+        lambda fixtures: fixtures.files("real", "aiot", "safetensors", "tensors", "flashpack"),
+        [
+            AIOTENSOR[0],
+            loaders.aiotensor_load("aiotensor, the hub's file (no checksums)", "safetensors"),
+            *SAFETENSORS,
+            loaders.tensorizer(2),
+            peers.FLASHPACK,
+            peers.fastsafetensors(2),
+        ],
     ),
     Scenario(
         "many",
