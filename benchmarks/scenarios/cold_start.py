@@ -14,9 +14,10 @@ from benchmarks.scenario import Case, OwnFigures, Params, Role, Scenario, TimedC
 
 # All processes share the monotonic clock, so the program can report when it had the tensors.
 _PROGRAM = """
-import contextlib, os, sys, time
+import contextlib, os, signal, sys, time
 from harness import busy
 
+signal.setitimer(signal.ITIMER_REAL, {time_limit_seconds})  # so as not to outlive a stopped run
 path = sys.argv[1]
 with busy.busy_thread() if {busy} else contextlib.nullcontext():
     exec({load!r})
@@ -35,7 +36,11 @@ def _program(name: str, role: Role, suffix: str, load: str) -> Case:
     """Return a case that runs the source `load`, which reads the file `path` into `state`."""
 
     def prepare(params: Params) -> TimedCall:
-        source = _PROGRAM.format(busy=params.get("busy", False), load=dedent(load))
+        source = _PROGRAM.format(
+            busy=params["busy"],
+            time_limit_seconds=params.get("time_limit_seconds", 0),
+            load=dedent(load),
+        )
         command = [sys.executable, "-c", source, f"{params['stem']}.{suffix}"]
 
         def run() -> OwnFigures:
