@@ -138,7 +138,8 @@ async def convert(
             save_options.metadata = session.opened.manifest.metadata
         tensor_source = _StreamSource(session, keep_ids=metadata is None)
         await session.run_in_worker(tensor_source.build_tree, flat, select, rename, dtype)
-        return await publish(location, save_options, tensor_source)
+        # One stream at a time, because each stream reads ahead and may hold a large tensor.
+        return await publish(location, save_options, tensor_source, serial=True)
 
 
 class _StreamSource:

@@ -3,8 +3,8 @@
 A driver writes one object atomically, but a checkpoint may have several. `publish` therefore:
 
 1. Checks the destination for conflicts, and notes the files that the save will supersede.
-2. Writes any shards or data files. Their names contain a random token, so they do not replace the
-   files of an earlier save, and no reader knows of them yet.
+2. Writes any shards or data files, several at a time. Their names contain a random token, so they
+   do not replace the files of an earlier save, and no reader knows of them yet.
 3. Writes the main file, which lists the others. This one write is the commit.
 4. Deletes the superseded files, if `prune` is set.
 
@@ -38,13 +38,14 @@ from aiotensor.core.errors import (
     already_exists,
     error_context,
 )
-from aiotensor.core.tasks import run_shielded
+from aiotensor.core.tasks import map_concurrently, run_shielded
 from aiotensor.format import shards
 from aiotensor.format.encoding import Encoder, OutputFiles
+from aiotensor.pipeline.budget import allocate_pageable
 from aiotensor.pipeline.open import ManifestLoader
 from aiotensor.pipeline.progress import ProgressCallback, progress_reporter
 from aiotensor.pipeline.resources import Location
-from aiotensor.pipeline.save.blocks import FileProducer, TensorSource
+from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, FileProducer, TensorSource
 from aiotensor.pipeline.save.options import SaveOptions
 
 _log = logging.getLogger("aiotensor")
@@ -105,14 +106,19 @@ async def write_object(
         )
 
 
-async def publish(location: Location, save_options: SaveOptions, source: TensorSource) -> Receipt:
-    """Write the tensors of `source` as a checkpoint at `location`, and commit it."""
+async def publish(
+    location: Location, save_options: SaveOptions, source: TensorSource, *, serial: bool = False
+) -> Receipt:
+    """Write the tensors of `source` as a checkpoint at `location`, and commit it.
+
+    Set `serial` if the source can supply only one file at a time.
+    """
     format = save_options.format_for(location)
     settings = await save_options.settings_for(location)
     assert format.output
     with error_context(location.url):
         output = await location.resources.workers.run(format.output, source.tree, settings)
-    receipt = await _Publication(location, save_options, source, output).run()
+    receipt = await _Publication(location, save_options, source, output).run(serial=serial)
     _log.info("saved %s: %d bytes", receipt.url, receipt.nbytes)
     return receipt
 
@@ -170,7 +176,7 @@ class _Publication:
         except FormatError as error:  # a file object has no siblings, so the arguments are wrong
             raise ValueError(*error.args) from None
 
-    async def run(self, written: Sequence[str] = ()) -> Receipt:
+    async def run(self, written: Sequence[str] = (), *, serial: bool = False) -> Receipt:
         """Write and commit the files. `written` are the URLs of shards that already exist."""
         save_options, workers = self._save_options, self._location.resources.workers
         superseded = await self._check_destination()
@@ -181,9 +187,8 @@ class _Publication:
         started = list(written)
         try:
             async with progress_reporter(save_options.progress, total, workers) as advance:
-                for url, encoder in self._shards.items():
-                    started.append(url)
-                    await self._write(url, encoder, advance, overwrite=True)
+                if self._shards:
+                    await self._write_shards(started, advance, serial)
                 with error_context(self._url):
                     main = main or await workers.run(self._output.main)
                 await self._write(self._url, main, advance, overwrite=save_options.overwrite)
@@ -192,9 +197,39 @@ class _Publication:
                 may_be_committed = main is not None and not isinstance(error, AlreadyExistsError)
                 await run_shielded(self._roll_back(started, may_be_committed))
             raise
-        await self._delete(superseded)
+        if self._alternate_url in superseded:  # an index must go before the files that it lists
+            await self._delete([self._alternate_url])
+        await self._delete([url for url in superseded if url != self._alternate_url])
         nbytes = main.size + sum(encoder.size for encoder in self._shards.values())
         return Receipt(urls.redact(self._url), nbytes, main.digest)
+
+    async def _write_shards(
+        self, started: list[str], advance: ProgressCallback, serial: bool
+    ) -> None:
+        """Write the shards, and add the URL of each to `started` before its write begins."""
+
+        async def write_shard(url: str) -> None:
+            started.append(url)
+            await self._write(url, self._shards[url], advance, overwrite=True)
+
+        await map_concurrently(list(self._shards), write_shard, 1 if serial else self._lanes())
+
+    def _lanes(self) -> int:
+        """Return how many shards to write at a time.
+
+        A write to a stalled store keeps its leases. So the writes together stay within half of the
+        budget, as a single write does, and other calls can go on.
+        """
+        resources = self._location.resources
+        largest = max(encoder.size for encoder in self._shards.values())
+        # A write leases a block for each worker and one more. A small file needs less: its own
+        # size, and as much again for the cipher's headroom.
+        per_write = min(
+            (resources.workers.limit + 1) * BLOCK_NBYTES,
+            resources.budget.cost(2 * largest, allocate_pageable),
+        )
+        affordable = resources.budget.limit // 2 // per_write
+        return max(1, min(self._location.store.concurrency, affordable))
 
     async def _write(
         self, url: str, encoder: Encoder, advance: ProgressCallback, *, overwrite: bool
@@ -276,14 +311,17 @@ class _Publication:
 
     async def _delete(self, file_urls: list[str]) -> None:
         """Delete the files, if the store can. A failure is logged rather than raised."""
-        if not self._location.store.can_delete:
-            return
-        for url in file_urls:
+        store = self._location.store
+
+        async def delete(url: str) -> None:
             try:
                 with suppress(NotFoundError):
-                    await self._location.store.delete(url)
+                    await store.delete(url)
             except AiotensorError as error:
                 _log.warning("could not delete %s", str(error))
+
+        if file_urls and store.can_delete:
+            await map_concurrently(file_urls, delete, store.concurrency)
 
 
 def _data_nbytes(encoders: Iterable[Encoder]) -> int:
