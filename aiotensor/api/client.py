@@ -29,6 +29,7 @@ from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, open_checkpoint
 from aiotensor.pipeline.resources import Location, Resources
 from aiotensor.pipeline.selection import Catalog
+from aiotensor.pipeline.wanted import Wanted
 
 DEFAULT_MAX_INFLIGHT_BYTES = 256 << 20
 _DEFAULT_CACHE_BYTES = 100 * 10**9
@@ -263,20 +264,25 @@ async def locate(url: URL, client: AnyClient, options: StorageOptions) -> AsyncI
 
 @asynccontextmanager
 async def open_session(
-    url: URL, options: OpenOptions, client: AnyClient, storage_options: StorageOptions
+    url: URL,
+    options: OpenOptions,
+    client: AnyClient,
+    storage_options: StorageOptions,
+    wanted: Wanted | None = None,
 ) -> AsyncIterator[ReadSession]:
-    """Open the checkpoint at `url`. Every call that reads tensors starts here."""
+    """Open the checkpoint at `url`. Every call that reads tensors starts here.
+
+    A call that knows which tensors it will read passes `wanted`, so that fewer shards are opened.
+    """
     async with (
         locate(url, client, storage_options) as location,
-        open_checkpoint(location, options) as opened,
+        open_checkpoint(location, options, wanted) as opened,
     ):
         resources = location.resources
         catalog = await resources.workers.run(
             Catalog, opened.manifest.tree, options.root, options.u16_as_bfloat16
         )
-        async with aclosing(
-            ReadSession(opened, catalog, resources, bool(options.verify))
-        ) as session:
+        async with aclosing(ReadSession(opened, catalog, resources, options)) as session:
             yield session
 
 

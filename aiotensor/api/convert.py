@@ -138,6 +138,7 @@ async def convert(
             save_options.metadata = session.opened.manifest.metadata
         tensor_source = _StreamSource(session, keep_ids=metadata is None)
         await session.run_in_worker(tensor_source.build_tree, flat, select, rename, dtype)
+        await session.open_shards(tensor_source.source_files)
         # One stream at a time, because each stream reads ahead and may hold a large tensor.
         return await publish(location, save_options, tensor_source, serial=True)
 
@@ -153,6 +154,8 @@ class _StreamSource:
 
     def __init__(self, session: ReadSession, *, keep_ids: bool) -> None:
         self.tree: Tree = None
+        self.source_files: set[str] = set()
+        """The files that hold the tensors of `tree`, named as in `Extent.source`."""
         self._session = session
         self._keep_ids = keep_ids
         self._tensor_options = TensorOptions()
@@ -201,6 +204,8 @@ class _StreamSource:
             )
             self._outputs[entry, dtype] = output
             self._origins[output] = (name, entry)
+            self.source_files.add(entry.extent.source)
+            self.source_files.update(tile.extent.source for tile in entry.tiles)
         return self._outputs[entry, dtype]
 
     def _build_request(self, placements: Sequence[Placement]) -> TensorRequest:

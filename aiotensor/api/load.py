@@ -17,6 +17,7 @@ from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Slices
+from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
@@ -80,9 +81,10 @@ async def load(
         device=device, dtype=dtype, framework=framework, transform=transform, progress=progress
     )
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
-    async with open_session(url, open_options, client, storage_options) as session:
+    wanted = Wanted(select, slices)
+    async with open_session(url, open_options, client, storage_options, wanted) as session:
         return await load_from(
-            session, Selection(select, slices, rename, flat), tensor_options, mmap
+            session, Selection(wanted.select, slices, rename, flat), tensor_options, mmap
         )
 
 
@@ -123,7 +125,7 @@ async def _map_tensors(session: ReadSession, request: TensorRequest, progress: P
     """
     from aiotensor.tensors.mapped import map_tensors  # the request has already imported torch
 
-    await session.resolve_headers(request)
+    await session.resolve_extents(request)
     to_verify = await session.run_in_worker(map_tensors, request, session.opened.readers)
     if session.verifying and to_verify.parts:
         await session.plan(to_verify)

@@ -18,6 +18,7 @@ from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Slices
+from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
@@ -124,8 +125,8 @@ async def load_into(
         device=device, dtype=dtype, transform=transform, progress=progress
     )
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
-    async with open_session(url, open_options, client, storage_options) as session:
-        selection = Selection(select, slices, rename)
+    selection, wanted = select_for_module(select, slices, rename)
+    async with open_session(url, open_options, client, storage_options, wanted) as session:
         filling = await session.run_in_worker(
             _build_request, module, session.catalog, selection, tensor_options, strict, atomic
         )
@@ -140,6 +141,15 @@ async def load_into(
             await session.drop(filling)
         matched = filling.matched
         return LoadReport(matched.loaded, matched.missing + matched.still_meta, matched.unexpected)
+
+
+def select_for_module(select: Select, slices: Slices, rename: Rename) -> tuple[Selection, Wanted]:
+    """Return the selection to match with a module, and the tensors whose shards that needs."""
+    # With `rename`, the names that are not selected decide which of the module's are missing.
+    if rename is not None:
+        return Selection(select, slices, rename), Wanted()
+    wanted = Wanted(select, slices)
+    return Selection(wanted.select, slices), wanted
 
 
 def _build_request(

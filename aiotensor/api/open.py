@@ -187,7 +187,7 @@ async def open(
 ) -> AsyncIterator[Checkpoint]:
     """Open a checkpoint, to list its tensors or to read some of them.
 
-    Use it as a context manager. Opening reads only the index, and does not import torch. Leaving
+    Use it as a context manager. Opening reads no tensor data, and does not import torch. Leaving
     the block stops any transfers that are still in flight.
 
     Yields:
@@ -211,6 +211,9 @@ async def open(
     """
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
     async with open_session(url, open_options, client, storage_options) as session:
+        if session.opened.store.is_local:
+            # An open file stays readable if a later save prunes it, and opening costs no request.
+            await session.open_shards()
         infos = await session.run_in_worker(
             lambda: {name: TensorInfo.of(entry) for name, entry in session.catalog.entries.items()}
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from aiotensor.api.client import AnyClient, open_session
 from aiotensor.api.docstrings import with_option_docs
+from aiotensor.api.load_into import select_for_module
 from aiotensor.api.options import URL, StorageOptions, Transform
 from aiotensor.core.tracebacks import clears_frames
 from aiotensor.format import tree
@@ -94,13 +95,17 @@ async def verify(
         raise ValueError("verify=False, slices, rename and transform make sense only with a module")
     tensor_options = TensorOptions(transform=transform, progress=progress)
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
-    async with open_session(url, open_options, client, storage_options) as session:
+    selection, wanted = select_for_module(select, slices, rename)
+    async with open_session(url, open_options, client, storage_options, wanted) as session:
         if module is None:
-            request, report = await session.run_in_worker(_checksum_request, session, select)
+            if select is None and not root:  # this includes a shard that no tensor refers to
+                await session.open_shards()
+            request, report = await session.run_in_worker(
+                _checksum_request, session, selection.select
+            )
             await session.plan(request)
             await session.transfer(request, progress)
             return report
-        selection = Selection(select, slices, rename)
         comparison = await session.run_in_worker(
             _comparison_request, module, session.catalog, selection, tensor_options
         )

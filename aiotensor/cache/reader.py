@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from aiotensor.cache import folder
 from aiotensor.cache.entry import SEGMENT_NBYTES, CacheEntry, file_nbytes
+from aiotensor.core import descriptors
 from aiotensor.core.stats import Counters
 from aiotensor.core.tasks import run_all, run_shielded
 from aiotensor.core.threads import ThreadPool
@@ -35,7 +37,8 @@ class CachedReader:
     """A `Reader` with the cache in front of it.
 
     The entry is opened at the first read, so an object that is never read takes no space. If the
-    entry cannot be opened, every read goes to the store.
+    entry cannot be opened, every read goes to the store. If the process has few descriptors to
+    spare, the entry is closed whenever no read is using it.
     """
 
     def __init__(self, reader: Reader, cache: Cache) -> None:
@@ -45,11 +48,33 @@ class CachedReader:
         self._has_tried_to_open = False
         self._open_lock = asyncio.Lock()
         self._can_write = True
+        self._users = 0
+        self._keeps_entry_open = False
 
     async def aclose(self) -> None:
         """Close the cache entry. The underlying reader stays open."""
-        if self._entry:
-            await self._cache.workers.run_shielded(folder.unlock_and_close, self._entry.fd)
+        descriptors.release_slot(self)
+        await self._close_entry()
+
+    async def _close_entry(self) -> None:
+        if entry := self._entry:
+            self._entry, self._has_tried_to_open = None, False
+            await self._cache.workers.run_shielded(folder.unlock_and_close, entry.fd)
+
+    @asynccontextmanager
+    async def _using_entry(self) -> AsyncIterator[None]:
+        """Keep the entry open, if it can be opened, for the length of the block."""
+        self._users += 1
+        try:
+            async with self._open_lock:
+                if not self._has_tried_to_open:
+                    self._keeps_entry_open = descriptors.take_slot(self)
+                    await run_shielded(self._cache.workers.run(self._open_entry))
+            yield
+        finally:
+            self._users -= 1
+            if not self._users and not self._keeps_entry_open:
+                await self._close_entry()
 
     def _open_entry(self) -> None:
         self._has_tried_to_open = True
@@ -75,13 +100,20 @@ class CachedReader:
             buffer: The memory to fill.
             offset: The position in the object of the first byte to read.
             on_filled: May be called in the worker that filled the buffer, or not at all.
-            is_checked: True if the caller verifies the bytes itself, and calls `invalidate` if they
+            caller_verifies: True if the caller verifies the bytes, and calls `invalidate` if they
                 are wrong. A range that is fully cached then skips the cache's own hash check.
         """
+        async with self._using_entry():
+            await self._read(buffer, offset, on_filled, caller_verifies)
+
+    async def _read(
+        self,
+        buffer: memoryview,
+        offset: int,
+        on_filled: Callable[[], None] | None,
+        caller_verifies: bool,
+    ) -> None:
         run = self._cache.workers.run
-        async with self._open_lock:
-            if not self._has_tried_to_open:
-                await run_shielded(run(self._open_entry))
         if not self._entry or not buffer:
             await self._reader.read_into(buffer, offset, on_filled)
             return
@@ -102,8 +134,9 @@ class CachedReader:
 
     async def invalidate(self, offset: int, nbytes: int) -> None:
         """Drop a range from the cache, so that the next read fetches it from the store."""
-        if self._entry:
-            await self._cache.workers.run(self._entry.invalidate, offset, nbytes)
+        async with self._using_entry():
+            if self._entry:
+                await self._cache.workers.run(self._entry.invalidate, offset, nbytes)
 
     def _read_if_cached(
         self, buffer: memoryview, offset: int, verify: bool, on_filled: Callable[[], None] | None

@@ -27,6 +27,7 @@ from aiotensor.pipeline.load.session import ReadSession, check_one_version
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Rename, Select, Selection, Slices
+from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors.options import (
     CudaContext,
     TensorOptions,
@@ -117,13 +118,14 @@ async def load(
                 progress=progress,
             )
             open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
-            async with open_session(url, open_options, client, storage_options) as session:
+            wanted = Wanted(select, slices)
+            async with open_session(url, open_options, client, storage_options, wanted) as session:
                 num_fetching_ranks = await _check_ranks_agree(session, mmap, ranks, thread)
                 if not mmap:
                     session.transfer_factory = partial(
                         SharedTransfer, ranks, thread, num_fetching_ranks
                     )
-                selection = Selection(select, slices, rename, flat)
+                selection = Selection(wanted.select, slices, rename, flat)
                 state = await load_from(session, selection, tensor_options, mmap)
         except BaseException as error:
             if joining.exception():  # this rank has no way to reach the others
@@ -178,4 +180,4 @@ async def _check_ranks_agree(
     if len({options for _, options in reports}) > 1:
         raise ValueError("all ranks must give the same mmap and verify")
     check_one_version([identity for identity, _ in reports], session.opened.url)
-    return ranks.world_size if identity.proves_same_content else 1
+    return ranks.world_size if all(identity.proves_same_content for identity, _ in reports) else 1

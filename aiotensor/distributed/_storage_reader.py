@@ -2,7 +2,7 @@
 
 DCP calls the reader's methods in the order in which they are defined here. The checkpoint is opened
 twice, once to describe it and once to read it. The reader checks that both times, and on every
-rank, it has opened the same version.
+rank, it has opened the same version. The second time, only this rank's shards are opened.
 """
 
 import dataclasses
@@ -24,9 +24,15 @@ from aiotensor.distributed._tree import PICKLED_KEY, flatten, item_name
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
 from aiotensor.pipeline.keys import Keys
-from aiotensor.pipeline.load.session import ContentId, ReadSession, check_one_version
+from aiotensor.pipeline.load.session import (
+    ContentId,
+    ReadSession,
+    check_one_version,
+    is_one_version,
+)
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.selection import Catalog
+from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors import devices, ops
 from aiotensor.tensors.options import TensorOptions
 from aiotensor.tensors.request import TensorRequest
@@ -84,6 +90,7 @@ class StorageReader(dcp.StorageReader):
         self._storage_options = storage_options
         self._content_id: ContentId | None = None
         """Identifies the version of the checkpoint that `read_metadata` described."""
+        self._pickled_names: set[str] = set()
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -101,7 +108,7 @@ class StorageReader(dcp.StorageReader):
             self._url, self._open_options, client, self._storage_options
         ) as session:
             self._content_id = session.identity()
-            pickled_names = self._pickled_names(session)
+            self._pickled_names = pickled_names = self._find_pickled_names(session)
             items: dict[str, Any] = {}
             paths = {}
             for path, node in flatten(session.catalog.tree):
@@ -111,7 +118,7 @@ class StorageReader(dcp.StorageReader):
                 items[name] = _tensor_metadata(node) if is_tensor else dcp.BytesStorageMetadata()
             return dcp.Metadata(items, planner_data=paths)
 
-    def _pickled_names(self, session: ReadSession) -> set[str]:
+    def _find_pickled_names(self, session: ReadSession) -> set[str]:
         """Return the names, relative to `root`, of the uint8 tensors that hold pickles."""
         encoded = session.opened.manifest.metadata.get(PICKLED_KEY, "[]")
         try:
@@ -167,10 +174,11 @@ class StorageReader(dcp.StorageReader):
         """Fill the tensors, and return a pickle of each value, which is what the planner takes."""
         tensor_options = TensorOptions()
         value_names = [item.storage_index.fqn for item in value_items]
+        wanted = Wanted([*(item.storage_index.fqn for item, _ in tensor_items), *value_names])
         async with open_session(
-            self._url, self._open_options, client, self._storage_options
+            self._url, self._open_options, client, self._storage_options, wanted
         ) as session:
-            if session.identity() != self._content_id:
+            if not self._content_id or not is_one_version([session.identity(), self._content_id]):
                 with error_context(self._url):
                     raise SourceChangedError("the checkpoint was replaced while it was being read")
             request = await session.run_in_worker(
@@ -178,9 +186,9 @@ class StorageReader(dcp.StorageReader):
             )
             await session.plan(request)
             await session.transfer(request, None)
-            pickled_names, values = self._pickled_names(session), request.take_results()
+            values = request.take_results()
         return [
-            value.numpy().tobytes() if name in pickled_names else _pickle(value)
+            value.numpy().tobytes() if name in self._pickled_names else _pickle(value)
             for name, value in zip(value_names, values, strict=True)
         ]
 

@@ -225,9 +225,18 @@ class Manifest:
     """The reason why some tensors have no checksums, or None if all tensors have them."""
     is_encrypted: bool = False
     is_tamper_proof: bool = False
-    """True if the digest covers the data too, through cryptographic checksums."""
+    """True if the digest covers this file's data too, through cryptographic checksums."""
     omitted: Sequence[str] = ()
     """Descriptions of the weights that are in the file but not in the tree."""
+    shards: Mapping[str, "ShardResolver"] = field(default_factory=dict)
+    """The shards that need not be opened until their data is wanted, by name.
+
+    An extent whose source is one of these is provisional: only its size is known.
+    """
+
+
+ShardResolver: TypeAlias = Callable[[Manifest], dict[Extent, Extent]]
+"""Checks a shard's manifest against the index, and maps its provisional extents to real ones."""
 
 
 def tensor_nbytes(dtype: str, shape: Sequence[int]) -> int:

@@ -74,7 +74,8 @@ class Unlock:
 class Shards:
     """A request to parse other checkpoints in the same folder.
 
-    The caller answers with a dict from each name to its manifest.
+    The caller answers with a dict from name to manifest, for each shard that it has opened. It
+    opens all of them, unless `needed` or `weight_map` lets it open fewer.
     """
 
     names: Sequence[str]
@@ -84,6 +85,10 @@ class Shards:
     The application's own keys are never tried on a shard. Otherwise anyone could write a plaintext
     index that splices together any files that are encrypted with those keys.
     """
+    needed: Sequence[str] | None = None
+    """If given, the parser needs only these shards. It leaves the rest to `Manifest.shards`."""
+    weight_map: Mapping[str, str] | None = None
+    """The shard of each tensor. The caller may leave out shards from which it wants nothing."""
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,16 @@ def parse(stored: ObjectInfo) -> Parser:
     limits.check("the tensor count", len(weight_map), limits.TENSORS)
     if not weight_map or not all(isinstance(file, str) for file in weight_map.values()):
         raise FormatError("the weight_map is empty, or holds something other than file names")
-    return _merge(weight_map, (yield Shards(sorted(set(weight_map.values())))))
+    files = sorted(set(weight_map.values()))
+    return _merge(weight_map, (yield Shards(files, weight_map=weight_map)))
 
 
 def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Manifest:
-    """Return one manifest with the tensors that the index lists, each from the shard it names."""
+    """Return one manifest with the tensors that the index lists, each from the shard it names.
+
+    The tensors of a shard that was not opened are left out.
+    """
+    weight_map = {name: file for name, file in weight_map.items() if file in shards}
     contents = {}
     for file, shard in shards.items():
         # The index may name a leaf by its flat name, or any value by its top-level key.

@@ -7,9 +7,10 @@ answers each request from the store or the keyring. `open_checkpoint` is the ent
 
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from aiotensor.cache.reader import CachedReader
@@ -41,11 +42,13 @@ from aiotensor.format.parsing import (
     check_relative,
 )
 from aiotensor.pipeline.keys import Key, Keys, checked_keys
+from aiotensor.pipeline.reopening import open_within_file_limit
 from aiotensor.pipeline.resources import Location, Resources
+from aiotensor.pipeline.wanted import Wanted
 
 T = TypeVar("T")
 
-_MAX_CONCURRENT_OPENS = 16  # of the shards or data files of one checkpoint
+MAX_CONCURRENT_OPENS = 16  # of the shards or data files of one checkpoint
 
 Verify: TypeAlias = bool | Literal["required"]
 
@@ -85,8 +88,22 @@ class OpenOptions:
             # The digest of an encrypted file is a secret, so the message leaves it out.
             found = "another" if manifest.is_encrypted else manifest.digest or "none"
             raise IntegrityError(f"not the content expected: its digest is {found}")
+        self.check_tamper_proof(manifest)
+
+    def check_tamper_proof(self, manifest: Manifest) -> None:
+        """With `expect`, raise unless the digest of this file or shard covers its data."""
         if self.expect and not manifest.is_tamper_proof:
             raise IntegrityError("expect needs a file that was saved with checksum='blake3'")
+
+    @contextmanager
+    def checking_expected(self) -> Iterator[None]:
+        """With `expect`, report a file that cannot be parsed as one with the wrong content."""
+        try:
+            yield
+        except FormatError as error:
+            if self.expect:
+                raise IntegrityError(f"not the content expected: {error.args[0]}") from error
+            raise
 
 
 @dataclass(frozen=True)
@@ -105,12 +122,15 @@ class OpenCheckpoint:
     They are used only for tensor data. The index always comes from the store, so stale data in the
     cache fails its checksums.
     """
+    open_shard: Callable[[str], Awaitable[Manifest]]
+    """Parses one of `manifest.shards`, and adds it to `readers` and `cached`."""
 
 
 class ManifestLoader:
     """Runs parsers and answers their requests. Objects that it opens stay open until `aclose`.
 
-    If `format` is given, files of other formats are refused.
+    If `format` is given, files of other formats are refused. If `choose_shards` is given, it takes
+    the weight map of a JSON index, and returns the shards to open.
     """
 
     def __init__(
@@ -119,6 +139,7 @@ class ManifestLoader:
         resources: Resources,
         keys: Sequence[Key] = (),
         format: registry.Format | None = None,
+        choose_shards: Callable[[Mapping[str, str]], list[str]] | None = None,
     ) -> None:
         self._store = store
         self._workers = resources.workers
@@ -127,24 +148,31 @@ class ManifestLoader:
         self._keys = keys
         self._format = format
         self._exit_stack = AsyncExitStack()
+        self._choose_shards = choose_shards
         self._readers: dict[str, Reader] = {}
+        self._cached: dict[str, CachedReader] = {}
+        self._shard_keys: Mapping[str, bytes] = {}
+        self._shard_manifests: dict[str, Manifest] = {}
 
     async def aclose(self) -> None:
         await run_shielded(self._exit_stack.aclose())
 
     async def load_checkpoint(self, url: str) -> OpenCheckpoint:
-        """Find the main file, parse it, and open the other files that it refers to."""
+        """Find the main file, parse it, and open the other files that its parser needs."""
         with error_context(url):
             main = await self.open_main_file(url)
         manifest = await self._parse_manifest("", main, self._keys)
-        cached = {
-            name: await self._exit_stack.enter_async_context(
-                aclosing(CachedReader(reader, self._cache))
-            )
-            for name, reader in self._readers.items()
-            if self._cache and reader.source.version is not None and not self._store.is_local
-        }
-        return OpenCheckpoint(main.url, self._store, manifest, self._readers, cached)
+        return OpenCheckpoint(
+            main.url, self._store, manifest, self._readers, self._cached, self._open_shard
+        )
+
+    def _add_reader(self, name: str, reader: Reader) -> None:
+        if name in self._readers:
+            return
+        self._readers[name] = reader
+        if self._cache and reader.source.version is not None and not self._store.is_local:
+            self._cached[name] = CachedReader(reader, self._cache)
+            self._exit_stack.push_async_callback(self._cached[name].aclose)
 
     async def open_object(self, url: str) -> Reader:
         """Open exactly the object at `url`."""
@@ -224,7 +252,7 @@ class ManifestLoader:
         `name` is the object's name relative to the main file, and is empty for the main file
         itself. Only the main file may refer to other files. `keys` overrides the loader's keys.
         """
-        self._readers[name] = reader
+        self._add_reader(name, reader)
         size = reader.source.size
         with error_context(reader.url):
             head = bytearray(min(size, HEAD_NBYTES))
@@ -241,26 +269,45 @@ class ManifestLoader:
                 elif name:
                     raise FormatError(f"the shard {name!r} itself refers to other files")
                 else:
-                    answer = await self._open_referenced(reader, step)
+                    answer = await self._open_referenced(step)
                 step = await self._workers.run(_resume, parser, answer)
         return step
 
-    async def _open_referenced(self, main: Reader, request: Shards | DataFiles) -> dict[str, Any]:
+    async def _open_referenced(self, request: Shards | DataFiles) -> dict[str, Any]:
         """Open the files, and return by name each shard's manifest or each data file's size."""
-
-        async def open_file(name: str) -> Manifest | int:
-            if isinstance(request, DataFiles):
-                await self._store.check_within_folder(main, name)
-            reader = await self.open_object(self._store.resolve(main, name))
-            if isinstance(request, DataFiles):
-                self._readers[name] = reader
-                return reader.source.size
-            keys = [request.keys[name]] if name in request.keys else []
-            return await self._parse_manifest(name, reader, keys)
-
-        names = await self._workers.run(_checked_names, request)
-        answers = await map_concurrently(names, open_file, _MAX_CONCURRENT_OPENS)
+        names = await self._workers.run(self._names_to_open, request)
+        open_file: Callable[[str], Awaitable[Manifest | int]] = self._open_data_file
+        if isinstance(request, Shards):
+            open_file, self._shard_keys = self._open_shard, request.keys
+        answers = await map_concurrently(names, open_file, MAX_CONCURRENT_OPENS)
         return dict(zip(names, answers, strict=True))
+
+    def _names_to_open(self, request: Shards | DataFiles) -> list[str]:
+        names = _checked_names(request)  # all are checked, because any may be opened later
+        if isinstance(request, Shards) and request.needed is not None:
+            return list(dict.fromkeys(request.needed))
+        if isinstance(request, Shards) and request.weight_map and self._choose_shards:
+            return self._choose_shards(request.weight_map)
+        return names
+
+    async def _open_shard(self, name: str) -> Manifest:
+        if name not in self._shard_manifests:
+            keys = [self._shard_keys[name]] if name in self._shard_keys else []
+            reader = await self._open_beside_main(name)
+            self._shard_manifests[name] = await self._parse_manifest(name, reader, keys)
+        return self._shard_manifests[name]
+
+    async def _open_data_file(self, name: str) -> int:
+        await self._store.check_within_folder(self._readers[""], name)
+        return (await self._open_beside_main(name)).source.size
+
+    async def _open_beside_main(self, name: str) -> Reader:
+        if name not in self._readers:
+            opening = open_within_file_limit(
+                self._store, self._store.resolve(self._readers[""], name)
+            )
+            self._add_reader(name, await self._exit_stack.enter_async_context(opening))
+        return self._readers[name]
 
     async def _read_span(self, reader: Reader, span: Span, head: bytearray) -> bytearray:
         """Return the bytes of `span`. Only what is not already in `head` is fetched."""
@@ -279,20 +326,21 @@ class ManifestLoader:
 
 @asynccontextmanager
 async def open_checkpoint(
-    location: Location, options: OpenOptions
+    location: Location, options: OpenOptions, wanted: Wanted | None = None
 ) -> AsyncIterator[OpenCheckpoint]:
-    """Parse the checkpoint's index and check that it can be trusted. Fetches no tensor data."""
+    """Parse the checkpoint's index and check that it can be trusted. Fetches no tensor data.
+
+    With `wanted`, the manifest of a JSON index may lack tensors that are not wanted, and the
+    metadata of their shards.
+    """
     keys = checked_keys(options.key)
     format = None if options.format is None else registry.named(options.format)
-    loader = ManifestLoader(location.store, location.resources, keys, format)
+    choose_shards = partial(wanted.shards, root=options.root) if wanted else None
+    loader = ManifestLoader(location.store, location.resources, keys, format, choose_shards)
     async with aclosing(loader):
         with error_context(location.url):
-            try:
+            with options.checking_expected():
                 opened = await loader.load_checkpoint(location.url)
-            except FormatError as error:
-                if options.expect:
-                    raise IntegrityError(f"not the content expected: {error.args[0]}") from error
-                raise
             options.check_trust(opened.manifest)
         _log.debug("opened %s as %s", urls.redact(opened.url), opened.manifest.format)
         yield opened

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from aiotensor.drivers.file.driver import FileSource
 from aiotensor.drivers.store import Reader
 from aiotensor.pipeline.load.request import Part, ReadRequest, Target
+from aiotensor.pipeline.reopening import ReopeningSource
 from aiotensor.tensors import ops
 from aiotensor.tensors.request import TensorRequest
 
@@ -21,7 +22,8 @@ def map_tensors(request: TensorRequest, readers: Mapping[str, Reader]) -> ReadRe
         for name, reader in readers.items()
         if isinstance(reader.source, FileSource)
     }
-    if len(sources) < len(readers) or not request.device.is_host:
+    is_local = all(isinstance(r.source, FileSource | ReopeningSource) for r in readers.values())
+    if not is_local or not request.device.is_host:
         raise ValueError("mmap=True needs the path of a local file, and the CPU as its device")
     for source in sources.values():
         # Verifying should fill the page cache, because the tensors will use the same pages.
@@ -34,7 +36,9 @@ def map_tensors(request: TensorRequest, readers: Mapping[str, Reader]) -> ReadRe
         extent, target = part.extent, part.target
         dtype, offset = ops.torch_dtype(target.dtype), extent.offset + part.start
         is_verbatim = target.takes_raw_bytes and part.nbytes and not (part.tile or extent.decoder)
-        if not is_verbatim or extent in mapped_extents or offset % dtype.itemsize:
+        # A mapping holds a descriptor, so a file that could not be kept open is read instead.
+        is_mappable = is_verbatim and extent.source in sources and not extent.cipher
+        if not is_mappable or extent in mapped_extents or offset % dtype.itemsize:
             to_read.append(part)
             continue
         if extent.source not in mappings:

@@ -89,9 +89,7 @@ def parse(stored: ObjectInfo) -> Parser:
     envelope = yield from open_envelope(stored)
     index = _decode_index(envelope.plain_index)
     entries = _tensor_entries(index, stored, envelope)
-    is_tamper_proof = index.checksum == BLAKE3.name
-    if index.shards:
-        is_tamper_proof &= yield from sharded.assemble(index, entries)
+    shards = (yield from sharded.assemble(index, entries)) if index.shards else {}
     structure = nodes.decode(index.tree, entries)
     tree.check_names(structure)
     return Manifest(
@@ -100,7 +98,8 @@ def parse(stored: ObjectInfo) -> Parser:
         index.metadata,
         layout.digest_of(envelope.plain_index),
         is_encrypted=envelope.key is not None,
-        is_tamper_proof=is_tamper_proof,
+        is_tamper_proof=index.checksum == BLAKE3.name,
+        shards=shards,
     )
 
 

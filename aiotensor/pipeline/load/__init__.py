@@ -28,7 +28,8 @@ A load, step by step
    checkpoint, and drives the steps below for each load, `get` or stream.
 2. The layers above choose tensors with `pipeline.selection`, and add a target for each one to a
    `request.ReadRequest`, which works out the parts.
-3. `headers` fetches the small headers that some formats keep next to each tensor's data.
+3. `shards` opens the shards that hold those parts, and `headers` fetches the small headers that
+   some formats keep next to each tensor's data.
 4. `plan` cuts the parts into pieces, and groups the pieces into batches.
 5. `transfer` leases memory from the budget for each batch, and takes it through four stages:
    *fetch* reads the bytes, *decrypt* and *verify* (both in `stages`) check them, and *materialize*

@@ -20,8 +20,9 @@ from aiotensor.pipeline.load import headers
 from aiotensor.pipeline.load.plan import in_file_order, plan_batches
 from aiotensor.pipeline.load.read_ahead import ReadAhead
 from aiotensor.pipeline.load.request import Batch, ReadRequest
+from aiotensor.pipeline.load.shards import LazyShards
 from aiotensor.pipeline.load.transfer import Transfer
-from aiotensor.pipeline.open import OpenCheckpoint
+from aiotensor.pipeline.open import OpenCheckpoint, OpenOptions
 from aiotensor.pipeline.progress import Progress, progress_reporter
 from aiotensor.pipeline.resources import Resources
 from aiotensor.pipeline.selection import Catalog
@@ -39,11 +40,25 @@ class ContentId(NamedTuple):
     """Equal in two processes that have opened the same checkpoint."""
     proves_same_content: bool
     """True if equal values also guarantee equal content."""
+    files: tuple[tuple[str, int, str | None], ...] = ()
+    """The name, size and version of each other file that was opened and that no digest pins.
+
+    Two processes may have opened different shards. They must agree on those that both opened.
+    """
+
+
+def is_one_version(identities: Iterable[ContentId]) -> bool:
+    """Return True if the identities agree on everything that they have in common."""
+    values, files = set(), set[tuple[str, int, str | None]]()
+    for identity in identities:
+        values.add(identity.value)
+        files.update(identity.files)
+    return len(values) <= 1 and len(files) == len({name for name, _, _ in files})
 
 
 def check_one_version(identities: Iterable[ContentId], url: str) -> None:
-    """Raise `SourceChangedError` unless the identities from all the ranks are equal."""
-    if len(set(identities)) > 1:
+    """Raise `SourceChangedError` unless the identities from all the ranks agree."""
+    if not is_one_version(identities):
         with error_context(url):
             raise SourceChangedError(
                 "the ranks have opened different checkpoints, or different versions of one"
@@ -57,16 +72,17 @@ class ReadSession:
     """
 
     def __init__(
-        self, opened: OpenCheckpoint, catalog: Catalog, resources: Resources, verifying: bool
+        self, opened: OpenCheckpoint, catalog: Catalog, resources: Resources, options: OpenOptions
     ) -> None:
         self.opened = opened
         self.catalog = catalog
         self.resources = resources
-        self.verifying = verifying
+        self.verifying = bool(options.verify)
         store = opened.store
         self.batch_nbytes = resources.batch_nbytes(store.request_nbytes, store.concurrency)
         self.transfer_factory: Callable[..., Transfer] = Transfer
         """A distributed load replaces this, to share the fetching between ranks."""
+        self._shards = LazyShards(opened, options, resources.workers)
         self._resolved_extents: dict[Extent, Extent] = {}
         self._tasks: set[asyncio.Task[object]] = set()
         self._stream_requests: weakref.WeakSet[ReadRequest] = weakref.WeakSet()
@@ -84,13 +100,15 @@ class ReadSession:
         digest = self.opened.manifest.digest
         if digest and self.verifying:  # copies on different machines' disks then count as equal
             return ContentId(digest, True)
-        sources = {name: reader.source for name, reader in self.opened.readers.items()}
-        versions = tuple(
-            sorted((name, source.size, source.version) for name, source in sources.items())
+        main, *others = sorted(
+            (name, reader.source.size, reader.source.version)
+            for name, reader in self.opened.readers.items()
+            if name not in self.opened.manifest.shards
         )
-        proves_same_content = all(version is not None for *_, version in versions)
+        proves_same_content = all(version is not None for *_, version in (main, *others))
         # The URL is included because two different objects may have the same version.
-        return ContentId((digest, fingerprint(self.opened.url), versions), proves_same_content)
+        value = (digest, fingerprint(self.opened.url), main)
+        return ContentId(value, proves_same_content, tuple(others))
 
     def check_open(self) -> None:
         if self._closed:
@@ -102,8 +120,20 @@ class ReadSession:
         with error_context(self.opened.url):
             return await self.resources.workers.run(function, *args)
 
-    async def resolve_headers(self, request: ReadRequest) -> None:
-        """Fetch the per-tensor headers that some formats have, and update the request's extents."""
+    async def open_shards(self, names: Iterable[str] | None = None) -> None:
+        """Open the named shards, or all shards, without waiting for a request to need them."""
+        if shards := self.opened.manifest.shards:
+            self.check_open()
+            opening = self._shards.open(shards if names is None else names)
+            await self._wait_for(self._track(asyncio.create_task(opening)))
+
+    async def resolve_extents(self, request: ReadRequest) -> None:
+        """Replace the request's provisional extents, by opening shards and fetching headers."""
+        if self.opened.manifest.shards and (
+            names := await self.run_in_worker(self._shards.resolve, request)
+        ):
+            await self.open_shards(names)
+            await self.run_in_worker(self._shards.resolve, request)
         if reads := await self.run_in_worker(self._apply_known_headers, request):
             resolving = headers.resolve(reads, self.opened, self.resources.workers)
             task = self._track(asyncio.create_task(resolving))
@@ -128,7 +158,7 @@ class ReadSession:
 
         Set `preallocate` if the call keeps every tensor: see `ReadRequest.allocate_in_place`.
         """
-        await self.resolve_headers(request)
+        await self.resolve_extents(request)
         await self.run_in_worker(self._plan, request, in_given_order, preallocate)
 
     def _plan(self, request: ReadRequest, in_given_order: bool, preallocate: bool) -> None:

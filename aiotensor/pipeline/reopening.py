@@ -1,0 +1,46 @@
+"""Opens a shard or a data file so that any number of them can be open at once."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiotensor.core import descriptors
+from aiotensor.core.errors import NotFoundError, SourceChangedError
+from aiotensor.drivers.base import ThreadedSource
+from aiotensor.drivers.file.driver import FileSource
+from aiotensor.drivers.store import Reader, Store
+
+
+class ReopeningSource(ThreadedSource):
+    """A local file that holds no descriptor. Each read opens it again, and checks its version."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.size = reader.source.size
+        self.version = reader.source.version
+        self._url = reader.url
+        self._store = reader.store
+
+    async def read_into(
+        self, buffer: memoryview, *, offset: int, on_filled: Callable[[], None] | None = None
+    ) -> None:
+        try:
+            async with self._store.open(self._url) as reader:
+                source = reader.source
+                if not isinstance(source, FileSource) or source.version != self.version:
+                    raise SourceChangedError("the file was replaced while it was being read")
+                await source.read_into(buffer, offset=offset, on_filled=on_filled)
+        except NotFoundError:
+            raise SourceChangedError("the file was removed while it was being read") from None
+
+
+@asynccontextmanager
+async def open_within_file_limit(store: Store, url: str) -> AsyncIterator[Reader]:
+    """Open an object like `Store.open`, but keep a local file open only if it gets a slot."""
+    async with store.open(url) as reader:
+        holder = object()
+        if not isinstance(reader.source, FileSource) or descriptors.take_slot(holder):
+            try:
+                yield reader
+            finally:
+                descriptors.release_slot(holder)
+            return
+    yield Reader(url, ReopeningSource(reader), store)
