@@ -83,6 +83,9 @@ async def load(
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
     wanted = Wanted(select, slices)
     async with open_session(url, open_options, client, storage_options, wanted) as session:
+        if select is None and slices is None and not root:
+            # Every shard is wanted. Opening them at once leaves a save less time to prune them.
+            await session.open_shards()
         return await load_from(
             session, Selection(wanted.select, slices, rename, flat), tensor_options, mmap
         )

@@ -200,7 +200,7 @@ async def test_more_shards_than_open_files(path, web, tmp_path):
         assert_same(await aiotensor.load(path), state)
         assert_same(await aiotensor.load(path, mmap=True), state)
         web.files = {f"/{file.name}": file.read_bytes() for file in tmp_path.iterdir()}
-        async with aiotensor.Client(cache=tmp_path / "cache") as client:
+        async with aiotensor.Client(cache_dir=tmp_path / "cache") as client:
             assert_same(await aiotensor.load(f"{web.url}/{path.name}", client=client), state)
         async with aiotensor.open(path) as checkpoint:
             await aiotensor.save({}, path, prune=True)
