@@ -15,6 +15,7 @@ The modules around them:
 - `budget`: the client's memory limit, leases on it, and the pool of staging buffers.
 - `open`: from a URL to a manifest and the open objects that it refers to.
 - `selection`: the options that choose, slice and rename tensors by their flat names.
+- `patterns`: matches names against the globs and regular expressions of `select`.
 - `keys`: the public types that the `key` option takes.
 - `keyring`: uses the caller's keys to unlock a file, or to create the key slots of a new one.
 - `prefetch`: fills a few buffers ahead of the driver that writes them.

@@ -20,6 +20,7 @@ Both:
     cuda          the calls to `torch.cuda`
     frameworks    conversion to and from NumPy and Paddle
     ops           small operations on the memory of a tensor
+    openmp        keeps a copy on the thread that makes it
 
 The package may import `pipeline`, `cache`, `drivers`, `format` and `core`. This file and `options`
 must not import torch, because `import aiotensor` loads them. Importing any other module here
