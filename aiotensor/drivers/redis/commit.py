@@ -41,7 +41,7 @@ from functools import partial
 import msgspec
 
 from aiotensor.core.errors import AiotensorError, NotFoundError, StoreFullError, TransportError
-from aiotensor.core.tasks import cancel_and_wait, run_shielded
+from aiotensor.core.tasks import cancel_and_wait, map_concurrently, run_shielded
 from aiotensor.drivers.base import check_conditions
 from aiotensor.drivers.redis import layout, socket_client
 from aiotensor.drivers.redis.layout import Head
@@ -49,6 +49,9 @@ from aiotensor.drivers.redis.socket_client import SocketClient
 from aiotensor.drivers.retry import retrying
 
 MAX_CONCURRENT_SETS = 8
+"""The limit for the SETs that go through redis-py, each of which needs a copy of its chunk."""
+# More than the chunks in one buffer of a save, so that all their waits for the GIL overlap.
+_MAX_SETS_IN_FLIGHT = 32
 _CLEAN_UP_SECONDS = 1
 
 # KEYS: the head, then the new chunks, then the old chunks.
@@ -114,6 +117,7 @@ class ObjectWriter:
         self._prefix = layout.chunk_prefix(name, self._generation)
         self._keys: list[str] = []
         """The keys of the new chunks, including any whose SET is still in flight."""
+        self._copies = asyncio.Semaphore(MAX_CONCURRENT_SETS)
         self._may_be_published = False
         """True once a swap has succeeded, or has failed in a way that hides whether it ran."""
 
@@ -181,22 +185,20 @@ class ObjectWriter:
                 data[start : start + chunk_nbytes] for start in range(0, whole_nbytes, chunk_nbytes)
             ]
             pending += data[whole_nbytes:]
-            for first in range(0, len(values), MAX_CONCURRENT_SETS):
-                await self._set_all(values[first : first + MAX_CONCURRENT_SETS])
+            await self._set_all(values)
         await self._set_all([memoryview(pending)] if pending else [])
         return size
 
     async def _set_all(self, values: Sequence[memoryview]) -> None:
         """Write the next chunks concurrently. No task uses `values` after this returns."""
         layout.check_chunk_count(len(self._keys) + len(values))
-        sets = []
-        for value in values:
-            self._keys.append(f"{self._prefix}{len(self._keys)}")
-            sets.append(asyncio.create_task(retrying(partial(self._set, self._keys[-1], value))))
-        try:
-            await asyncio.gather(*sets)
-        finally:
-            await cancel_and_wait(sets)
+
+        async def set_next(value: memoryview) -> None:
+            key = f"{self._prefix}{len(self._keys)}"  # the calls start in the order of `values`
+            self._keys.append(key)
+            await retrying(partial(self._set, key, value))
+
+        await map_concurrently(values, set_next, _MAX_SETS_IN_FLIGHT)
 
     async def _set(self, key: str, value: memoryview) -> None:
         sending = asyncio.create_task(self._send(key, value))
@@ -216,9 +218,10 @@ class ObjectWriter:
         if not await self._sockets.run(node, socket_client.set_value, key, value, lease):
             # redis-py gets a copy, because a connection that it has closed may go on sending
             # from the buffer after the caller has reused it.
-            await self._server.command(
-                "SET", key, value.tobytes(), *socket_client.set_options(lease)
-            )
+            async with self._copies:
+                await self._server.command(
+                    "SET", key, value.tobytes(), *socket_client.set_options(lease)
+                )
 
     async def _renew_leases(self) -> None:
         """Renew the lease of every chunk three times per lease period, until cancelled."""
