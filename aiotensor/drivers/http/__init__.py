@@ -6,7 +6,7 @@ From the top down:
 - `source`: reads one version of an object, by ranges if the server supports them.
 - `route`: follows redirects, keeps credentials on their host and renews expired URLs.
 - `transport`: sends one request through one of the two clients.
-- `socket_client`: the default client, which receives a body straight into its buffer.
+- `socket_client`: the default client, which moves a body straight to or from its buffer.
 - `aiohttp_client`: the client for proxies and for `in_place=False`.
 - `response`: the interface of a response, and the meaning of its status and headers.
 

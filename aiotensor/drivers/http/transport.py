@@ -76,17 +76,30 @@ class Transport:
         self._aiohttp: AiohttpClient | None = None
         self._setup_lock = asyncio.Lock()
 
-    @asynccontextmanager
-    async def get(
+    def get(
         self,
         url: SplitResult,
         headers: Mapping[str, str],
         sink: BodySink | None = None,
         method: str = "GET",
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send a request that has no body. See `request`."""
+        return self.request(method, url, headers, sink=sink)
+
+    @asynccontextmanager
+    async def request(
+        self,
+        method: str,
+        url: SplitResult,
+        headers: Mapping[str, str],
+        *,
+        body: memoryview | None = None,
+        sink: BodySink | None = None,
     ) -> AsyncIterator[Response]:
         """Send one request and yield its response, without following redirects.
 
-        If the body is left unread, the connection is closed instead of being reused.
+        With a `body`, the headers must include Content-Length. If the response's body is left
+        unread, the connection is closed instead of being reused.
         """
         proxy = self._proxy_for(url)
         headers = {"Accept-Encoding": "identity", **headers}
@@ -95,10 +108,10 @@ class Transport:
         request: AbstractAsyncContextManager[Response]
         if self._in_place and not proxy:
             tls = await self._tls_context() if url.scheme == "https" else None
-            request = socket_client.send(self._pool, method, url, headers, sink, tls)
+            request = socket_client.send(self._pool, method, url, headers, body, sink, tls)
         else:
             client = await self._aiohttp_client()
-            request = client.send(method, url.geturl(), headers, sink, proxy)
+            request = client.send(method, url.geturl(), headers, body, sink, proxy)
         scope.count_request()
         async with request as response:
             if status := cache_status(response):

@@ -1,10 +1,11 @@
 """The driver for s3:// URLs.
 
-aiobotocore finds credentials, signs URLs and uploads. Reads bypass it: they are range requests to a
-presigned URL, sent through the HTTP driver's faster transport.
+aiobotocore finds credentials and signs requests, and the HTTP driver's transport sends them. Reads
+need it only once a minute: they are range requests to a presigned URL.
 
 - `driver`: the driver and its storage options.
-- `api`: aiobotocore, running on an event loop of its own.
+- `api`: runs S3's operations on an event loop of their own.
+- `session`: aiobotocore's session and clients, which are kept between calls.
 - `route`: presigns the URL for reads, and signs it again when necessary.
 - `upload`: one save, as a single PUT or a multipart upload.
 - `parts`: the sizes and buffers of an upload's parts.

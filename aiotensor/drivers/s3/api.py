@@ -1,32 +1,34 @@
-"""Calls S3 through aiobotocore, on an event loop in a background thread.
+"""Calls S3. aiobotocore builds, signs and parses each request, and our own `Transport` sends it.
 
-Creating a client, signing, parsing XML and sending bodies all compute on the loop that runs them,
-for up to 0.2 s at a time. The caller's loop must not be blocked for that long.
+aiobotocore would send a body in small copies, and hand over the GIL for each one. `Transport` sends
+a part straight from its buffer, in a worker thread.
+
+The calls run on an event loop in a background thread. Creating a client and parsing XML compute on
+the loop that runs them for up to 0.2 s at a time, which is too long to block the caller's loop.
 """
 
-import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import aiohttp
-import botocore
-from aiobotocore.config import AioConfig
-from aiobotocore.session import AioSession
+from aiobotocore.awsrequest import AioAWSResponse
 from botocore import exceptions
 
-from aiotensor._version import __version__
+from aiotensor.core.errors import TransportError
 from aiotensor.core.loop_thread import LoopThread
-from aiotensor.drivers import scope
+from aiotensor.drivers.http.response import read_body
+from aiotensor.drivers.http.route import normalize_url
+from aiotensor.drivers.http.transport import Transport
 from aiotensor.drivers.s3.errors import translate_error
+from aiotensor.drivers.s3.parts import PartBody
+from aiotensor.drivers.s3.session import Session, SessionOptions
 
 T = TypeVar("T")
 
 SIGNATURE_SECONDS = 3600
-_MAX_CONNECTIONS = 64
+_MAX_RESPONSE_NBYTES = 64 << 20  # far more than a page of a listing, which is the largest
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,18 @@ class ObjectPath:
         return {"Bucket": self.bucket, "Key": self.key}
 
 
+@dataclass(frozen=True)
+class _ReceivedBody:
+    """The body of a response, in the form from which aiobotocore reads it."""
+
+    data: bytes
+
+    async def read(self) -> bytes:
+        return self.data
+
+
 class S3Api:
-    """An aiobotocore session, with one client for each region that it has used.
+    """One driver's access to S3's operations.
 
     The coroutines are awaited on the caller's loop. They pass their work to the background loop,
     which starts on first use.
@@ -66,54 +78,29 @@ class S3Api:
         timeout: float,
         ca_file: str | os.PathLike[str] | None,
         proxy: str | None,
-        endpoint_url: str | None = None,
-        region: str | None = None,
-        profile: str | None = None,
-        access_key_id: str | None = None,
-        secret_access_key: str | None = None,
-        session_token: str | None = None,
-        anonymous: bool = False,
-        addressing_style: str | None = None,
+        in_place: bool = True,
+        **session_options: Any,
     ) -> None:
         """Read the AWS configuration. This blocks, so call it in a worker thread."""
-        self.timeout = timeout
         self.regions: dict[str, str] = {}
         """The region of each bucket for which S3 has named one in an error response."""
         try:
-            self._session = AioSession(profile=profile)
-            self._session.register_component("data_loader", _shared_loader())
-            profile_config = self._session.get_scoped_config()
-            self._config = _config(
-                profile_config,
-                timeout,
-                proxy,
-                anonymous=anonymous,
-                addressing_style=addressing_style,
-            )
+            self._session = Session.take(SessionOptions(**session_options))
         except exceptions.BotoCoreError as error:
             raise ValueError(str(error)) from None
-        self.ca_file = (
-            ca_file
-            or self._session.get_config_variable("ca_bundle")
-            or os.environ.get("REQUESTS_CA_BUNDLE")
+        self.sends_checksums = self._session.sends_checksums
+        self.ca_file = ca_file or self._session.ca_bundle or os.environ.get("REQUESTS_CA_BUNDLE")
+        # A transport belongs to one loop, so this cannot be the one that the driver reads with.
+        self._transport = Transport(
+            timeout=timeout, ca_file=self.ca_file, proxy=proxy, in_place=in_place
         )
-        # botocore reads only the older variable, AWS_DEFAULT_REGION.
-        self._region = region or os.environ.get("AWS_REGION")
-        self._client_arguments = {
-            "endpoint_url": endpoint_url,
-            "aws_access_key_id": access_key_id,
-            "aws_secret_access_key": secret_access_key,
-            "aws_session_token": session_token,
-            "verify": self.ca_file and os.fspath(self.ca_file),
-        }
-        self._clients: dict[str | None, Any] = {}
-        self._exit_stack = AsyncExitStack()
-        self._client_lock = asyncio.Lock()
+        self._session.send = self._send
         self._loop: LoopThread | None = None
+        self._running_calls = 0
+        self._is_closed = False
 
     async def call(self, operation: str, **params: Any) -> Any:
         """Make one attempt at a botocore operation, such as "head_object", without retrying."""
-        scope.count_request()
         return await self._with_client(
             params["Bucket"], lambda client: getattr(client, operation)(**params)
         )
@@ -132,81 +119,45 @@ class S3Api:
 
         async def on_background_loop() -> T:
             try:
-                return await use(await self._client(self.regions.get(bucket, self._region)))
+                region = self.regions.get(bucket, self._session.default_region)
+                return await use(await self._session.client(region))
             except (exceptions.BotoCoreError, exceptions.ClientError, aiohttp.ClientError) as error:
                 # The original is not chained, because it may quote URLs and signatures.
                 raise translate_error(error) from None
 
+        if self._is_closed:  # the session may already serve another driver
+            raise ValueError("the Client is closed")
         self._loop = self._loop or LoopThread(in_background=True)
-        return await self._loop.call(on_background_loop)
+        self._running_calls += 1
+        try:
+            return await self._loop.call(on_background_loop)
+        finally:
+            self._running_calls -= 1
 
-    async def _client(self, region: str | None) -> Any:
-        """Return the client for a region, creating it if necessary. Runs on the background loop."""
-        async with self._client_lock:
-            if region not in self._clients:
-                client = await self._create_client(region, self._config)
-                style = client.meta.config.s3.get("addressing_style", "auto")
-                if style == "auto" and client.meta.endpoint_url.endswith(".amazonaws.com"):
-                    # Otherwise botocore presigns for the global host, which newer regions refuse.
-                    virtual = AioConfig(s3={**client.meta.config.s3, "addressing_style": "virtual"})
-                    client = await self._create_client(region, self._config.merge(virtual))
-                self._clients[region] = client
-        return self._clients[region]
-
-    async def _create_client(self, region: str | None, config: AioConfig) -> Any:
-        client_context = self._session.create_client(
-            "s3", region, config=config, **self._client_arguments
-        )
-        return await self._exit_stack.enter_async_context(client_context)
-
-    @property
-    def sends_checksums(self) -> bool:
-        """Whether the user's AWS configuration asks for checksums on uploads."""
-        return bool(self._config.request_checksum_calculation == "when_supported")
+    async def _send(self, request: Any) -> AioAWSResponse:
+        """Send a request that botocore has signed. Runs on the background loop."""
+        headers = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in request.headers.items()
+            if name.lower() != "expect"  # never signed, and some stores never answer it
+        }
+        body = request.body.data if isinstance(request.body, PartBody) else request.body
+        async with self._transport.request(
+            request.method, normalize_url(request.url), headers, body=memoryview(body or b"")
+        ) as response:
+            data = await read_body(response, _MAX_RESPONSE_NBYTES)
+        if len(data) >= _MAX_RESPONSE_NBYTES:
+            raise TransportError("the reply is too long: the endpoint does not seem to be S3")
+        return AioAWSResponse(request.url, response.status, response.headers, _ReceivedBody(data))
 
     async def aclose(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         if self._loop:
             try:
-                await self._loop.call(self._exit_stack.aclose)
+                await self._loop.call(self._transport.aclose)
             finally:
                 self._loop.close()
-
-
-@cache
-def _shared_loader() -> Any:
-    """Return one loader for all sessions, so that S3's large JSON models are parsed once."""
-    return AioSession().get_component("data_loader")
-
-
-def _config(
-    profile_config: dict[str, Any],
-    timeout: float,
-    proxy: str | None,
-    *,
-    anonymous: bool,
-    addressing_style: str | None,
-) -> AioConfig:
-    """Build the client configuration. `profile_config` holds the settings of the AWS profile."""
-    # Several compatible stores reject checksum trailers, so they are sent only if asked for.
-    checksums = (
-        os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION")
-        or profile_config.get("request_checksum_calculation")
-        or "when_required"
-    )
-    s3: dict[str, Any] = {"payload_signing_enabled": False}
-    if addressing_style:
-        s3["addressing_style"] = addressing_style
-    proxies: dict[str, str] | None = None  # None leaves the choice to the environment
-    if proxy is not None:
-        proxies = {"http": proxy, "https": proxy} if proxy else {}
-    return AioConfig(
-        signature_version=botocore.UNSIGNED if anonymous else "s3v4",
-        s3=s3,
-        proxies=proxies,
-        request_checksum_calculation=checksums,
-        connect_timeout=timeout,
-        read_timeout=timeout,
-        retries={"mode": "standard", "total_max_attempts": 1},  # `retrying` does the retries
-        max_pool_connections=_MAX_CONNECTIONS,
-        user_agent_extra=f"aiotensor/{__version__}",
-    )
+        if not self._running_calls:
+            self._session.release()

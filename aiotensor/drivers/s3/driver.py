@@ -50,8 +50,9 @@ class S3Driver(BufferingDriver):
         ):
             raise ValueError("part_nbytes must be from 5 MiB to 5 GiB")
         self._part_nbytes = part_nbytes
+        timeout = checked_seconds("timeout", timeout)
         self._api = S3Api(
-            timeout=checked_seconds("timeout", timeout), ca_file=ca_file, proxy=proxy, **api_options
+            timeout=timeout, ca_file=ca_file, proxy=proxy, in_place=in_place, **api_options
         )
         self._transport = Transport(
             timeout=timeout, ca_file=self._api.ca_file, proxy=proxy, in_place=in_place

@@ -3,10 +3,12 @@
 In this package "part" has S3's meaning: the bytes that one request of a multipart upload sends.
 """
 
+import base64
 import ctypes
 import io
 import math
 import mmap
+import zlib
 from dataclasses import dataclass
 
 from aiotensor.core.errors import LimitError
@@ -66,52 +68,43 @@ class PartBuffer:
         self.nbytes = 0
         self._memory = anonymous_mmap(capacity)
 
-    def fill(self, data: memoryview) -> int:
-        """Append as much of `data` as fits, and return the count. Runs in a worker thread.
-
-        The copy releases the GIL. Read-only `data` needs an extra copy first, which does not.
-        """
-        nbytes = min(len(data), self.capacity - self.nbytes)
-        source = data[:nbytes].tobytes() if data.readonly else address_of(data)
-        ctypes.memmove(address_of(self._memory) + self.nbytes, source, nbytes)
-        self.nbytes += nbytes
-        return nbytes
+    def reserve(self, nbytes: int) -> memoryview:
+        """Extend the part by up to `nbytes`, and return the memory that the caller must fill."""
+        offset, self.nbytes = self.nbytes, min(self.nbytes + nbytes, self.capacity)
+        return memoryview(self._memory)[offset : self.nbytes]
 
     def body(self) -> "PartBody":
         return PartBody(memoryview(self._memory)[: self.nbytes])
+
+    def crc32(self) -> str:
+        """Return the part's checksum as S3 writes it. Runs in a worker thread."""
+        return base64.b64encode(zlib.crc32(self.body().data).to_bytes(4, "big")).decode()
 
     def free(self) -> None:
         """Return the pages to the operating system, even if views of the buffer still exist."""
         self._memory.madvise(mmap.MADV_DONTNEED)
 
 
+def copy(source: memoryview, target: memoryview) -> None:
+    """Copy between buffers of equal size. Runs in a worker thread.
+
+    The copy releases the GIL. A read-only `source` needs an extra copy first, which does not.
+    """
+    origin = source.tobytes() if source.readonly else address_of(source)
+    ctypes.memmove(address_of(target), origin, len(target))
+
+
 class PartBody(io.RawIOBase):
-    """A part as a file object. botocore accepts no memoryview, and would copy `bytes`."""
+    """Carries a part through botocore, which accepts a file but no memoryview.
+
+    botocore only measures and rewinds the file. `S3Api` then sends `data`.
+    """
 
     def __init__(self, data: memoryview) -> None:
-        self._data = data
-        self._position = 0
+        self.data = data
 
     def __len__(self) -> int:
-        return len(self._data)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
+        return len(self.data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._data)}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._data[self._position :]
-        if size >= 0:
-            data = data[:size]
-        self._position += len(data)
-        return data.tobytes()
+        return 0

@@ -10,7 +10,7 @@ the token shows whether the object was published.
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -26,9 +26,10 @@ from aiotensor.core.tasks import cancel_and_wait, run_shielded
 from aiotensor.core.threads import ThreadPool
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.s3.api import ObjectPath, S3Api
-from aiotensor.drivers.s3.parts import PartBuffer, PartSizes
+from aiotensor.drivers.s3.parts import PartBuffer, PartSizes, copy
 
 _TOKEN_KEY = "aiotensor-save"  # the metadata key of a save's random token
+_INLINE_COPY_NBYTES = 64 << 10  # copying this little takes less time than waking a thread
 
 
 def _required_field(response: dict[str, str], name: str) -> str:
@@ -99,13 +100,30 @@ class Upload:
         """
         buffer = await self._next_buffer()
         async for chunk in chunks:
-            data = memoryview(chunk).cast("B")
+            buffer = await self._append(memoryview(chunk).cast("B"), buffer)
+        return buffer
+
+    async def _append(self, data: memoryview, buffer: PartBuffer) -> PartBuffer:
+        """Copy `data` into `buffer` and any further parts, and return the last part's buffer.
+
+        The copies into different parts overlap, so that `data` costs one wait for a thread.
+        """
+        copies: list[asyncio.Task[None]] = []
+        try:
             while data:
                 if buffer.nbytes == buffer.capacity:
-                    await self._start_part(buffer)
+                    await self._start_part(buffer, after=copies[-1:])
                     buffer = await self._next_buffer()
-                copied_nbytes = await self._workers.run(buffer.fill, data)
-                data = data[copied_nbytes:]
+                target = buffer.reserve(len(data))
+                source, data = data[: len(target)], data[len(target) :]
+                if len(source) <= _INLINE_COPY_NBYTES:
+                    target[:] = source
+                else:
+                    copies.append(asyncio.create_task(self._workers.run(copy, source, target)))
+            for copying in copies:
+                await copying
+        finally:
+            await cancel_and_wait(copies)
         return buffer
 
     async def _next_buffer(self) -> PartBuffer:
@@ -138,12 +156,16 @@ class Upload:
             task.result()
             del self._in_flight[task]
 
-    async def _start_part(self, buffer: PartBuffer) -> None:
+    async def _start_part(
+        self, buffer: PartBuffer, after: Sequence[asyncio.Task[None]] = ()
+    ) -> None:
+        """Upload a part in the background, once the copies in `after` have filled its buffer."""
         if self._upload_id is None:
             # Shielded from cancellation, because aborting the upload needs the ID in the response.
             await retrying(lambda: run_shielded(self._create_upload()))
         self._part_count += 1
-        self._in_flight[asyncio.create_task(self._send_part(self._part_count, buffer))] = buffer
+        sending = asyncio.create_task(self._send_part(self._part_count, buffer, after))
+        self._in_flight[sending] = buffer
 
     async def _create_upload(self) -> None:
         created = await self._call(
@@ -151,33 +173,23 @@ class Upload:
         )
         self._upload_id = _required_field(created, "UploadId")
 
-    async def _send_part(self, number: int, buffer: PartBuffer) -> None:
-        response = await retrying(
-            partial(self._send, "upload_part", buffer, PartNumber=number, **self._checksum_params)
-        )
+    async def _send_part(
+        self, number: int, buffer: PartBuffer, after: Sequence[asyncio.Task[None]]
+    ) -> None:
+        for copying in after:
+            await copying
+        response = await retrying(partial(self._send, "upload_part", buffer, PartNumber=number))
         part = {"PartNumber": number, "ETag": _required_field(response, "ETag")}
         if self._checksum_params and "ChecksumCRC32" in response:
             part["ChecksumCRC32"] = response["ChecksumCRC32"]
         self._uploaded_parts.append(part)
 
     async def _send(self, operation: str, buffer: PartBuffer, **params: Any) -> Any:
-        """Make one attempt at an operation that sends `buffer` as its body.
-
-        aiohttp has no timeout for sending, so this raises if the body's read position stands still
-        for a whole timeout.
-        """
-        body = buffer.body()
-        request = asyncio.create_task(self._call(operation, Body=body, **params))
-        try:
-            position = -1
-            while not request.done():
-                if position == body.tell():
-                    raise TransportError("no progress within the timeout", retryable=True)
-                position = body.tell()
-                await asyncio.wait([request], timeout=self._api.timeout)
-            return request.result()
-        finally:
-            await cancel_and_wait([request])
+        """Make one attempt at an operation that sends `buffer` as its body."""
+        if self._checksum_params:
+            params |= self._checksum_params
+            params["ChecksumCRC32"] = await self._workers.run(buffer.crc32)
+        return await self._call(operation, Body=buffer.body(), **params)
 
     async def _publish(
         self, attempt: Callable[[], Awaitable[Any]], overwrite: bool, if_version: str | None
