@@ -40,6 +40,8 @@ GROUPS = {
     "saves": [name + suffix for name in _SAVES for suffix in ("", "-busy")],
 }
 """Names that stand for several scenarios on the command line."""
+# Importing torch releases the GIL thousands of times, so each run beside a busy thread may be long.
+GROUPS["loads"].remove("cold-start-busy")
 
 _IDLE = [scenario for module in _MODULES for scenario in module.SCENARIOS]
 _BUSY = [scenario.busy_variant() for scenario in _IDLE if scenario.name in _LOADS + _SAVES]
