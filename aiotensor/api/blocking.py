@@ -1,6 +1,6 @@
 """The bridge that lets blocking code use the async calls. `aiotensor.sync` applies it to each call.
 
-A blocking call runs its async twin as a task on a `LoopThread`, an event loop on another thread,
+A blocking call runs the async call as a task on a `LoopThread`, an event loop on another thread,
 and waits for the result. The calling thread never runs a loop itself, so blocking calls also work
 where a loop is already running, such as in a notebook. A call without a client starts a loop thread
 of its own. A call with a `sync.Client` shares that client's loop thread.
@@ -24,7 +24,7 @@ Invariants:
 - A forked child inherits loop objects but not their threads, so waiting on an inherited loop would
   hang. In a child, handles raise an error, and leaving a `with` block does not touch the loop.
 - A stored exception must not keep tensors or keys alive. The wrappers' frames are still running
-  when frames are cleared, so the wrappers of the calls delete their arguments by hand.
+  when frames are cleared, so the wrappers delete their own arguments with `del`.
 """
 
 import sys
@@ -100,7 +100,7 @@ def blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
 
 
 class Handle:
-    """The blocking face of an async object that lives on a loop thread.
+    """A blocking wrapper around an async object that lives on a loop thread.
 
     A handle works only inside its `with` block, and only in the process that opened it.
     """

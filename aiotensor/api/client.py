@@ -169,7 +169,8 @@ class BlockingClient:
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
         )
-        # Never runs a call. It validates the arguments, and has the stats before the first call.
+        # This client never runs a call. Creating it validates the arguments, and it supplies the
+        # empty statistics until the first call.
         self._idle_client = self._new_client()
         self._locks: dict[int, threading.Lock] = {}
         self._by_process: dict[int, _LoopAndClient] = {}
@@ -279,9 +280,13 @@ async def open_session(
         open_checkpoint(location, options, wanted) as opened,
     ):
         resources = location.resources
-        catalog = await resources.workers.run(
-            Catalog, opened.manifest.tree, options.root, options.u16_as_bfloat16
-        )
+        tree = opened.manifest.tree
+        if options.root or options.u16_as_bfloat16:  # these walk the tree
+            catalog = await resources.workers.run(
+                Catalog, tree, options.root, options.u16_as_bfloat16
+            )
+        else:
+            catalog = Catalog(tree, None, False)
         async with aclosing(ReadSession(opened, catalog, resources, options)) as session:
             yield session
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from enum import Enum
@@ -242,10 +241,12 @@ class _StreamSource:
 
     def gather(self, parts: Sequence[BlockPart], buffer: memoryview, /) -> None:
         """Copy the parts into a block's buffer. Runs in a worker."""
+        from aiotensor.tensors import ops  # imports torch, so only in a worker
+
         address = address_of(buffer)
         for part in parts:
             source = self._held[part.number].data_ptr() + part.start
-            ctypes.memmove(address + part.position, source, part.nbytes)
+            ops.memmove(address + part.position, source, part.nbytes)
 
     def release(self, parts: Sequence[BlockPart]) -> None:
         """Count the parts as copied, and drop each tensor that has been copied completely."""
@@ -255,5 +256,5 @@ class _StreamSource:
                 del self._held[part.number], self._copied_nbytes[part.number]
                 self._tensor_released.set()
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, placements: Sequence[Placement]) -> None:
         """Do nothing, because no other code can reach the streamed tensors."""

@@ -21,6 +21,7 @@ from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import cancel_and_wait
 from aiotensor.core.tracebacks import clears_frames, frame_clearing_contextmanager
 from aiotensor.core.urls import redact
+from aiotensor.drivers.base import Buffers
 from aiotensor.format import registry, tree
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import TensorEntry, Tree
@@ -147,7 +148,7 @@ class Writer:
         await asyncio.wait([step, self._task], return_when=asyncio.FIRST_COMPLETED)
         self._check_running()
 
-    async def _chunks(self) -> AsyncGenerator[memoryview]:
+    async def _chunks(self) -> AsyncGenerator[Buffers]:
         """Yield the bytes of the file: the header, each queued tensor, and then the index."""
         producer = FileProducer(self._encoder, self._location.resources)
         yield memoryview(self._encoder.head(b""))

@@ -4,7 +4,7 @@ Many calls take the same options. Each shared option is described once, here, an
 `with_option_docs` copies its description into the docstring of every call that takes it. The
 blocking calls reuse the docstrings of the async calls through `blocking_docstring`.
 
-All of this runs at import, so the descriptions are wrapped by hand and are only joined. Under
+All of this runs at import, so the descriptions are already wrapped and need only be joined. Under
 `python -OO` there are no docstrings, and the functions here leave them as None.
 """
 
@@ -47,7 +47,8 @@ _OPTIONS = """
         that has none. False skips the checksums, but not the authentication of an
         encrypted file.
     expect: The digest that the checkpoint must have, from the `Receipt` of its save.
-        It needs a file saved with `checksum="blake3"`, and excludes `verify=False`.
+        It needs an .aiot file that was saved with `checksum="blake3"`, and cannot be
+        combined with `verify=False`.
     key: The key of an encrypted checkpoint: 32 bytes, a `Passphrase`, a `KeyProvider`,
         or a list of candidates. A key for a file that is not encrypted is an error.
     format: The only format to accept, such as "safetensors". By default, the format is
@@ -56,7 +57,8 @@ _OPTIONS = """
         files label bfloat16 tensors as uint16.
     metadata: A mapping of strings to strings to store with the checkpoint.
     checksum: "xxh3" detects accidental damage. "blake3" is a cryptographic hash, which
-        lets readers pin the content with `expect`. Only .aiot files can use "blake3".
+        lets readers pin the content of an .aiot file with `expect`. Only .aiot and
+        safetensors files store checksums.
     max_shard_bytes: Write several files and an index. Each file holds at most this much
         data, or a single larger tensor. For the .aiot and safetensors formats.
     prune: If true, delete the shards of the checkpoint that this save replaces, once

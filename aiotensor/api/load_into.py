@@ -89,7 +89,8 @@ async def load_into(
             leaves the module untouched. The copy is then committed while `lock` is held.
             Without a lock, it is committed in one step that blocks the event loop.
         lock: A lock to hold during the commit, such as an `asyncio.Lock` or a
-            `threading.Lock`. Any context manager works. It needs `atomic=True`.
+            `threading.Lock`. Any context manager works. It needs `atomic=True`. Do not
+            pass an async lock to the blocking call, which runs on another event loop.
         device: Where to create the tensors that are on the meta device. If there are any,
             the module's CPU buffers move there too. Other tensors stay where they are.
         dtype: As for `load`, but only for tensors that are on the meta device. By default,

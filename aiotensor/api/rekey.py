@@ -18,6 +18,7 @@ from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import FormatError, WrongKeyError, error_context
 from aiotensor.core.tracebacks import clears_frames
 from aiotensor.core.urls import redact
+from aiotensor.drivers.base import Buffers
 from aiotensor.drivers.store import Reader
 from aiotensor.format.encoding import FileKey
 from aiotensor.format.native import layout
@@ -55,8 +56,8 @@ async def rekey(
     the ciphertext is copied without being decrypted or checked, and the digest stays the same. For
     a sharded checkpoint, only the index is rewritten.
 
-    The file's own data key does not change, and anyone who could open the file before may have
-    kept it. To lock them out, write a fresh copy with `save` or `convert`.
+    The data is encrypted with a random file key, which does not change. Anyone who could open the
+    file before may have kept that key. To lock them out, write a new copy with `save` or `convert`.
 
     Args:
         url: The encrypted checkpoint: a local path, or a URL on a store that can be written
@@ -152,7 +153,7 @@ class _RangeRead:
 
 async def _rewritten_chunks(
     reader: Reader, nbytes: int, ending: bytes, resources: Resources, advance: ProgressCallback
-) -> AsyncGenerator[memoryview]:
+) -> AsyncGenerator[Buffers]:
     """Yield the first `nbytes` bytes of the stored file, and then the new ending."""
     store = reader.store
     read_nbytes = resources.batch_nbytes(store.request_nbytes, 2 * store.concurrency)
@@ -162,7 +163,7 @@ async def _rewritten_chunks(
     ]
     filled = prefetch.fill_in_order(reads, resources.budget, allocate_pageable, store.concurrency)
     async with aclosing(filled):
-        async for _, chunk in filled:
-            yield chunk
-            advance(len(chunk))
+        async for group in filled:
+            yield [chunk for _, chunk in group]
+            advance(sum(len(chunk) for _, chunk in group))
     yield memoryview(ending)

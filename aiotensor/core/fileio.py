@@ -6,6 +6,8 @@ one system call may transfer only part of a buffer.
 
 import ctypes
 import os
+from collections import deque
+from collections.abc import Sequence
 
 from aiotensor.core.errors import SourceChangedError
 
@@ -35,9 +37,19 @@ def is_cached(fd: int, offset: int) -> bool | None:
 
 
 def write_all(fd: int, data: memoryview, offset: int) -> None:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(fd, data[done:], offset + done)
+    write_buffers(fd, [data], offset)
+
+
+def write_buffers(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
+    """Write the buffers one after another, in one system call if all goes well."""
+    pending = deque(filter(None, buffers))
+    while pending:
+        nbytes = os.pwritev(fd, pending, offset)
+        offset += nbytes
+        while pending and nbytes >= len(pending[0]):
+            nbytes -= len(pending.popleft())
+        if nbytes:
+            pending[0] = pending[0][nbytes:]
 
 
 def start_write_back(fd: int, offset: int, nbytes: int) -> None:

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple
 
@@ -37,13 +37,26 @@ _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 def available_cores() -> int:
     """Return how many cores this process may use, given its affinity and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _quota_in_cores(_CGROUP) or sys.maxsize)
+
+
+def overlapping_threads() -> int:
+    """Return how many threads should copy, hash or encrypt one call's bytes.
+
+    This is more than a small machine has cores. While the application runs Python, such a thread
+    spends most of its time waiting for the GIL, and those waits have to overlap.
+    """
+    return min(max(16, available_cores()), 32)
+
+
+@cache  # reading these files would be a large part of a small load
+def _quota_in_cores(cgroup: Path) -> int | None:
     for names in _QUOTA_FILES:
         with suppress(OSError, ValueError):  # the other version of cgroups, or a quota of "max"
-            text = " ".join((_CGROUP / name).read_text() for name in names)
-            quota, period = map(int, text.split())
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
             if quota > 0:
-                return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+                return math.ceil(quota / period)
+    return None
 
 
 @dataclass(eq=False, slots=True)

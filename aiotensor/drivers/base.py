@@ -17,9 +17,17 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, fields
-from typing import Protocol, Self, TypeGuard
+from typing import Protocol, Self, TypeAlias, TypeGuard
 
 from aiotensor.core.errors import NotFoundError, SourceChangedError, already_exists
+
+Buffers: TypeAlias = memoryview | list[memoryview]
+"""One buffer, or several that follow one another. A driver gets lists only if it `takes_lists`."""
+
+
+def as_list(buffers: Buffers) -> list[memoryview]:
+    """Return the buffers as a list of flat views of bytes."""
+    return [memoryview(b).cast("B") for b in (buffers if isinstance(buffers, list) else [buffers])]
 
 
 class Source(Protocol):
@@ -133,6 +141,8 @@ class DriverAttributes:
 
     Otherwise each call to the driver counts as one request in `Stats.requests`.
     """
+    takes_lists: bool = False
+    """True if `write` also takes lists of buffers, which saves it a trip to a thread for each."""
 
     @classmethod
     def of(cls, driver: Driver) -> Self:

@@ -15,7 +15,7 @@ from collections.abc import (
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from aiotensor.core import urls
 from aiotensor.core.errors import FormatError, TransportError, translate_os_errors
@@ -24,6 +24,7 @@ from aiotensor.core.tasks import run_shielded
 from aiotensor.drivers import base
 from aiotensor.drivers.base import (
     BufferingDriver,
+    Buffers,
     Driver,
     DriverAttributes,
     Source,
@@ -98,6 +99,7 @@ class Store:
         self.concurrency = attributes.concurrency
         self.has_folders = attributes.has_folders
         self.is_local = attributes.is_local
+        self._takes_lists = attributes.takes_lists
         self._requests_per_call = 0 if attributes.counts_requests else 1
 
     async def request(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -166,7 +168,7 @@ class Store:
     async def write(
         self,
         url: str,
-        chunks: AsyncIterable[memoryview],
+        chunks: AsyncIterable[Buffers],
         *,
         size: int | None,
         overwrite: bool,
@@ -194,13 +196,17 @@ class Store:
                     durable=durable,
                 )
 
-    async def _measured(self, chunks: AsyncIterable[memoryview]) -> AsyncGenerator[memoryview]:
-        """Yield each buffer, and record its size and how long the driver takes to consume it."""
+    async def _measured(self, chunks: AsyncIterable[Buffers]) -> AsyncGenerator[Any]:
+        """Yield the buffers, and record their size and how long the driver takes over them."""
         async for chunk in chunks:
-            start = time.perf_counter()
-            yield chunk
+            start, buffers = time.perf_counter(), base.as_list(chunk)
+            if self._takes_lists:
+                yield buffers
+            else:
+                for buffer in buffers:
+                    yield buffer
             self.counters.add_seconds("write", time.perf_counter() - start)
-            self.counters.add("bytes_written", len(chunk))
+            self.counters.add("bytes_written", sum(map(len, buffers)))
 
     @property
     def can_delete(self) -> bool:

@@ -28,10 +28,11 @@ from aiotensor.core.memory import anonymous_mmap
 from aiotensor.core.threads import ThreadPool
 
 Allocator: TypeAlias = Callable[[int], memoryview]
-"""Creates a staging buffer of the given size, pageable or pinned. It is called in a worker."""
+"""Creates a staging buffer of the given size, pageable or pinned."""
 
 _MIN_BUFFER_NBYTES = 64 << 10
 _MAX_POOLED_NBYTES = 32 << 20
+_QUICK_TO_FREE_NBYTES = 1 << 20  # unmapping this much takes less time than a trip to a worker
 
 
 def allocate_pageable(nbytes: int) -> memoryview:
@@ -120,7 +121,10 @@ class Budget:
         self._evict()
         if allocator and lease.buffer is None:
             try:
-                lease.buffer = await self._workers.run(allocator, nbytes)
+                if allocator is allocate_pageable:  # touches no page, unlike pinning
+                    lease.buffer = allocate_pageable(nbytes)
+                else:
+                    lease.buffer = await self._workers.run(allocator, nbytes)
             except BaseException:
                 self.release(lease)
                 raise
@@ -179,7 +183,9 @@ class Budget:
         lease.buffer = None
         self._semaphore.release(lease.nbytes)
 
-    def close(self) -> None:
-        """Drop the pooled buffers. This may run in a worker, once no call is using the budget."""
+    async def aclose(self) -> None:
+        """Drop the pooled buffers, once no call is using the budget."""
+        if self._idle_nbytes > _QUICK_TO_FREE_NBYTES:
+            await self._workers.run_shielded(self._idle.clear)
         self._idle.clear()
         self._idle_nbytes = 0

@@ -231,7 +231,10 @@ class ManifestLoader:
         return await self.run_parser("", reader, parse_until_other_files)
 
     async def _parse_manifest(self, name: str, reader: Reader, keys: Sequence[Key]) -> Manifest:
-        """Parse one file. If keys are given it must be encrypted, or a store could swap it."""
+        """Parse one file, which must be encrypted if keys are given.
+
+        Otherwise a store could replace an encrypted file with a plaintext file of its own.
+        """
         manifest = await self.run_parser(
             name, reader, lambda info: registry.parse(info, self._format), keys
         )
@@ -258,7 +261,7 @@ class ManifestLoader:
             head = bytearray(min(size, HEAD_NBYTES))
             await reader.read_into(memoryview(head), 0)
             parser = parse(ObjectInfo(name, size, bytes(head)))
-            step = await self._workers.run(_resume, parser, None)
+            step = await self._workers.run(_resume_past_head, parser, None, head)
             while isinstance(step, ParserRequest):
                 answer: Any
                 if isinstance(step, Span):
@@ -270,7 +273,7 @@ class ManifestLoader:
                     raise FormatError(f"the shard {name!r} itself refers to other files")
                 else:
                     answer = await self._open_referenced(step)
-                step = await self._workers.run(_resume, parser, answer)
+                step = await self._workers.run(_resume_past_head, parser, answer, head)
         return step
 
     async def _open_referenced(self, request: Shards | DataFiles) -> dict[str, Any]:
@@ -353,6 +356,14 @@ def _checked_names(request: Shards | DataFiles) -> list[str]:
     for name in names:
         check_relative(name)
     return names
+
+
+def _resume_past_head(parser: ParseSteps[T], answer: object, head: bytearray) -> ParserRequest | T:
+    """Resume the parser until it needs more than the object's head, which is already here."""
+    step = _resume(parser, answer)
+    while isinstance(step, Span) and step.offset + step.nbytes <= len(head):
+        step = _resume(parser, head[step.offset : step.offset + step.nbytes])
+    return step
 
 
 def _resume(parser: ParseSteps[T], answer: object) -> ParserRequest | T:

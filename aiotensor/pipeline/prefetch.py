@@ -6,6 +6,7 @@ A save uses this for its blocks, and `rekey` for the ranges that it copies.
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
+from itertools import islice, takewhile
 from typing import Protocol, TypeVar
 
 from aiotensor.core.tasks import cancel_and_wait
@@ -35,11 +36,14 @@ J = TypeVar("J", bound=Job)
 
 async def fill_in_order(
     jobs: Sequence[J], budget: Budget, allocator: Allocator, depth: int
-) -> AsyncGenerator[tuple[J, memoryview]]:
-    """Run up to `depth` jobs at a time, and yield each job with its filled buffer, in order.
+) -> AsyncGenerator[list[tuple[J, memoryview]]]:
+    """Run up to `depth` jobs at a time, and yield the jobs with their filled buffers, in order.
 
-    A buffer is valid only until the next one is requested. The caller must close the generator,
-    which cancels the remaining jobs and releases their leases.
+    Jobs that have finished by the time that they are asked for are yielded together, so that a
+    driver can write them in one step. A group is at most half of the depth, which leaves the other
+    half to be filled meanwhile. Its buffers are valid only until the next group is requested.
+
+    The caller must close the generator, which cancels the remaining jobs and releases their leases.
     """
     # A write to a stalled store keeps its leases, so leave half of the budget for other calls.
     largest = budget.cost(max((job.lease_nbytes for job in jobs), default=1), allocator)
@@ -50,13 +54,18 @@ async def fill_in_order(
         # Jobs take their leases in order. Otherwise the oldest job could wait for memory held by
         # newer jobs, which are not released until the oldest has been yielded.
         lease_order = asyncio.Lock()
-        for number, job in enumerate(jobs):
-            for upcoming in jobs[number + len(in_flight) : number + depth]:
+        done = 0
+        while done < len(jobs):
+            for upcoming in jobs[done + len(in_flight) : done + depth]:
                 filling = _lease_and_fill(upcoming, budget, allocator, lease_order, leases)
                 in_flight.append(asyncio.create_task(filling))
-            yield job, await asyncio.shield(in_flight[0])
-            in_flight.popleft()
-            budget.release(leases.popleft())
+            await asyncio.wait([in_flight[0]])
+            count = len(list(takewhile(asyncio.Task.done, islice(in_flight, max(1, depth // 2)))))
+            yield [(jobs[done + n], in_flight[n].result()) for n in range(count)]
+            for _ in range(count):
+                in_flight.popleft()
+                budget.release(leases.popleft())
+            done += count
     finally:
         try:
             await cancel_and_wait(in_flight)

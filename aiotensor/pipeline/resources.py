@@ -5,12 +5,23 @@ from pathlib import Path
 
 from aiotensor.cache.reader import Cache
 from aiotensor.core.stats import Counters
-from aiotensor.core.threads import ThreadPool, available_cores
+from aiotensor.core.threads import ThreadPool, available_cores, overlapping_threads
 from aiotensor.drivers.store import Store
 from aiotensor.pipeline.budget import Budget
 from aiotensor.pipeline.keyring import Keyring
 
 _MAX_WORKERS = 16
+_FEW_TENSORS = 16
+_SMALL_TENSOR_NBYTES = 32 << 10
+
+
+def is_python_bound(count: int, nbytes: int) -> bool:
+    """Return whether `count` tensors of `nbytes` in all cost more in Python than in copying.
+
+    Such work stays off the bulk workers. Many threads would only take the GIL from one another and
+    from the application's event loop.
+    """
+    return count > _FEW_TENSORS and count * _SMALL_TENSOR_NBYTES > nbytes
 
 
 class Resources:
@@ -21,6 +32,9 @@ class Resources:
         self.workers = ThreadPool(
             "worker", min(max(2, available_cores()), _MAX_WORKERS), shared=True
         )
+        """For work that is mostly Python, and for the application's callbacks."""
+        self.bulk_workers = ThreadPool("worker", overlapping_threads(), shared=True)
+        """For copying, hashing and encrypting large buffers, which is done without the GIL."""
         self.counters = Counters()
         self.cache: Cache | None = None
         self.keyring = Keyring(self.workers)
@@ -29,8 +43,10 @@ class Resources:
         """The most that one transfer may lease, so that a stalled store cannot stop other calls."""
 
     def add_cache(self, path: Path, limit: int) -> None:
-        """Set up a disk cache of at most `limit` bytes, with its own pool of threads."""
-        self.cache = Cache(path, limit, ThreadPool("cache", 2 * self.workers.limit), self.counters)
+        """Set up a disk cache of at most `limit` bytes."""
+        self.cache = Cache(
+            path, limit, ThreadPool("cache", self.bulk_workers.limit, shared=True), self.counters
+        )
 
     def batch_nbytes(self, preferred: int, concurrency: int) -> int:
         """Return the size for batches or blocks: a power of two that is at most `preferred`.
@@ -46,8 +62,9 @@ class Resources:
     async def aclose(self) -> None:
         self.keyring.forget()
         try:
-            await self.workers.run_shielded(self.budget.close)
+            await self.budget.aclose()
         finally:
+            self.bulk_workers.shutdown()
             self.workers.shutdown()
             if self.cache:
                 self.cache.workers.shutdown()

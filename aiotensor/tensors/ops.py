@@ -1,8 +1,8 @@
 """Small operations on the memory of a tensor, whatever its dtype.
 
 These functions view a tensor as bytes, copy and compare it bit for bit, and check that it can be
-stored. The last two advise the kernel about the memory of new tensors, because page faults take
-most of the time of a load from the page cache. That advice affects only speed.
+stored. `advise_huge_pages` and `prefault_heap` advise the kernel about the memory of new tensors,
+because page faults take most of the time of a load from the page cache. They affect only speed.
 
 Whatever runs once for each small tensor keeps the GIL. If the application is running Python, a
 thread that releases the GIL may wait 5 ms to get it back, far longer than the work itself.
@@ -118,13 +118,7 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def has_stored_layout(tensor: torch.Tensor) -> bool:
     """Return whether the tensor's memory holds exactly the bytes that a save would store."""
-    return tensor.is_contiguous() and not any(_conj_and_neg_bits(tensor))
-
-
-def _conj_and_neg_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """Return `is_conj()` and `is_neg()`, without releasing the GIL as those two methods do."""
-    keys = torch._C._dispatch_keys(tensor)
-    return keys.has(torch.DispatchKey.Conjugate), keys.has(torch.DispatchKey.Negative)
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def copy(destination: torch.Tensor, source: torch.Tensor) -> None:
@@ -182,7 +176,7 @@ def memory_identity(tensor: torch.Tensor) -> Hashable:
     view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
     # A storage keeps one Python object for life, so its id identifies it. Its address would not,
     # because meta storages have none.
-    return id(tensor.untyped_storage()), tensor.dtype, view, _conj_and_neg_bits(tensor)
+    return id(tensor.untyped_storage()), tensor.dtype, view, tensor.is_conj(), tensor.is_neg()
 
 
 def why_unsupported(tensor: torch.Tensor) -> str | None:

@@ -179,13 +179,13 @@ class StateSource:
         for device, copies in torch_copies.items():
             gather.from_tensors(copies, device)
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, placements: Sequence[Placement]) -> None:
         """Raise `SourceChangedError` if a tensor was written in place since the save began.
 
         The check is best effort: fused optimizers and writes through `.data` leave no trace.
         """
-        for live in self._live.values():
-            _check_unchanged(live)
+        for entry in [entry for _, entry in placements] or self._live:
+            _check_unchanged(self._live[entry])
 
 
 def _check_unchanged(live: _LiveTensor) -> None:

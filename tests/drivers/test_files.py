@@ -10,11 +10,13 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
 
 import aiotensor
+from aiotensor.core.fileio import write_buffers
 from tests.support.compare import assert_same
 from tests.support.forge import saved
 from tests.support.samples import MIB, blocks, model
@@ -58,12 +60,12 @@ async def test_a_save_that_is_cancelled_at_any_point(old, steps):
 async def test_a_full_disk(old, monkeypatch):
     pwrite = os.pwrite
 
-    def fill_up(fd, data, offset):
+    def fill_up(fd, views, offset):
         if offset > MIB:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return pwrite(fd, data, offset)
+        return pwrite(fd, views[0], offset)
 
-    monkeypatch.setattr(os, "pwrite", fill_up)
+    monkeypatch.setattr(os, "pwritev", fill_up)
     with pytest.raises(aiotensor.TransportError, match="No space"):
         await aiotensor.save(model(), old)
 
@@ -167,10 +169,34 @@ async def test_the_suffix_of_a_path_with_a_question_mark(tmp_path):
 
 async def test_short_reads_and_writes_are_continued(path, monkeypatch):
     pwrite, preadv = os.pwrite, os.preadv
-    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:7], at))
+    monkeypatch.setattr(os, "pwritev", lambda fd, views, at: pwrite(fd, b"".join(views)[:7], at))
     monkeypatch.setattr(os, "preadv", lambda fd, views, at: preadv(fd, [views[0][:5]], at))
     await aiotensor.save(blocks(3, 1000), path)
     assert_same(await aiotensor.load(path), blocks(3, 1000))
+
+
+@pytest.mark.parametrize("step", [1, 3, 4, 5, 100])
+def test_a_short_write_may_end_anywhere_among_its_buffers(path, monkeypatch, step):
+    monkeypatch.setattr(os, "pwritev", lambda fd, bs, at: os.pwrite(fd, b"".join(bs)[:step], at))
+    with path.open("wb") as file:
+        write_buffers(
+            file.fileno(), [memoryview(part) for part in (b"abcd", b"", b"e", b"fghij")], 1
+        )
+    assert path.read_bytes() == b"\0abcdefghij"
+
+
+async def test_blocks_that_wait_for_a_slow_disk_are_written_together(path, monkeypatch):
+    counts, pwritev = [], os.pwritev
+
+    def slow(fd, views, offset):
+        counts.append(len(views))
+        time.sleep(0.2)
+        return pwritev(fd, views, offset)
+
+    monkeypatch.setattr(os, "pwritev", slow)
+    await aiotensor.save(state := blocks(8, 8 * MIB), path, durable=False)
+    assert max(counts) > 1
+    assert_same(await aiotensor.load(path), state)
 
 
 async def test_load_change_and_save_to_the_same_path(path):

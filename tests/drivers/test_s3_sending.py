@@ -5,6 +5,7 @@ import re
 import socket
 import ssl
 import threading
+import time
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -64,6 +65,24 @@ def serve_once(request, tmp_path):
 
     with ExitStack() as threads:
         yield start
+
+
+async def test_an_upload_that_is_slow_but_moving_outlasts_the_timeout(serve_once, url):
+    def read_slowly(connection):
+        for _ in range(7):  # 2.8 seconds in all, with pauses that stall the sender
+            time.sleep(0.4)
+            received = 0
+            while received < 4 * MIB:
+                received += len(connection.recv(MIB) or bytes(MIB))
+        connection.settimeout(0.3)
+        with suppress(TimeoutError):
+            while connection.recv(MIB):
+                pass
+        connection.sendall(b'HTTP/1.1 200 OK\r\nETag: "1"\r\nContent-Length: 0\r\n\r\n')
+
+    options = serve_once(read_slowly) | {"timeout": 1.5}
+    receipt = await aiotensor.save(blocks(1, 40 * MIB), url, storage_options=options)
+    assert receipt.nbytes > 40 * MIB
 
 
 @pytest.mark.parametrize("secure", [False, True])

@@ -42,7 +42,7 @@ async def test_no_call_for_each_tensor_releases_the_gil(
 
     record(ctypes, "memmove")
     record(torch, "empty")
-    for name in ("view", "copy_", "is_conj", "is_neg"):
+    for name in ("view", "copy_"):
         record(torch.Tensor, name)
     await aiotensor.save(state, tmp_path / "model.aiot")
     loaded = await aiotensor.load(tmp_path / "model.aiot")

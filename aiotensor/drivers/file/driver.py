@@ -24,18 +24,18 @@ from urllib.parse import unquote, urlsplit
 import aiofiles
 import aiofiles.os
 
-from aiotensor.core.checks import check_flags
+from aiotensor.core.checks import check_flags, checked_count
 from aiotensor.core.errors import (
     NotFoundError,
     SourceChangedError,
     TransportError,
     translate_os_errors,
 )
-from aiotensor.core.fileio import read_exactly, start_write_back, write_all
+from aiotensor.core.fileio import read_exactly, start_write_back, write_buffers
 from aiotensor.core.tasks import cancel_and_wait, run_shielded
-from aiotensor.core.threads import ThreadPool, available_cores
+from aiotensor.core.threads import ThreadPool, overlapping_threads
 from aiotensor.core.urls import scheme_of
-from aiotensor.drivers.base import IsFolderError, ThreadedSource
+from aiotensor.drivers.base import Buffers, IsFolderError, ThreadedSource, as_list
 from aiotensor.drivers.file import direct_io
 from aiotensor.drivers.file.replace import check_destination, publish, sync_folder, version_of
 
@@ -92,39 +92,44 @@ class FileDriver:
     """Reads and writes local files, making the blocking calls in its own workers."""
 
     is_local = True
+    takes_lists = True
     request_nbytes = 8 << 20
 
-    def __init__(self, *, timeout: float | None = None, direct_io: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        timeout: float | None = None,
+        direct_io: bool = True,
+        concurrency: int | None = None,
+    ) -> None:
         """Take the storage options.
 
         Args:
             timeout: Ignored, because a system call cannot time out. It is accepted because the
                 other built-in drivers take it.
             direct_io: Whether large reads of uncached data may bypass the page cache.
+            concurrency: The most reads that one call has in flight.
         """
         check_flags(direct_io=direct_io)
         self._direct_io = direct_io
-        # More reads than cores keep a disk busy, and let their waits for the GIL overlap.
-        self.concurrency = min(max(16, available_cores()), 32)
+        self.concurrency = checked_count(
+            "concurrency", overlapping_threads() if concurrency is None else concurrency
+        )
         self._workers = ThreadPool("file", 2 * self.concurrency, shared=True)
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[FileSource]:
         path = local_path(url)
-        async with AsyncExitStack() as cleanup:
-            try:
-                # Without O_NONBLOCK, opening a pipe would wait for its writer.
-                fd = await self._open(cleanup, path, os.O_RDONLY | os.O_NONBLOCK)
-            except TransportError as error:
-                if isinstance(error.__cause__, IsADirectoryError):
-                    raise IsFolderError() from None
-                raise
-            status = await self._workers.run(os.fstat, fd)
-            if not stat.S_ISREG(status.st_mode):
-                raise NotFoundError("not a regular file; open it and pass the file object")
-            source = FileSource(fd, status, self._workers)
+        opened: list[int] = []  # filled by the worker, as a cancellation discards return values
+        try:
+            with translate_os_errors():
+                status = await self._workers.run(_open_for_reading, path, opened)
+            source = FileSource(opened[0], status, self._workers)
             source.may_bypass_cache &= self._direct_io
             yield source
+        finally:
+            if opened:
+                await self._workers.run_shielded(os.close, opened[0])
 
     async def _open(self, cleanup: AsyncExitStack, path: str, flags: int) -> int:
         """Return a descriptor that `cleanup` will close. Cancellation cannot leak it."""
@@ -159,7 +164,7 @@ class FileDriver:
     async def write(
         self,
         url: str,
-        chunks: AsyncIterable[memoryview],
+        chunks: AsyncIterable[Buffers],
         *,
         size: int | None = None,
         overwrite: bool = True,
@@ -194,16 +199,14 @@ class FileDriver:
                 raise TransportError("another program keeps the file locked")
             await asyncio.sleep(0.005)
 
-    async def _write_contents(
-        self, fd: int, chunks: AsyncIterable[memoryview], durable: bool
-    ) -> None:
+    async def _write_contents(self, fd: int, chunks: AsyncIterable[Buffers], durable: bool) -> None:
         end = flushed = 0
         flushing: list[asyncio.Task[None]] = []  # the latest write-back, if any
         try:
             async for chunk in chunks:
-                data = memoryview(chunk).cast("B")
-                await self._workers.run(write_all, fd, data, end)
-                end += len(data)
+                buffers = as_list(chunk)
+                await self._workers.run(write_buffers, fd, buffers, end)
+                end += sum(map(len, buffers))
                 # Start the write-back early, so that the final fsync has little left to do.
                 flush_end = end - end % _WRITE_BACK_NBYTES
                 if durable and flush_end > flushed and all(task.done() for task in flushing):
@@ -224,6 +227,18 @@ class FileDriver:
 
     async def aclose(self) -> None:
         self._workers.shutdown()
+
+
+def _open_for_reading(path: str, opened: list[int]) -> os.stat_result:
+    """Open a regular file, add its descriptor to `opened`, and return its status."""
+    # Without O_NONBLOCK, opening a pipe would wait for its writer.
+    opened.append(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    status = os.fstat(opened[0])
+    if stat.S_ISDIR(status.st_mode):
+        raise IsFolderError()
+    if not stat.S_ISREG(status.st_mode):
+        raise NotFoundError("not a regular file; open it and pass the file object")
+    return status
 
 
 def _is_within_folder(path: str, name: str) -> bool:

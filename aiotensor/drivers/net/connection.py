@@ -54,7 +54,7 @@ def network_error(error: BaseException, *, nbytes_done: int = 0) -> TransportErr
 
 
 class Connection:
-    """Every method blocks, except `interrupt` and `close`."""
+    """A connection to one endpoint. Every method blocks, except `interrupt` and `close`."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint = endpoint
@@ -89,7 +89,7 @@ class Connection:
         self.is_new = True
 
     def _dial(self, addresses: Sequence[Any]) -> socket.socket:
-        """Start on the addresses one after another, and return the first socket to connect."""
+        """Try the addresses with staggered starts, and return the first socket that connects."""
         untried = _alternate_families(addresses)
         attempts: dict[int, socket.socket] = {}
         poll, next_start = select.poll(), 0.0
@@ -133,7 +133,7 @@ class Connection:
         return self._until_progress(self._stream.receive_some, buffer)
 
     def receive_all(self, buffers: Sequence[memoryview]) -> int:
-        """Like `receive_some`, for when the server owes enough bytes to fill all the buffers.
+        """Like `receive_some`, for a response that is known to be long enough to fill the buffers.
 
         This usually fills them, but returns early when the bytes are slow to come.
         """
@@ -182,7 +182,10 @@ class Connection:
 
 
 class _RawReader(io.RawIOBase):
-    """Reports a failure as the end of the stream: `BufferedReader` would drop its count."""
+    """A raw stream that reports a failure as its end, and records it in `Connection.failure`.
+
+    If it raised, `BufferedReader` would lose the count of the bytes that it had already received.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -31,9 +31,12 @@ _BIO_CTRL_PENDING = 10
 _BIO_CTRL_FLUSH = 11
 _BIO_C_SET_SSL = 109
 _BIO_FLAGS_SHOULD_RETRY = 0x08
+_SSL_CTRL_MODE = 33
 _SSL_CTRL_SET_READ_AHEAD = 41
 _SSL_CTRL_SET_TLSEXT_HOSTNAME = 55
 _SSL_CTRL_SET_MIN_PROTO_VERSION = 123
+_SSL_MODE_ENABLE_PARTIAL_WRITE = 0x1
+_SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER = 0x2
 _SSL_OP_IGNORE_UNEXPECTED_EOF = 1 << 7
 _SSL_VERIFY_PEER = 1
 _X509_V_FLAG_PARTIAL_CHAIN = 0x80000
@@ -154,6 +157,9 @@ class Context:
         # HTTP and Redis frame their own messages, so a missing end-of-stream alert hides nothing.
         c.SSL_CTX_set_options(context, _SSL_OP_IGNORE_UNEXPECTED_EOF)
         c.SSL_CTX_set_quiet_shutdown(context, 1)  # closing must not write to the socket
+        # A write that stalls must report the bytes that it sent, or a slow upload would time out.
+        mode = _SSL_MODE_ENABLE_PARTIAL_WRITE | _SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER
+        c.SSL_CTX_ctrl(context, _SSL_CTRL_MODE, mode, 0)
         c.SSL_CTX_ctrl(context, _SSL_CTRL_SET_READ_AHEAD, 1, 0)
         c.SSL_CTX_set_default_read_buffer_len(context, _READ_AHEAD_NBYTES)
 
@@ -240,8 +246,9 @@ class OpenSslStream:
 
     def _move(self, function: Any, memory: int | bytes, nbytes: int) -> int:
         """Call `BIO_read` or `BIO_write`. An error after some bytes is raised by the next call."""
-        if self._late_error:
-            raise self._late_error
+        if error := self._late_error:
+            self._late_error = None  # after a failed send, the server's response can still be read
+            raise error
         self._library.immediate.ERR_clear_error()
         ctypes.set_errno(0)
         moved: int = function(self._bio, memory, min(nbytes, _MAX_CALL_NBYTES))

@@ -5,6 +5,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import wait
 from contextlib import asynccontextmanager
 from functools import lru_cache
 from typing import Any, TypeVar, TypeVarTuple
@@ -58,7 +59,7 @@ class ConnectionPool:
         return None
 
     async def start(self, connection: Connection, send: Callable[[*Args], T], *args: *Args) -> T:
-        """In one hop to a thread, connect if that is needed and then call `send`."""
+        """Connect if necessary, and then call `send`. Both happen in one job in a worker thread."""
         addresses = await self._look_up(connection.endpoint)
         return await self.run(connection, _connect_and_call, connection, addresses, send, *args)
 
@@ -83,8 +84,9 @@ class ConnectionPool:
         return addresses
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        # Each close gives up the GIL. On several threads, the waits to get it back overlap.
+        wait([self.workers.submit(connection.close) for connection in self._idle])
+        self._idle.clear()
         self.workers.shutdown()
 
 

@@ -115,7 +115,7 @@ class _StdlibContext:
 
 
 class _StdlibStream(TcpStream):
-    """Moves one TLS record for each call, which is slow beside a busy Python thread."""
+    """A stream that moves one TLS record per call. It is slow if other threads hold the GIL."""
 
     socket: ssl.SSLSocket
 

@@ -42,7 +42,7 @@ import msgspec
 
 from aiotensor.core.errors import AiotensorError, NotFoundError, StoreFullError, TransportError
 from aiotensor.core.tasks import cancel_and_wait, map_concurrently, run_shielded
-from aiotensor.drivers.base import check_conditions
+from aiotensor.drivers.base import Buffers, as_list, check_conditions
 from aiotensor.drivers.redis import layout, socket_client
 from aiotensor.drivers.redis.layout import Head
 from aiotensor.drivers.redis.socket_client import SocketClient
@@ -122,7 +122,7 @@ class ObjectWriter:
         """True once a swap has succeeded, or has failed in a way that hides whether it ran."""
 
     async def save(
-        self, chunks: AsyncIterable[memoryview], *, overwrite: bool, if_version: str | None
+        self, chunks: AsyncIterable[Buffers], *, overwrite: bool, if_version: str | None
     ) -> None:
         """Write `chunks` as a new generation, and publish it.
 
@@ -161,7 +161,7 @@ class ObjectWriter:
         check_conditions(head.generation, overwrite, if_version)
         return value, head.chunk_keys(self._name)
 
-    async def _write_all(self, chunks: AsyncIterable[memoryview]) -> int:
+    async def _write_all(self, chunks: AsyncIterable[Buffers]) -> int:
         """Cut the incoming buffers into Redis chunks, write them, and return the total size.
 
         A chunk that lies within one buffer is sent straight from it. Only a chunk that spans
@@ -170,21 +170,21 @@ class ObjectWriter:
         chunk_nbytes = self._chunk_nbytes
         size = 0
         pending = bytearray()  # the start of a chunk that the next buffer continues
-        async for buffer in chunks:
-            data = memoryview(buffer).cast("B")
-            size += len(data)
+        async for buffers in chunks:
             values = []
-            if pending:
-                missing = chunk_nbytes - len(pending)
-                pending += data[:missing]
-                data = data[missing:]
-                if len(pending) == chunk_nbytes:
-                    values, pending = [memoryview(pending)], bytearray()
-            whole_nbytes = len(data) - len(data) % chunk_nbytes
-            values += [
-                data[start : start + chunk_nbytes] for start in range(0, whole_nbytes, chunk_nbytes)
-            ]
-            pending += data[whole_nbytes:]
+            for data in as_list(buffers):
+                size += len(data)
+                if pending:
+                    missing = chunk_nbytes - len(pending)
+                    pending += data[:missing]
+                    data = data[missing:]
+                    if len(pending) == chunk_nbytes:
+                        values.append(memoryview(pending))
+                        pending = bytearray()
+                whole_nbytes = len(data) - len(data) % chunk_nbytes
+                starts = range(0, whole_nbytes, chunk_nbytes)
+                values += [data[start : start + chunk_nbytes] for start in starts]
+                pending += data[whole_nbytes:]
             await self._set_all(values)
         await self._set_all([memoryview(pending)] if pending else [])
         return size

@@ -19,7 +19,7 @@ from aiotensor.core.errors import (
     TransportError,
 )
 from aiotensor.core.loop_thread import LoopThread
-from aiotensor.drivers.base import BufferingDriver, IsFolderError, ThreadedSource
+from aiotensor.drivers.base import BufferingDriver, Buffers, IsFolderError, ThreadedSource
 from aiotensor.drivers.net.pool import ConnectionPool
 from aiotensor.drivers.net.streams import TlsContext, tls_context
 from aiotensor.drivers.redis import layout, socket_client, tensorizer
@@ -92,6 +92,7 @@ class RedisDriver(BufferingDriver):
 
     request_nbytes = 8 << 20
     counts_requests = True
+    takes_lists = True
 
     def __init__(
         self,
@@ -174,7 +175,7 @@ class RedisDriver(BufferingDriver):
     async def write(
         self,
         url: str,
-        chunks: AsyncIterable[memoryview],
+        chunks: AsyncIterable[Buffers],
         *,
         size: int | None,
         overwrite: bool,

@@ -9,7 +9,7 @@ from typing import Any
 from aiotensor.core.checks import DEFAULT_TIMEOUT, checked_count, checked_seconds
 from aiotensor.core.errors import AccessError, AiotensorError, NotFoundError, already_exists
 from aiotensor.core.tasks import run_shielded
-from aiotensor.drivers.base import BufferingDriver, IsFolderError
+from aiotensor.drivers.base import BufferingDriver, Buffers, IsFolderError
 from aiotensor.drivers.http.source import HttpSource
 from aiotensor.drivers.http.transport import Transport
 from aiotensor.drivers.retry import retrying
@@ -30,6 +30,7 @@ class S3Driver(BufferingDriver):
 
     request_nbytes = 8 << 20
     counts_requests = True
+    takes_lists = True
 
     def __init__(
         self,
@@ -120,7 +121,7 @@ class S3Driver(BufferingDriver):
     async def write(
         self,
         url: str,
-        chunks: AsyncIterable[memoryview],
+        chunks: AsyncIterable[Buffers],
         *,
         size: int | None,
         overwrite: bool,

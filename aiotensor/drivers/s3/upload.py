@@ -10,6 +10,7 @@ the token shows whether the object was published.
 
 import asyncio
 import secrets
+from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,6 +25,7 @@ from aiotensor.core.errors import (
 )
 from aiotensor.core.tasks import cancel_and_wait, run_shielded
 from aiotensor.core.threads import ThreadPool
+from aiotensor.drivers.base import Buffers, as_list
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.s3.api import ObjectPath, S3Api
 from aiotensor.drivers.s3.parts import PartBuffer, PartSizes, copy
@@ -64,7 +66,7 @@ class Upload:
         self._uploaded_parts: list[dict[str, Any]] = []
 
     async def run(
-        self, chunks: AsyncIterable[memoryview], *, overwrite: bool, if_version: str | None
+        self, chunks: AsyncIterable[Buffers], *, overwrite: bool, if_version: str | None
     ) -> None:
         """Upload the data and publish the object, or abort the upload and raise."""
         conditions = {} if overwrite else {"IfNoneMatch": "*"}
@@ -92,7 +94,7 @@ class Upload:
         upload = {"UploadId": self._upload_id} if self._upload_id else {}
         return await self._api.call(operation, **self._params, **upload, **params)
 
-    async def _send_all_but_last(self, chunks: AsyncIterable[memoryview]) -> PartBuffer:
+    async def _send_all_but_last(self, chunks: AsyncIterable[Buffers]) -> PartBuffer:
         """Start uploading every part except the last, and return the last part's buffer.
 
         A full buffer is sent only when more data follows, so data that fits one part starts no
@@ -100,22 +102,25 @@ class Upload:
         """
         buffer = await self._next_buffer()
         async for chunk in chunks:
-            buffer = await self._append(memoryview(chunk).cast("B"), buffer)
+            buffer = await self._append(deque(as_list(chunk)), buffer)
         return buffer
 
-    async def _append(self, data: memoryview, buffer: PartBuffer) -> PartBuffer:
+    async def _append(self, data: deque[memoryview], buffer: PartBuffer) -> PartBuffer:
         """Copy `data` into `buffer` and any further parts, and return the last part's buffer.
 
-        The copies into different parts overlap, so that `data` costs one wait for a thread.
+        The copies overlap, so that `data` costs one wait for a thread.
         """
         copies: list[asyncio.Task[None]] = []
         try:
             while data:
+                if not (source := data.popleft()):
+                    continue
                 if buffer.nbytes == buffer.capacity:
-                    await self._start_part(buffer, after=copies[-1:])
+                    await self._start_part(buffer, after=list(copies))
                     buffer = await self._next_buffer()
-                target = buffer.reserve(len(data))
-                source, data = data[: len(target)], data[len(target) :]
+                target = buffer.reserve(len(source))
+                data.appendleft(source[len(target) :])
+                source = source[: len(target)]
                 if len(source) <= _INLINE_COPY_NBYTES:
                     target[:] = source
                 else:

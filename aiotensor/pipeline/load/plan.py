@@ -82,8 +82,8 @@ class _Planner:
 
     def __init__(self, batch_nbytes: int, verifying: bool, is_local: bool) -> None:
         # A local read costs no round trip, so all but small tensors can do without staging.
-        worth_a_read = _SMALL_NBYTES if is_local else _MIN_IN_PLACE_NBYTES
-        self._min_in_place_nbytes = min(worth_a_read, batch_nbytes // 2)
+        threshold_nbytes = _SMALL_NBYTES if is_local else _MIN_IN_PLACE_NBYTES
+        self._min_in_place_nbytes = min(threshold_nbytes, batch_nbytes // 2)
         self.batches: list[Batch] = []
         self._batch_nbytes = batch_nbytes
         self._verifying = verifying

@@ -158,10 +158,16 @@ class ReadSession:
 
         Set `preallocate` if the call keeps every tensor: see `ReadRequest.allocate_in_place`.
         """
-        await self.resolve_extents(request)
-        await self.run_in_worker(self._plan, request, in_given_order, preallocate)
+        if self.opened.manifest.shards or not await self.run_in_worker(
+            self._plan, request, in_given_order, preallocate
+        ):
+            await self.resolve_extents(request)
+            await self.run_in_worker(self._plan, request, in_given_order, preallocate)
 
-    def _plan(self, request: ReadRequest, in_given_order: bool, preallocate: bool) -> None:
+    def _plan(self, request: ReadRequest, in_given_order: bool, preallocate: bool) -> bool:
+        """Plan the request, or return False if it needs headers that have not been fetched."""
+        if self._apply_known_headers(request):
+            return False
         if not in_given_order:
             request.parts = in_file_order(request.parts)
         request.batches = plan_batches(
@@ -172,6 +178,7 @@ class ReadSession:
         )
         if preallocate:
             request.allocate_in_place()
+        return True
 
     async def transfer(self, request: ReadRequest, progress: Progress) -> None:
         """Run a planned request to its end. After an error, the request holds no tensors."""

@@ -12,9 +12,9 @@ next batch of the plan, sees it through, and comes back for another:
 Only two things limit a transfer: the budget, and the number of lanes, which is the store's
 `concurrency`. Nothing estimates the speed of the link.
 
-The design keeps the GIL from changing hands. When the application is running Python, a thread
-waits up to 5 ms each time that it wants the GIL back. So a batch is large, it costs one trip from
-the loop to a thread, and there are enough lanes that their waits overlap.
+The design hands over the GIL as rarely as possible. When the application is running Python, a
+thread waits up to 5 ms each time that it wants the GIL back. So batches are large, each costs one
+trip from the loop to a thread, and there are enough lanes that their waits overlap.
 
 Invariants:
 
@@ -32,7 +32,6 @@ Invariants:
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -42,11 +41,9 @@ from aiotensor.pipeline.budget import Allocator, Lease, allocate_pageable
 from aiotensor.pipeline.load.request import Batch, ReadRequest
 from aiotensor.pipeline.load.stages import Verifier, decrypt
 from aiotensor.pipeline.open import OpenCheckpoint
-from aiotensor.pipeline.resources import Resources
+from aiotensor.pipeline.resources import Resources, is_python_bound
 
 _EMPTY = memoryview(b"")
-_FEW_PIECES = 16
-_SMALL_PIECE_NBYTES = 32 << 10
 
 
 @dataclass(eq=False)
@@ -83,6 +80,7 @@ class Transfer:
         self._opened = opened
         self._request = request
         self._workers = resources.workers
+        self._bulk_workers = resources.bulk_workers
         self._budget = resources.budget
         self._counters = resources.counters
         self._max_nbytes = resources.max_transfer_nbytes
@@ -207,8 +205,11 @@ class Transfer:
         batch = inflight.batch
         has_work = self._verifier or batch.headroom or not batch.in_place
         if has_work and not inflight.is_processed:
-            async with self._python_bound_lock if _is_python_bound(batch) else nullcontext():
-                await self._workers.run(self._process, inflight)
+            if _is_python_bound(batch):
+                async with self._python_bound_lock:  # one at a time is as fast, under the GIL
+                    await self._workers.run(self._process, inflight)
+            else:
+                await self._bulk_workers.run(self._process, inflight)
 
     async def _refetch_from_store(self, inflight: InflightBatch) -> bool:
         """Evict a damaged batch from the disk cache, then fetch and process it again.
@@ -259,10 +260,4 @@ class Transfer:
 
 
 def _is_python_bound(batch: Batch) -> bool:
-    """Return whether the batch has many small pieces, so that processing it is mostly Python.
-
-    Such batches are processed one at a time. Several would only take the GIL from one another and
-    from the application's event loop.
-    """
-    pieces = len(batch.pieces)
-    return pieces > _FEW_PIECES and pieces * _SMALL_PIECE_NBYTES > batch.nbytes
+    return is_python_bound(len(batch.pieces), batch.nbytes)

@@ -30,19 +30,21 @@ from typing import Protocol
 from msgspec import Struct
 
 from aiotensor.core.errors import SourceChangedError
+from aiotensor.drivers.base import Buffers
 from aiotensor.format.checksums import count_chunks
 from aiotensor.format.encoding import Encoder, Placement
 from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
 from aiotensor.pipeline import prefetch
 from aiotensor.pipeline.budget import Allocator
 from aiotensor.pipeline.progress import ProgressCallback
-from aiotensor.pipeline.resources import Resources
+from aiotensor.pipeline.resources import Resources, is_python_bound
 
 BLOCK_NBYTES = 8 << 20
 """The preferred size of a block. A small budget reduces it."""
 
 _MAX_PARTS_PER_BLOCK = 1024  # keeps a worker's job short when the tensors are tiny
-_ALIGNMENT = 64  # of the headroom, which also has this much extra, as room for a chunk's tag
+# The headroom is a multiple of this. It also has this many extra bytes, to hold a chunk's tag.
+_ALIGNMENT = 64
 
 
 class TensorSource(Protocol):
@@ -65,8 +67,12 @@ class TensorSource(Protocol):
     def release(self, parts: Sequence["BlockPart"]) -> None:
         """Record that the parts are gathered, so their tensors may be freed. Runs on the loop."""
 
-    def check_unchanged(self) -> None:
-        """Raise `SourceChangedError` if a tensor is known to have changed. Runs in a worker."""
+    def check_unchanged(self, placements: Sequence[Placement]) -> None:
+        """Raise `SourceChangedError` if one of the tensors is known to have changed.
+
+        Without placements, as for the index of a sharded save, every tensor is checked. This runs
+        in a worker.
+        """
 
 
 class BlockPart(Struct, gc=False):
@@ -112,7 +118,10 @@ class _Block:
         await self.source.wait_ready(self.parts[-1].number + 1)
 
     async def fill(self, buffer: memoryview) -> memoryview:
-        await self.resources.workers.run(self._fill_in_worker, buffer)
+        resources = self.resources
+        is_small = is_python_bound(len(self.parts), self.nbytes)
+        workers = resources.workers if is_small else resources.bulk_workers
+        await workers.run(self._fill_in_worker, buffer)
         self.source.release(self.parts)
         return buffer[: self.nbytes]
 
@@ -154,7 +163,7 @@ class FileProducer:
     def __init__(self, encoder: Encoder, resources: Resources) -> None:
         self._encoder = encoder
         self._resources = resources
-        self._depth = resources.workers.limit + 1  # a block per worker, and one being written
+        self._depth = resources.bulk_workers.limit
         self._block_nbytes = resources.batch_nbytes(BLOCK_NBYTES, 2 * self._depth)
         self._chunk_count = 0
         self._digests = bytearray()
@@ -162,7 +171,7 @@ class FileProducer:
 
     async def whole_file(
         self, source: TensorSource, advance: ProgressCallback
-    ) -> AsyncGenerator[memoryview]:
+    ) -> AsyncGenerator[Buffers]:
         """Yield the head, the blocks and the tail. Each is valid until the next is requested.
 
         A format that has checksums in its head needs two passes over the tensors. The first only
@@ -191,8 +200,8 @@ class FileProducer:
         placements: Sequence[Placement],
         source: TensorSource,
         advance: ProgressCallback = lambda nbytes: None,
-    ) -> AsyncGenerator[memoryview]:
-        """Yield the blocks for `placements`. Each is valid until the next is requested."""
+    ) -> AsyncGenerator[Buffers]:
+        """Yield the blocks for `placements`, several at a time if they are ready."""
         run, budget = self._resources.workers.run, self._resources.budget
         blocks = await run(self._cut_into_blocks, placements, source)
         async with (
@@ -201,12 +210,14 @@ class FileProducer:
                 prefetch.fill_in_order(blocks, budget, source.allocator, self._depth)
             ) as filled,
         ):
-            async for block, buffer in filled:
-                self._digests += block.digests
-                self._tags += block.tags
-                yield buffer
-                advance(block.data_nbytes)
-        await run(source.check_unchanged)
+            async for group in filled:
+                for block, _ in group:
+                    self._digests += block.digests
+                    self._tags += block.tags
+                yield [buffer for _, buffer in group]
+                for block, _ in group:
+                    advance(block.data_nbytes)
+        await run(source.check_unchanged, placements)
 
     async def tail(self) -> memoryview:
         """Return the end of the file, given the checksums and tags of all the blocks so far."""

@@ -39,6 +39,7 @@ from aiotensor.core.errors import (
     error_context,
 )
 from aiotensor.core.tasks import map_concurrently, run_shielded
+from aiotensor.drivers.base import Buffers
 from aiotensor.format import shards
 from aiotensor.format.encoding import Encoder, OutputFiles
 from aiotensor.pipeline.budget import allocate_pageable
@@ -78,7 +79,7 @@ class Receipt:
 async def write_object(
     location: Location,
     url: str,
-    buffers: AsyncGenerator[memoryview],
+    buffers: AsyncGenerator[Buffers],
     *,
     size: int | None,
     overwrite: bool,
