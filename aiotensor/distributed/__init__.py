@@ -3,12 +3,12 @@
 `load` downloads a checkpoint once for a whole process group. `StorageWriter` and `StorageReader`
 connect `torch.distributed.checkpoint` (DCP) to aiotensor's formats and stores.
 
-    _load            `load`
-    _shared_transfer         the transfer in which one rank fetches each batch and broadcasts it
-    _ranks           the collectives of `load`, and how all ranks learn that one has failed
-    _storage_reader  `StorageReader`
-    _storage_writer  `StorageWriter`
-    _tree            converts between DCP's flat items and a checkpoint's tree
+    _load             `load`
+    _shared_transfer  the transfer in which one rank fetches each batch and broadcasts it
+    _ranks            the collectives of `load`, and how all ranks learn that one has failed
+    _storage_reader   `StorageReader`
+    _storage_writer   `StorageWriter`
+    _tree             converts between DCP's flat items and a checkpoint's tree
 
 The package may import `api` and the layers below it. Importing it must not import torch.
 """

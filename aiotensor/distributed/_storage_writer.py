@@ -53,7 +53,7 @@ class _StoredTile(NamedTuple):
 
 
 class _InlineValue(NamedTuple):
-    """Carries a value to the coordinator, which stores it in the index itself, unpickled."""
+    """Carries a value to the coordinator, which stores it in the index, not as a pickle."""
 
     value: Any
 
