@@ -307,7 +307,7 @@ class ManifestLoader:
     async def _open_beside_main(self, name: str) -> Reader:
         if name not in self._readers:
             opening = open_within_file_limit(
-                self._store, self._store.resolve(self._readers[""], name)
+                self._store, self._store.resolve(self._readers[""], name), self._workers
             )
             self._add_reader(name, await self._exit_stack.enter_async_context(opening))
         return self._readers[name]

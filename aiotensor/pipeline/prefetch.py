@@ -35,7 +35,7 @@ J = TypeVar("J", bound=Job)
 
 
 async def fill_in_order(
-    jobs: Sequence[J], budget: Budget, allocator: Allocator, depth: int
+    jobs: Sequence[J], budget: Budget, allocator: Allocator, depth: int, num_writes: int = 1
 ) -> AsyncGenerator[list[tuple[J, memoryview]]]:
     """Run up to `depth` jobs at a time, and yield the jobs with their filled buffers, in order.
 
@@ -43,11 +43,13 @@ async def fill_in_order(
     driver can write them in one step. A group is at most half of the depth, which leaves the other
     half to be filled meanwhile. Its buffers are valid only until the next group is requested.
 
+    `num_writes` is how many files the call writes at a time. They share its half of the budget.
+
     The caller must close the generator, which cancels the remaining jobs and releases their leases.
     """
     # A write to a stalled store keeps its leases, so leave half of the budget for other calls.
     largest = budget.cost(max((job.lease_nbytes for job in jobs), default=1), allocator)
-    depth = max(1, min(depth, budget.limit // 2 // largest))
+    depth = max(1, min(depth, budget.limit // 2 // num_writes // largest))
     in_flight: deque[asyncio.Task[memoryview]] = deque()
     leases: deque[Lease] = deque()
     try:

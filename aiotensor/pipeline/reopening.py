@@ -1,10 +1,13 @@
 """Opens a shard or a data file so that any number of them can be open at once."""
 
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiotensor.core import descriptors
 from aiotensor.core.errors import NotFoundError, SourceChangedError
+from aiotensor.core.threads import ThreadPool
+from aiotensor.core.urls import scheme_of
 from aiotensor.drivers.base import ThreadedSource
 from aiotensor.drivers.file.driver import FileSource
 from aiotensor.drivers.store import Reader, Store
@@ -13,10 +16,10 @@ from aiotensor.drivers.store import Reader, Store
 class ReopeningSource(ThreadedSource):
     """A local file that holds no descriptor. Each read opens it again, and checks its version."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, url: str) -> None:
         self.size = reader.source.size
         self.version = reader.source.version
-        self._url = reader.url
+        self._url = url
         self._store = reader.store
 
     async def read_into(
@@ -33,7 +36,9 @@ class ReopeningSource(ThreadedSource):
 
 
 @asynccontextmanager
-async def open_within_file_limit(store: Store, url: str) -> AsyncIterator[Reader]:
+async def open_within_file_limit(
+    store: Store, url: str, workers: ThreadPool
+) -> AsyncIterator[Reader]:
     """Open an object like `Store.open`, but keep a local file open only if it gets a slot."""
     async with store.open(url) as reader:
         holder = object()
@@ -43,4 +48,6 @@ async def open_within_file_limit(store: Store, url: str) -> AsyncIterator[Reader
             finally:
                 descriptors.release_slot(holder)
             return
-    yield Reader(url, ReopeningSource(reader), store)
+    # The working directory, or a link such as `latest`, may change while the checkpoint is open.
+    lasting_url = url if scheme_of(url) else await workers.run(os.path.realpath, url)
+    yield Reader(url, ReopeningSource(reader, lasting_url), store)

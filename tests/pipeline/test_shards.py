@@ -13,13 +13,17 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import aiotensor
+from aiotensor.core import descriptors
+from aiotensor.core.tasks import cancel_and_wait
 from aiotensor.drivers.store import Store
 from aiotensor.format.checksums import BLAKE3
 from aiotensor.format.encoding import WriteSettings
 from aiotensor.format.manifest import TensorEntry
 from aiotensor.format.native.layout import ShardRecord, TileRecord
 from aiotensor.format.native.writer import NativeEncoder
+from aiotensor.pipeline import resources
 from aiotensor.pipeline.load.session import ContentId, is_one_version
+from aiotensor.pipeline.save import blocks, commit
 from harness import stores
 from tests.support.compare import assert_same
 
@@ -207,3 +211,38 @@ async def test_more_shards_than_open_files(path, web, tmp_path):
             assert_same(await checkpoint.get("layer0.weight"), state["layer0.weight"])
             with pytest.raises(aiotensor.SourceChangedError, match="-of-"):
                 await checkpoint.get(f"layer{limit}.weight")
+
+
+async def test_reopened_shards_outlast_a_change_of_directory_or_link(tmp_path, monkeypatch):
+    (tmp_path / "step1").mkdir()
+    (tmp_path / "latest").symlink_to("step1")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(descriptors, "take_slot", lambda holder: False)
+    await aiotensor.save(layers(), "latest/model.aiot", **ONE_EACH)
+    async with aiotensor.open("latest/model.aiot") as checkpoint:
+        monkeypatch.chdir("step1")
+        (tmp_path / "latest").unlink()
+        assert_same({name: tensor async for name, tensor in checkpoint.stream()}, layers())
+
+
+async def test_stalled_shards_leave_half_of_the_budget_for_others(store, monkeypatch):
+    monkeypatch.setattr(resources, "available_cores", lambda: 2)
+    monkeypatch.setattr(commit, "BLOCK_NBYTES", 1 << 20)
+    monkeypatch.setattr(blocks, "BLOCK_NBYTES", 1 << 20)
+    state = {f"w{n}": torch.zeros(1).expand(4 << 20) for n in range(4)}
+    all_stalled = asyncio.Barrier(5)
+
+    async def stall_after_the_head(number):
+        if number:
+            await all_stalled.wait()
+            await asyncio.Event().wait()
+
+    store.before_chunk = stall_after_the_head
+    async with aiotensor.Client(max_inflight_bytes=32 << 20) as client:
+        url = "test://a/model.aiot"
+        saving = asyncio.create_task(aiotensor.save(state, url, client=client, **ONE_EACH))
+        try:
+            await asyncio.wait_for(all_stalled.wait(), 10)
+            assert client._resources.budget._semaphore.taken <= 16 << 20
+        finally:
+            await cancel_and_wait([saving])

@@ -157,12 +157,14 @@ class FileProducer:
     """Produces the bytes of one file, for a driver to write.
 
     Use `whole_file` if all the tensors are known in advance. To write tensors as they arrive, call
-    `blocks` for each group of them, and then `tail`.
+    `blocks` for each group of them, and then `tail`. `num_writes` is how many files the save
+    writes at a time.
     """
 
-    def __init__(self, encoder: Encoder, resources: Resources) -> None:
+    def __init__(self, encoder: Encoder, resources: Resources, num_writes: int = 1) -> None:
         self._encoder = encoder
         self._resources = resources
+        self._num_writes = num_writes
         self._depth = resources.bulk_workers.limit
         self._block_nbytes = resources.batch_nbytes(BLOCK_NBYTES, 2 * self._depth)
         self._chunk_count = 0
@@ -180,7 +182,7 @@ class FileProducer:
         encoder, run = self._encoder, self._resources.workers.run
         head_digests = b""
         if encoder.head_has_checksums:
-            first_pass = FileProducer(encoder, self._resources)
+            first_pass = FileProducer(encoder, self._resources, self._num_writes)
             async with aclosing(first_pass.blocks(encoder.placements, source)) as buffers:
                 async for _ in buffers:
                     pass
@@ -207,7 +209,9 @@ class FileProducer:
         async with (
             source.reading_pass(placements),
             aclosing(
-                prefetch.fill_in_order(blocks, budget, source.allocator, self._depth)
+                prefetch.fill_in_order(
+                    blocks, budget, source.allocator, self._depth, self._num_writes
+                )
             ) as filled,
         ):
             async for group in filled:

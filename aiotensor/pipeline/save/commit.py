@@ -208,12 +208,13 @@ class _Publication:
         self, started: list[str], advance: ProgressCallback, serial: bool
     ) -> None:
         """Write the shards, and add the URL of each to `started` before its write begins."""
+        lanes = 1 if serial else self._lanes()
 
         async def write_shard(url: str) -> None:
             started.append(url)
-            await self._write(url, self._shards[url], advance, overwrite=True)
+            await self._write(url, self._shards[url], advance, overwrite=True, num_writes=lanes)
 
-        await map_concurrently(list(self._shards), write_shard, 1 if serial else self._lanes())
+        await map_concurrently(list(self._shards), write_shard, lanes)
 
     def _lanes(self) -> int:
         """Return how many shards to write at a time.
@@ -223,19 +224,26 @@ class _Publication:
         """
         resources = self._location.resources
         largest = max(encoder.size for encoder in self._shards.values())
-        # A write leases a block for each worker and one more. A small file needs less: its own
-        # size, and as much again for the cipher's headroom.
+        # A write should have room for a block for each worker and one more. A small file needs
+        # less: its own size, and as much again for the cipher's headroom.
         per_write = min(
             (resources.workers.limit + 1) * BLOCK_NBYTES,
             resources.budget.cost(2 * largest, allocate_pageable),
         )
         affordable = resources.budget.limit // 2 // per_write
-        return max(1, min(self._location.store.concurrency, affordable))
+        return max(1, min(self._location.store.concurrency, affordable, len(self._shards)))
 
     async def _write(
-        self, url: str, encoder: Encoder, advance: ProgressCallback, *, overwrite: bool
+        self,
+        url: str,
+        encoder: Encoder,
+        advance: ProgressCallback,
+        *,
+        overwrite: bool,
+        num_writes: int = 1,
     ) -> None:
-        buffers = FileProducer(encoder, self._location.resources).whole_file(self._source, advance)
+        producer = FileProducer(encoder, self._location.resources, num_writes)
+        buffers = producer.whole_file(self._source, advance)
         durable = self._save_options.durable
         await write_object(
             self._location, url, buffers, size=encoder.size, overwrite=overwrite, durable=durable
