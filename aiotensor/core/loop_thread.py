@@ -22,6 +22,7 @@ Invariants:
 import asyncio
 import os
 import selectors
+import socket
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -167,11 +168,19 @@ class _ExitSafeExecutorMixin:
 
     Libraries hand blocking work to the default executor. asyncio's executor refuses work once the
     interpreter is exiting, which would fail a save that a program starts from an `atexit` handler.
+
+    DNS look-ups have threads of their own. A look-up cannot be interrupted and uses no buffer of
+    the caller's, so closing the loop does not wait for one that was cancelled.
     """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._helpers = ThreadPool("helper", _HELPER_THREADS)
+        self._resolvers = ThreadPool("resolver", _HELPER_THREADS)
+
+    async def getaddrinfo(self, host: Any, port: Any, **options: int) -> Any:
+        look_up = partial(socket.getaddrinfo, host, port, **options)
+        return await self.run_in_executor(self._resolvers, look_up)
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:
         job = (executor or self._helpers).submit(func, *args)
@@ -179,6 +188,7 @@ class _ExitSafeExecutorMixin:
 
     async def shutdown_default_executor(self, timeout: float | None = None) -> None:
         self._helpers.shutdown()
+        self._resolvers.shutdown(wait=False)
 
 
 class _ForegroundLoop(_ExitSafeExecutorMixin, uvloop.Loop):  # type: ignore[misc]

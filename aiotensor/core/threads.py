@@ -133,10 +133,10 @@ class ThreadPool(Executor):
         return job.future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """End the threads that no other pool needs. The arguments are ignored.
+        """End the threads that no other pool needs. `cancel_futures` is ignored.
 
-        The last pool to use the threads also waits for them. That blocks only briefly, because
-        callers have already awaited their jobs.
+        The last pool to use the threads also waits for them. That blocks only briefly if callers
+        have already awaited their jobs. With `wait=False`, it waits only if no job is running.
         """
         global _shared
         with _lock:
@@ -149,6 +149,8 @@ class ThreadPool(Executor):
                 return
             if threads is _shared:
                 _shared = None
+            if self._running and not wait:
+                return
         threads.join()
 
 

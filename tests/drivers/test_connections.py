@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -106,3 +107,30 @@ def test_a_cut_reply_reports_only_bytes_that_have_arrived(values, step, data):
     done = caught.value.nbytes_done
     assert buffer[:done] == b"".join(values)[:done]
     assert done >= cut - 7 * len(values)  # each value has at most 7 bytes of framing
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/model", "redis://localhost:1/model"])
+async def test_a_cancel_does_not_wait_for_a_slow_look_up(url, monkeypatch):
+    began, release, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def getaddrinfo(*args, flags=0, **kwargs):
+        if not flags & socket.AI_NUMERICHOST:
+            began.set()
+            release.wait(10)
+            ended.set()
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    s3 = {"endpoint_url": "http://localhost:1", "anonymous": True, "proxy": ""}
+    options = s3 if url.startswith("s3") else {}
+    task = asyncio.create_task(aiotensor.save(blocks(1, MIB), url, storage_options=options))
+    while not (began.is_set() or task.done()):
+        await asyncio.sleep(0.005)
+    task.cancel()
+    await asyncio.wait([task])
+    has_waited = ended.is_set()
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name == "aiotensor-resolver":
+            thread.join(10)
+    assert task.cancelled() and not has_waited

@@ -5,6 +5,7 @@ Every test runs on OpenSSL's C interface and on the fallback, Python's `ssl` mod
 
 import asyncio
 import datetime
+import hashlib
 import os
 import socket
 import ssl
@@ -15,6 +16,7 @@ from contextlib import ExitStack
 
 import pytest
 import trustme
+from cryptography import x509
 
 import aiotensor
 from aiotensor import TransportError
@@ -241,3 +243,17 @@ def test_tls_works_after_a_fork(serve, ca_file, library):
     if library == "stdlib":
         pytest.skip("the script uses the library that it finds")
     subprocess.run([sys.executable, "-c", FORKING, f"{serve().url}/model", ca_file], check=True)
+
+
+async def test_ssl_cert_dir_may_list_several_folders(serve, load, tmp_path, monkeypatch):
+    subject = x509.load_pem_x509_certificate(AUTHORITY.cert_pem.bytes()).subject
+    # OpenSSL finds a certificate by the hash of its subject, in lower case and without its header.
+    digest = hashlib.sha1(b"".join(map(_canonical, subject.rdns))).digest()
+    AUTHORITY.cert_pem.write_to_path(tmp_path / f"{digest[3::-1].hex()}.0")
+    monkeypatch.setenv("SSL_CERT_DIR", f"{tmp_path / 'missing'}{os.pathsep}{tmp_path}")
+    assert_same(await load(serve(), ca_file=None), MODEL)
+
+
+def _canonical(part):
+    lower = [x509.NameAttribute(field.oid, field.value.lower()) for field in part]
+    return x509.Name(lower).public_bytes()[2:]

@@ -78,7 +78,9 @@ def tls_context(ca_file: str | os.PathLike[str] | None) -> TlsContext:
     file changes. This blocks, and belongs in a worker thread.
     """
     defaults = ssl.get_default_verify_paths()
-    file, folder = (os.fspath(ca_file), None) if ca_file else (defaults.cafile, defaults.capath)
+    # SSL_CERT_DIR may list several folders. OpenSSL searches them all, but `capath` is then None.
+    folders = os.environ.get(defaults.openssl_capath_env) or defaults.capath
+    file, folder = (os.fspath(ca_file), None) if ca_file else (defaults.cafile, folders)
     try:
         return _load_context(file, folder, file and _stamp(file), openssl.find_library())
     except OSError as error:
