@@ -106,7 +106,10 @@ class ThreadPool(Executor):
                     interrupt()
                 await wait_all([asyncio.create_task(ended.wait())])
             raise
-        return job.result()
+        else:
+            return job.result()
+        finally:
+            del job  # see `_run`
 
     async def run_shielded(self, function: Callable[[*Args], T], *args: *Args) -> T:
         """Like `run`, but the job runs even if the caller is cancelled. Use it for clean-up."""
@@ -229,11 +232,16 @@ class _Threads:
             else:
                 job.pool._running -= 1
         notify_caller()
+        del job, notify_caller  # see `_run`
         return True
 
 
 def _run(job: _Job) -> Callable[[], None]:
-    """Run the job unless it was cancelled, and return the function that reports its outcome."""
+    """Run the job unless it was cancelled, and return the function that reports its outcome.
+
+    A job's error refers to the frames that ran it. If one of them still referred to the job, that
+    cycle would keep the job's buffers until the next garbage collection.
+    """
     call, job.call = job.call, None
     if not (call and job.future.set_running_or_notify_cancel()):
         return lambda: None
@@ -242,7 +250,7 @@ def _run(job: _Job) -> Callable[[], None]:
     except BaseException as error:
         return partial(job.future.set_exception, error)
     finally:
-        del call  # drop the arguments first: the caller may free its buffers once notified
+        del call, job  # drop the arguments first: the caller may free its buffers once notified
 
 
 def _has_not_ended(thread: threading.Thread) -> bool:

@@ -5,6 +5,7 @@ Every test runs on OpenSSL's C interface and on the fallback, Python's `ssl` mod
 
 import asyncio
 import datetime
+import gc
 import hashlib
 import os
 import socket
@@ -257,3 +258,29 @@ async def test_ssl_cert_dir_may_list_several_folders(serve, load, tmp_path, monk
 def _canonical(part):
     lower = [x509.NameAttribute(field.oid, field.value.lower()) for field in part]
     return x509.Name(lower).public_bytes()[2:]
+
+
+@pytest.mark.parametrize("is_cancelled", [True, False])
+async def test_a_stopped_load_frees_its_tensors_without_the_collector(serve, load, is_cancelled):
+    def held():
+        views = [found for found in gc.get_objects() if type(found) is memoryview]
+        return sum("released" not in repr(v) and not v.readonly and v.nbytes > MIB for v in views)
+
+    web = serve()
+    web.files["/model"] = saved(blocks(2, 8 * MIB))
+    web.handler = lambda request: request.serve(send=request.stall if request.is_data else None)
+    gc.collect()
+    gc.disable()
+    try:
+        before = held()
+        task = asyncio.create_task(load(web, timeout=3600 if is_cancelled else 2, retries=0))
+        while not (web.stalled.is_set() or task.done()):
+            await asyncio.sleep(0.005)
+        if is_cancelled:
+            task.cancel()
+        with pytest.raises(asyncio.CancelledError if is_cancelled else TransportError):
+            await task
+        await asyncio.sleep(0.05)
+        assert held() <= before
+    finally:
+        gc.enable()

@@ -5,7 +5,9 @@ loop would cost the loop a wait for the GIL. To cancel, the loop shuts the socke
 whatever call the thread is blocked in.
 """
 
+import copy
 import io
+import math
 import os
 import select
 import socket
@@ -151,8 +153,7 @@ class Connection:
 
     def _until_progress(self, call: Callable[[*Args], T], *args: *Args) -> T:
         deadline = time.monotonic() + self._timeout
-        if self.failure:
-            raise self.failure
+        self._check_alive(math.inf)
         while True:
             try:
                 return call(*args)
@@ -162,7 +163,8 @@ class Connection:
 
     def _check_alive(self, deadline: float) -> None:
         if self.failure:
-            raise self.failure
+            # A copy, because a traceback would tie the caller's buffers into a reference cycle.
+            raise copy.copy(self.failure)
         if time.monotonic() >= deadline:
             raise TimeoutError
 

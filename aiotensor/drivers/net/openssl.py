@@ -246,9 +246,11 @@ class OpenSslStream:
 
     def _move(self, function: Any, memory: int | bytes, nbytes: int) -> int:
         """Call `BIO_read` or `BIO_write`. An error after some bytes is raised by the next call."""
-        if error := self._late_error:
-            self._late_error = None  # after a failed send, the server's response can still be read
-            raise error
+        if self._late_error:
+            try:
+                raise self._late_error
+            finally:
+                self._late_error = None  # after a failed send, the response can still be read
         self._library.immediate.ERR_clear_error()
         ctypes.set_errno(0)
         moved: int = function(self._bio, memory, min(nbytes, _MAX_CALL_NBYTES))
