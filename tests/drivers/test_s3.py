@@ -161,6 +161,20 @@ async def test_a_save_survives_a_fault(minio, proxy, url, name, needle, fault):
     assert_same(await aiotensor.load(url), model())
 
 
+async def test_the_check_after_a_lost_reply_is_retried(proxy, url):
+    faults = [(b"<CompleteMultipartUpload", lose_reply), (b"HEAD ", lambda link, _: link.cut())]
+
+    def inject_in_order(link, data):
+        if faults and faults[0][0] in data[:4096]:
+            return faults.pop(0)[1](link, data)
+        return data
+
+    proxy.on_request = inject_in_order
+    await aiotensor.save(model(), url, overwrite=False, storage_options=SMALL_PARTS)
+    assert not faults
+    assert_same(await aiotensor.load(url), model())
+
+
 async def test_a_save_that_is_cancelled_while_a_part_stalls(minio, proxy, url, name):
     await aiotensor.save({"old": torch.ones(1)}, url)
     proxy.once(b"partNumber=2", lambda link, _: link.stall())

@@ -215,7 +215,9 @@ class Upload:
     async def _is_published(self) -> bool:
         """Whether the stored object carries this save's token."""
         with suppress(AiotensorError):
-            found = await self._api.call("head_object", **self._params)
+            # The server may be closing the connection on which it has just refused the request.
+            head = partial(self._api.call, "head_object", **self._params)
+            found = await retrying(head, max_retries=2)
             return self._metadata[_TOKEN_KEY] in found["Metadata"].values()
         return False
 
