@@ -45,6 +45,7 @@ from aiotensor.core.errors import (
     WrongKeyError,
 )
 from aiotensor.core.stats import Stats
+from aiotensor.core.warnings import AiotensorWarning
 from aiotensor.drivers.base import Driver, Source
 from aiotensor.drivers.registry import register_driver
 from aiotensor.format.manifest import Placeholder, TensorInfo
@@ -56,6 +57,7 @@ _logging.getLogger("aiotensor").addHandler(_logging.NullHandler())
 __all__ = [
     "AccessError",
     "AiotensorError",
+    "AiotensorWarning",
     "AlreadyExistsError",
     "Checkpoint",
     "Client",

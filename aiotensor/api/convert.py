@@ -13,9 +13,9 @@ from aiotensor.api.client import AnyClient, Client, locate, open_session
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, DType, StorageOptions
 from aiotensor.api.stream import Stream
+from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.memory import address_of
-from aiotensor.core.tracebacks import clears_frames
 from aiotensor.format import dtypes, tree
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import Notes, TensorEntry, Tree
@@ -45,7 +45,7 @@ class _Default(Enum):
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def convert(
     source: URL,
     destination: URL,

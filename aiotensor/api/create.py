@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING
 from aiotensor.api.client import AnyClient, locate
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, Framework, StorageOptions
+from aiotensor.core.calls import public_call, public_context_manager
 from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import cancel_and_wait
-from aiotensor.core.tracebacks import clears_frames, frame_clearing_contextmanager
 from aiotensor.core.urls import redact
 from aiotensor.drivers.base import Buffers
 from aiotensor.format import registry, tree
@@ -87,7 +87,7 @@ class Writer:
             raise ValueError("the file has not been published")
         return self._receipt
 
-    @clears_frames
+    @public_call
     async def write(self, name: str, tensor: object) -> None:
         """Add a tensor to the file.
 
@@ -182,7 +182,7 @@ def _source_for(value: object, tensor_options: TensorOptions) -> StateSource:
 
 
 @with_option_docs
-@frame_clearing_contextmanager
+@public_context_manager
 async def create(
     url: URL,
     *,

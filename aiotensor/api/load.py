@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from aiotensor.api.client import AnyClient, open_session
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
+from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
-from aiotensor.core.tracebacks import clears_frames
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
 from aiotensor.pipeline.keys import Keys
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def load(
     url: URL,
     *,

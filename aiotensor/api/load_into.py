@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from aiotensor.api.client import AnyClient, open_session
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, DeviceLike, DType, StorageOptions, Transform
+from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import AiotensorError
 from aiotensor.core.threads import ThreadPool
-from aiotensor.core.tracebacks import clears_frames
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
@@ -47,7 +47,7 @@ class LoadReport:
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def load_into(
     module: torch.nn.Module,
     url: URL,

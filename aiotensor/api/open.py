@@ -12,7 +12,7 @@ from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.load import build_request
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
 from aiotensor.api.stream import Stream
-from aiotensor.core.tracebacks import clears_frames, frame_clearing_contextmanager
+from aiotensor.core.calls import public_call, public_context_manager
 from aiotensor.format.manifest import TensorEntry, TensorInfo
 from aiotensor.format.view import Ranges
 from aiotensor.pipeline.keys import Keys
@@ -69,7 +69,7 @@ class Checkpoint:
         return self._manifest.digest
 
     @with_option_docs
-    @clears_frames
+    @public_call
     async def get(
         self,
         name: str,
@@ -172,7 +172,7 @@ def _single_tensor_request(
 
 
 @with_option_docs
-@frame_clearing_contextmanager
+@public_context_manager
 async def open(
     url: URL,
     *,

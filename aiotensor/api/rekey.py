@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from aiotensor.api.client import AnyClient, locate
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, StorageOptions
+from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import FormatError, WrongKeyError, error_context
-from aiotensor.core.tracebacks import clears_frames
 from aiotensor.core.urls import redact
 from aiotensor.drivers.base import Buffers
 from aiotensor.drivers.store import Reader
@@ -39,7 +39,7 @@ from aiotensor.pipeline.save.commit import Receipt, write_object
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def rekey(
     url: URL,
     *,

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from aiotensor.api.client import AnyClient, locate
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, Framework, StorageOptions, Transform
+from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import cancel_and_wait, run_all
-from aiotensor.core.tracebacks import clears_frames
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.save.commit import Receipt, publish
@@ -29,7 +29,7 @@ _background_saves: set[asyncio.Task[Receipt]] = set()
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def save(
     state: object,
     url: URL,
@@ -130,7 +130,7 @@ class PendingSave:
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def start_save(
     state: object,
     url: URL,
@@ -223,7 +223,7 @@ class _SaveInput:
         )
 
 
-@clears_frames
+@public_call
 async def _save(
     save_input: _SaveInput,
     url: URL,

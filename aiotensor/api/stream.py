@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from aiotensor.core.calls import public_call
 from aiotensor.core.tasks import cancel_and_wait
-from aiotensor.core.tracebacks import clears_frames
 from aiotensor.pipeline.load.read_ahead import ReadAhead
 from aiotensor.pipeline.load.request import Target
 from aiotensor.pipeline.load.session import ReadSession
@@ -60,7 +60,7 @@ class Stream:
     def __aiter__(self) -> Self:
         return self
 
-    @clears_frames
+    @public_call
     async def __anext__(self) -> tuple[str, Any]:
         async with self._lock:
             try:

@@ -9,7 +9,7 @@ from aiotensor.api.client import AnyClient, open_session
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.load_into import select_for_module
 from aiotensor.api.options import URL, StorageOptions, Transform
-from aiotensor.core.tracebacks import clears_frames
+from aiotensor.core.calls import public_call
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
 from aiotensor.pipeline.keys import Keys
@@ -42,7 +42,7 @@ class VerifyReport:
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def verify(
     url: URL,
     *,

@@ -33,6 +33,7 @@ import uvloop
 
 from aiotensor.core.tasks import wait_all
 from aiotensor.core.threads import ThreadPool
+from aiotensor.core.warnings import gather_warnings
 
 T = TypeVar("T")
 
@@ -120,14 +121,15 @@ class LoopThread:
             raise RuntimeError("a callback cannot make a blocking call with the same sync.Client")
         ended = threading.Event()
         job = _Job(start, ended.set)
-        try:
-            self._loop.call_soon_threadsafe(job.begin)
-            ended.wait()
-        except BaseException:
-            self._loop.call_soon_threadsafe(job.cancel)
-            ended.wait()
-            raise
-        return job.take_result()
+        with gather_warnings():
+            try:
+                self._loop.call_soon_threadsafe(job.begin)
+                ended.wait()
+            except BaseException:
+                self._loop.call_soon_threadsafe(job.cancel)
+                ended.wait()
+                raise
+            return job.take_result()
 
     async def call(self, start: Callable[[], Awaitable[T]]) -> T:
         """Run `start()` on the loop, and await its result from another loop.

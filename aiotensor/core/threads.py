@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple
 
 from aiotensor.core.tasks import run_shielded, wait_all
+from aiotensor.core.warnings import worker_context
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -96,7 +97,7 @@ class ThreadPool(Executor):
         """
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
-        job = self.submit(function, *args)
+        job = self.submit(worker_context().run, function, *args)
         job.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         try:
             await ended.wait()

@@ -10,13 +10,7 @@ therefore not close over a buffer: pass the buffer as an argument instead.
 import gc
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from contextlib import suppress
 
 # Libraries that aiotensor calls with buffers or keys. A frame of one of these is cleared if its
 # nearest caller outside these libraries is aiotensor, and is kept if that is the application.
@@ -51,48 +45,3 @@ def clear_frames(error: BaseException, *, up_to: BaseException | None = None) ->
                 with suppress(RuntimeError):
                     frame.clear()
         pending += [(exception.__cause__, is_ours), (exception.__context__, is_ours)]
-
-
-def frame_clearing_contextmanager(
-    function: Callable[P, AsyncIterator[T]],
-) -> Callable[P, AbstractAsyncContextManager[T]]:
-    """Like `asynccontextmanager`, but applies `clears_frames` to entering and to leaving.
-
-    Use it for a public call that is a context manager, because the arguments may include keys.
-    """
-    new_context = asynccontextmanager(function)
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
-        return _FrameClearingContext(new_context(*args, **kwargs))
-
-    return call
-
-
-class _FrameClearingContext(AbstractAsyncContextManager[T]):
-    def __init__(self, inner: AbstractAsyncContextManager[T]) -> None:
-        self._inner = inner
-
-    async def __aenter__(self) -> T:
-        return await clears_frames(self._inner.__aenter__)()
-
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await clears_frames(self._inner.__aexit__)(*exc_info)
-
-
-def clears_frames(
-    function: Callable[P, Coroutine[Any, Any, T]],
-) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Decorate a public call, so that its exceptions keep none of its locals or arguments alive."""
-
-    @wraps(function)
-    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        already_handling = sys.exception()
-        try:
-            return await function(*args, **kwargs)
-        except BaseException as error:
-            clear_frames(error, up_to=already_handling)
-            del args, kwargs
-            raise
-
-    return call

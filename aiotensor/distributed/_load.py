@@ -17,10 +17,10 @@ from aiotensor.api.client import AnyClient, open_session
 from aiotensor.api.docstrings import set_public_module, with_option_docs
 from aiotensor.api.load import load_from
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
+from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.tasks import run_shielded
 from aiotensor.core.threads import ThreadPool
-from aiotensor.core.tracebacks import clears_frames
 from aiotensor.distributed._shared_transfer import SharedTransfer
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.session import ReadSession, check_one_version
@@ -43,7 +43,7 @@ _groups_in_use: set[object] = set()
 
 
 @with_option_docs
-@clears_frames
+@public_call
 async def load(
     url: URL,
     group: ProcessGroup | None = None,
