@@ -97,7 +97,7 @@ class ThreadPool(Executor):
         """
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
-        job = self.submit(worker_context().run, function, *args)
+        job = self.submit(worker_context().run, partial(function, *args))
         job.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         try:
             await ended.wait()

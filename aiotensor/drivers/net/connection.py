@@ -117,6 +117,7 @@ class Connection:
                     error = OSError(number, os.strerror(number))
             raise error
         finally:
+            del error  # its traceback would tie the caller's buffers into a reference cycle
             for attempt in attempts.values():
                 attempt.close()
 
