@@ -258,7 +258,7 @@ def lose_first_swap_reply(monkeypatch, meanwhile):
     def losing(parse_response):
         async def parse(self, connection, command, **options):
             reply = await parse_response(self, connection, command, **options)
-            if command == "EVAL" and pending:
+            if command == "EVAL" and reply == b"done" and pending:
                 await asyncio.to_thread(pending.pop())
                 raise redis.ConnectionError("lost")
             return reply

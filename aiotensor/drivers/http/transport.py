@@ -135,8 +135,8 @@ class Transport:
     async def _tls_context(self) -> TlsContext:
         """Return the TLS context. It is created in a worker, because loading the CAs blocks."""
         async with self._setup_lock:
-            self._tls = self._tls or await self.workers.run(tls_context, None)
-        return self._tls
+            self._tls = context = self._tls or await self.workers.run(lambda: tls_context(None))
+        return context
 
     async def _aiohttp_client(self) -> "AiohttpClient":
         """Return the aiohttp client. The first call imports aiohttp in a worker thread."""

@@ -35,6 +35,7 @@ _SSL_CTRL_MODE = 33
 _SSL_CTRL_SET_READ_AHEAD = 41
 _SSL_CTRL_SET_TLSEXT_HOSTNAME = 55
 _SSL_CTRL_SET_MIN_PROTO_VERSION = 123
+_SSL_FILETYPE_PEM = 1
 _SSL_MODE_ENABLE_PARTIAL_WRITE = 0x1
 _SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER = 0x2
 _SSL_OP_IGNORE_UNEXPECTED_EOF = 1 << 7
@@ -53,6 +54,8 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "BIO_read": (c_int, c_void_p, c_void_p, c_int),
     "BIO_write": (c_int, c_void_p, c_void_p, c_int),
     "SSL_CTX_load_verify_locations": (c_int, c_void_p, c_char_p, c_char_p),
+    "SSL_CTX_use_PrivateKey_file": (c_int, c_void_p, c_char_p, c_int),
+    "SSL_CTX_use_certificate_chain_file": (c_int, c_void_p, c_char_p),
     "SSL_connect": (c_int, c_void_p),
 }
 _IMMEDIATE: dict[str, tuple[Any, ...]] = {
@@ -68,11 +71,13 @@ _IMMEDIATE: dict[str, tuple[Any, ...]] = {
     "ERR_get_error": (c_ulong,),
     "ERR_reason_error_string": (c_char_p, c_ulong),
     "OpenSSL_version_num": (c_ulong,),
+    "SSL_CTX_check_private_key": (c_int, c_void_p),
     "SSL_CTX_ctrl": (c_long, c_void_p, c_int, c_long, c_void_p),
     "SSL_CTX_free": (None, c_void_p),
     "SSL_CTX_get0_param": (c_void_p, c_void_p),
     "SSL_CTX_new": (c_void_p, c_void_p),
     "SSL_CTX_set_cipher_list": (c_int, c_void_p, c_char_p),
+    "SSL_CTX_set_default_passwd_cb_userdata": (None, c_void_p, c_char_p),
     "SSL_CTX_set_default_read_buffer_len": (None, c_void_p, c_size_t),
     "SSL_CTX_set_options": (c_uint64, c_void_p, c_uint64),
     "SSL_CTX_set_quiet_shutdown": (None, c_void_p, c_int),
@@ -136,7 +141,14 @@ def find_library() -> Library | None:
 class Context:
     """The trusted certificates and the settings that connections share, from any thread."""
 
-    def __init__(self, library: Library, ca_file: str | None, ca_folder: str | None) -> None:
+    def __init__(
+        self,
+        library: Library,
+        ca_file: str | None,
+        ca_folder: str | None,
+        identity: tuple[str, str] | None,
+    ) -> None:
+        """`identity` is the files of a client certificate and of its key."""
         self.library = library
         c, check = library.immediate, library.check
         self.pointer = context = check(c.SSL_CTX_new(c.TLS_client_method()))
@@ -153,6 +165,12 @@ class Context:
         if ca_file or ca_folder:
             paths = [path and os.fsencode(path) for path in (ca_file, ca_folder)]
             check(library.blocking.SSL_CTX_load_verify_locations(context, *paths))
+        if identity:
+            chain, key = map(os.fsencode, identity)
+            c.SSL_CTX_set_default_passwd_cb_userdata(context, b"")  # or OpenSSL asks the terminal
+            check(library.blocking.SSL_CTX_use_certificate_chain_file(context, chain))
+            check(library.blocking.SSL_CTX_use_PrivateKey_file(context, key, _SSL_FILETYPE_PEM))
+            check(c.SSL_CTX_check_private_key(context))
 
         # HTTP and Redis frame their own messages, so a missing end-of-stream alert hides nothing.
         c.SSL_CTX_set_options(context, _SSL_OP_IGNORE_UNEXPECTED_EOF)
@@ -215,11 +233,16 @@ class OpenSslStream:
         reason = c.SSL_get_error(self._ssl, result)
         if reason in (ssl.SSL_ERROR_WANT_READ, ssl.SSL_ERROR_WANT_WRITE):
             raise BlockingIOError
+        # In a local variable, the error would tie the caller's buffers into a reference cycle.
+        raise self._handshake_failure()
+
+    def _handshake_failure(self) -> OSError:
+        c = self._library.immediate
         error = _socket_error() or self._library.take_error()
         if verdict := c.SSL_get_verify_result(self._ssl):
             error = ssl.SSLCertVerificationError()
             error.verify_message = c.X509_verify_cert_error_string(verdict).decode()
-        raise error
+        return error
 
     def receive_some(self, buffer: memoryview) -> int:
         if not self.receive_all([buffer[:1]]):

@@ -10,6 +10,8 @@ from typing import Protocol
 
 from aiotensor.drivers.net import openssl
 
+FilePath = str | os.PathLike[str]
+
 WAKE_SECONDS = 0.1
 """How long one blocking call waits. Its caller then checks the real timeout, and calls again."""
 
@@ -71,20 +73,28 @@ class TlsContext(Protocol):
     def wrap(self, connected: socket.socket, host: str) -> Stream: ...
 
 
-def tls_context(ca_file: str | os.PathLike[str] | None) -> TlsContext:
+def tls_context(
+    ca_file: FilePath | None, cert_file: FilePath | None = None, key_file: FilePath | None = None
+) -> TlsContext:
     """Return a context that trusts only `ca_file`, or by default what Python's `ssl` trusts.
 
+    `cert_file` is a client certificate. Its key is in `key_file`, or else in the same file.
+
     Parsing the system's certificates takes tens of milliseconds, so contexts are kept until their
-    file changes. This blocks, and belongs in a worker thread.
+    files change. This blocks, and belongs in a worker thread.
     """
     defaults = ssl.get_default_verify_paths()
     # SSL_CERT_DIR may list several folders. OpenSSL searches them all, but `capath` is then None.
     folders = os.environ.get(defaults.openssl_capath_env) or defaults.capath
     file, folder = (os.fspath(ca_file), None) if ca_file else (defaults.cafile, folders)
+    identity = (os.fspath(cert_file), os.fspath(key_file or cert_file)) if cert_file else None
     try:
-        return _load_context(file, folder, file and _stamp(file), openssl.find_library())
+        stamps = tuple(_stamp(path) for path in (file, *(identity or ())) if path)
+        return _load_context(file, folder, identity, stamps, openssl.find_library())
     except OSError as error:
         what = f"ca_file {ca_file!r}" if ca_file else f"the system's certificates in {file!r}"
+        if identity:
+            what += f", or the client certificate {identity[0]!r} with its unencrypted key,"
         raise ValueError(f"{what} cannot be used: {error.strerror or error}") from None
 
 
@@ -95,11 +105,18 @@ def _stamp(path: str) -> object:
 
 @lru_cache(maxsize=8)
 def _load_context(
-    file: str | None, folder: str | None, stamp: object, library: openssl.Library | None
+    file: str | None,
+    folder: str | None,
+    identity: tuple[str, str] | None,
+    stamps: object,
+    library: openssl.Library | None,
 ) -> TlsContext:
     if library:
-        return openssl.Context(library, file, folder)
-    return _StdlibContext(ssl.create_default_context(cafile=file, capath=folder))
+        return openssl.Context(library, file, folder, identity)
+    context = ssl.create_default_context(cafile=file, capath=folder)
+    if identity:
+        context.load_cert_chain(*identity, password="")  # with none, OpenSSL asks the terminal
+    return _StdlibContext(context)
 
 
 class _StdlibContext:

@@ -7,6 +7,8 @@ sockets, which avoids copies.
 - `driver`: the driver, its storage options and the source that reads an object.
 - `layout`: URLs, and the keys and values that hold an object.
 - `commit`: the protocol that saves or deletes an object atomically.
+- `journal`: finds the chunks that a killed writer left in a cluster.
+- `tls`: the TLS options.
 - `server`: redis-py, running on an event loop of its own.
 - `socket_client`: GET, GETRANGE and SET of large values, without copies.
 - `tensorizer`: reads the keys that tensorizer's `to_redis` writes.

@@ -14,10 +14,10 @@
 
 A delete is steps 2 and 3 with no chunks and an empty head.
 
-In a cluster the chunks are spread over the nodes, and the script can reach only the head. The
-writer gives the new chunks their final lifetime just before the swap, and expires the old chunks
-just after it. A writer that dies in that interval leaves chunks that never expire, but it never
-damages the published object.
+In a cluster, or behind a sharding proxy, the chunks are spread over the nodes and the script can
+reach only the head. The writer gives the new chunks their final lifetime just before the swap, and
+expires the old chunks just after it. If it dies in that interval, the published object is intact,
+and `journal` lets the next writer expire what is left.
 
 The invariants are:
 
@@ -43,8 +43,9 @@ import msgspec
 from aiotensor.core.errors import AiotensorError, NotFoundError, StoreFullError, TransportError
 from aiotensor.core.tasks import cancel_and_wait, map_concurrently, run_shielded
 from aiotensor.drivers.base import Buffers, as_list, check_conditions
-from aiotensor.drivers.redis import layout, socket_client
+from aiotensor.drivers.redis import journal, layout, socket_client
 from aiotensor.drivers.redis.layout import Head
+from aiotensor.drivers.redis.server import CrossSlotError, ReplicaError
 from aiotensor.drivers.redis.socket_client import SocketClient
 from aiotensor.drivers.retry import retrying
 
@@ -78,6 +79,24 @@ for i = count + 2, #KEYS do redis.pcall('PEXPIRE', KEYS[i], grace) end
 return 'done'
 """
 
+# The swap for a sharded server. KEYS: the head, the journal and the new generation's claim.
+# ARGV: the expected head, the new head, ttl, the new generation, and the old generation with its
+# number of chunks. The replies are the same, and 'lost' means that a sweep retired the generation.
+_SHARDED_SWAP_SCRIPT = f"""{journal.PRELUDE}
+local expected, head, ttl, new, old = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+if found == head then return 'done' end
+if found ~= expected then return 'raced' end
+if head == '' then redis.call('DEL', KEYS[1])
+elseif not (journal[new] and journal[new].pending) then return 'lost'
+elseif ttl == '0' then redis.call('SET', KEYS[1], head)
+else redis.call('SET', KEYS[1], head, 'PX', ttl) end
+journal[new] = nil
+if old ~= '' then journal[old] = {{chunks = tonumber(ARGV[6]), pending = false}} end
+store(redis.pcall)
+redis.pcall('DEL', KEYS[3])
+return 'done'
+"""
+
 # Renews one chunk's lease. A renewal may arrive after the swap, so it only extends an existing
 # expiry. PEXPIRE with GT would do the same, but needs Redis 7.
 _RENEW_SCRIPT = """
@@ -99,7 +118,9 @@ class Lifetimes:
 
 
 def _lost_chunks_error() -> StoreFullError:
-    return StoreFullError("chunks were evicted, or their lease ran out, before the save ended")
+    return StoreFullError(
+        "chunks were evicted, lost in a failover or past their lease before the save ended"
+    )
 
 
 class ObjectWriter:
@@ -118,6 +139,9 @@ class ObjectWriter:
         self._keys: list[str] = []
         """The keys of the new chunks, including any whose SET is still in flight."""
         self._copies = asyncio.Semaphore(MAX_CONCURRENT_SETS)
+        self._journal = journal.Journal(self._server, name)
+        self._is_announced = False
+        """True once the journal may list this generation."""
         self._may_be_published = False
         """True once a swap has succeeded, or has failed in a way that hides whether it ran."""
 
@@ -148,18 +172,17 @@ class ObjectWriter:
         if not await run_shielded(self._publish(b"", overwrite=True, if_version=None)):
             raise NotFoundError("not found")
 
-    async def _read_head(self, overwrite: bool, if_version: str | None) -> tuple[bytes, list[str]]:
-        """Check the save's conditions, and return the stored head and the keys of its chunks.
+    async def _read_head(
+        self, overwrite: bool, if_version: str | None
+    ) -> tuple[bytes, Head | None]:
+        """Check the save's conditions, and return the stored head, both as it is and decoded.
 
-        The head is returned as raw bytes, which are empty if there is no object.
+        If there is no object, the result is empty bytes and None.
         """
         value = await retrying(partial(self._server.command, "GET", layout.head_key(self._name)))
-        if value is None:
-            check_conditions(None, overwrite, if_version)
-            return b"", []
-        head = Head.decode(value)
-        check_conditions(head.generation, overwrite, if_version)
-        return value, head.chunk_keys(self._name)
+        head = None if value is None else Head.decode(value)
+        check_conditions(head.generation if head else None, overwrite, if_version)
+        return value or b"", head
 
     async def _write_all(self, chunks: AsyncIterable[Buffers]) -> int:
         """Cut the incoming buffers into Redis chunks, write them, and return the total size.
@@ -241,33 +264,31 @@ class ObjectWriter:
         Returns whether an object existed before.
         """
         lifetimes = self._lifetimes
-        if self._server.is_cluster:
-            await self._set_final_lifetime()
         outcome = b"raced"
         while outcome == b"raced":
-            expected, old_keys = await self._read_head(overwrite, if_version)
-            if old_keys:
+            expected, old = await self._read_head(overwrite, if_version)
+            is_sharded = self._server.is_sharded  # known only once a command has connected
+            if is_sharded and head and not self._is_announced:
+                await self._set_final_lifetime()
+            if old:
                 # A permission check on a key that does not exist. A user who may not run PEXPIRE
                 # is refused here, instead of leaving the old chunks behind forever.
                 await self._expire([self._prefix], lifetimes.grace)
-            # Checked after `_read_head`, because a delete may not have connected before it.
-            is_cluster = self._server.is_cluster
-            new, old = ([], []) if is_cluster else (self._keys, old_keys)
-            keys = [layout.head_key(self._name), *new, *old]
-            arguments = [
-                expected,
-                head,
-                len(new),
-                lifetimes.ttl,
-                lifetimes.grace,
-                lifetimes.ttl + lifetimes.grace,
-            ]
-            outcome = await retrying(partial(self._swap, keys, arguments))
+            swap = self._sharded_swap if is_sharded else self._single_server_swap
+            try:
+                outcome = await retrying(partial(swap, expected, head, old))
+            except CrossSlotError:
+                if is_sharded:
+                    raise
+                self._server.is_sharded = True  # a proxy that presents itself as one server
+                continue
             if outcome == b"raced" and self._may_be_published:
                 # An attempt whose reply was lost may have published this generation, and another
                 # writer may have replaced it since. Its chunks could be expiring, so it must not
                 # be published again. This save counts as having come just before the other one.
                 await self._expire(self._keys, lifetimes.grace)
+                if is_sharded:
+                    await self._journal.forget(self._generation)
                 other_head, _ = await self._read_head(overwrite, if_version)
                 if head and not other_head:
                     raise TransportError("a reply was lost and the object is gone; save it again")
@@ -275,23 +296,41 @@ class ObjectWriter:
         if outcome == b"lost":
             raise _lost_chunks_error()
         self._may_be_published = True
-        if is_cluster:
+        if is_sharded:
             with suppress(AiotensorError):  # the commit has succeeded, whatever happens here
-                await self._expire(old_keys, lifetimes.grace)
+                await self._journal.sweep(lifetimes.grace)
         return bool(expected)
 
-    async def _swap(self, keys: list[str], arguments: Sequence[object]) -> bytes:
-        """Make one attempt at the swap script, and note if it may have run despite an error."""
+    async def _single_server_swap(self, expected: bytes, head: bytes, old: Head | None) -> bytes:
+        ttl, grace = self._lifetimes.ttl, self._lifetimes.grace
+        keys = [
+            layout.head_key(self._name),
+            *self._keys,
+            *(old.chunk_keys(self._name) if old else ()),
+        ]
+        arguments = [expected, head, len(self._keys), ttl, grace, ttl + grace]
+        return await self._swap(_SWAP_SCRIPT, keys, arguments)
+
+    async def _sharded_swap(self, expected: bytes, head: bytes, old: Head | None) -> bytes:
+        retired = (old.generation, old.chunk_count) if old else ("", 0)
+        arguments = [expected, head, self._lifetimes.ttl, self._generation, *retired]
+        keys = self._journal.keys(self._generation)
+        return await self._swap(_SHARDED_SWAP_SCRIPT, keys, arguments)
+
+    async def _swap(self, script: str, keys: list[str], arguments: Sequence[object]) -> bytes:
+        """Make one attempt at a swap script, and note if it may have run despite an error."""
         try:
-            outcome: bytes = await self._server.eval_once(_SWAP_SCRIPT, keys, arguments)
-        except AiotensorError as error:
-            if getattr(error, "retryable", False):  # perhaps only the reply was lost
-                self._may_be_published = True
+            outcome: bytes = await self._server.eval_once(script, keys, arguments)
+        except TransportError as error:
+            if error.retryable and not isinstance(error, ReplicaError):
+                self._may_be_published = True  # perhaps only the reply was lost
             raise
         return outcome
 
     async def _set_final_lifetime(self) -> None:
-        """In a cluster, give the new chunks their final lifetime and check that all exist."""
+        """On a sharded server, give the new chunks their final lifetime and check they exist."""
+        self._is_announced = True
+        await self._journal.announce(self._generation, len(self._keys), self._lifetimes.lease)
         if self._lifetimes.ttl:
             await self._expire(self._keys, self._lifetimes.ttl + self._lifetimes.grace)
         else:
@@ -304,3 +343,5 @@ class ObjectWriter:
         with suppress(AiotensorError, TimeoutError):  # leased chunks expire in any case
             async with asyncio.timeout(_CLEAN_UP_SECONDS + len(self._keys) / 10_000):
                 await self._server.commands(("UNLINK", key) for key in self._keys)
+                if self._is_announced:
+                    await self._journal.forget(self._generation)

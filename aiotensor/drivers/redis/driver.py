@@ -1,8 +1,7 @@
 """The driver for redis:// and rediss:// URLs, and the source that reads an open object."""
 
-import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -21,12 +20,13 @@ from aiotensor.core.errors import (
 from aiotensor.core.loop_thread import LoopThread
 from aiotensor.drivers.base import BufferingDriver, Buffers, IsFolderError, ThreadedSource
 from aiotensor.drivers.net.pool import ConnectionPool
-from aiotensor.drivers.net.streams import TlsContext, tls_context
+from aiotensor.drivers.net.streams import FilePath, TlsContext
 from aiotensor.drivers.redis import layout, socket_client, tensorizer
 from aiotensor.drivers.redis.commit import MAX_CONCURRENT_SETS, Lifetimes, ObjectWriter
 from aiotensor.drivers.redis.layout import ConnectionInfo, Head, ValueRange
-from aiotensor.drivers.redis.server import Server
+from aiotensor.drivers.redis.server import ReplicaError, Server
 from aiotensor.drivers.redis.socket_client import SocketClient
+from aiotensor.drivers.redis.tls import TlsOptions
 
 # Redis adds a header to each value, so a full MiB would take the allocator's next size, 1.25 MiB.
 _DEFAULT_CHUNK_NBYTES = (1 << 20) - 64
@@ -98,7 +98,10 @@ class RedisDriver(BufferingDriver):
         self,
         *,
         timeout: float = DEFAULT_TIMEOUT,
-        ca_file: str | os.PathLike[str] | None = None,
+        ca_file: FilePath | None = None,
+        client_cert_file: FilePath | None = None,
+        client_key_file: FilePath | None = None,
+        server_name: str | None = None,
         concurrency: int = 16,
         in_place: bool = True,
         chunk_nbytes: int = _DEFAULT_CHUNK_NBYTES,
@@ -116,8 +119,10 @@ class RedisDriver(BufferingDriver):
             grace=0 if grace == 0 else _milliseconds("grace", grace),
             ttl=0 if ttl is None else _milliseconds("ttl", ttl),
         )
-        self._ca_file = ca_file
-        self._tls: TlsContext | None = tls_context(ca_file) if ca_file else None
+        self._tls_options = TlsOptions(ca_file, client_cert_file, client_key_file, server_name)
+        self._tls: TlsContext | None = None
+        if self._tls_options.names_files:  # an unusable file is reported at once
+            self._tls = self._tls_options.context()
         check_flags(in_place=in_place)
         self._in_place = in_place
         self._pool = ConnectionPool(self._timeout)
@@ -128,13 +133,13 @@ class RedisDriver(BufferingDriver):
         """Return the server that a URL names, and the object's name on it."""
         info, name = layout.parse_url(url)
         if info not in self._servers:
-            self._servers[info] = Server(info, self._loop, self._timeout, self._ca_file)
+            self._servers[info] = Server(info, self._loop, self._timeout, self._tls_options)
         return self._servers[info], name
 
     async def _socket_client(self, server: Server) -> SocketClient:
         uses_tls = server.info.uses_tls
         if uses_tls and not self._tls:
-            self._tls = await self._pool.workers.run(tls_context, None)
+            self._tls = await self._pool.workers.run(self._tls_options.context)
         pool = self._pool if self._in_place else None
         return SocketClient(server, pool, self._tls if uses_tls else None)
 
@@ -187,11 +192,13 @@ class RedisDriver(BufferingDriver):
             raise ValueError("a Redis URL to save to must name an object, not a folder")
         layout.check_chunk_count((size or 0) // self._chunk_nbytes)
         writer = await self._writer(server, name)
-        await writer.save(chunks, overwrite=overwrite, if_version=if_version)
+        with _replica_as_access_error():
+            await writer.save(chunks, overwrite=overwrite, if_version=if_version)
 
     async def delete(self, url: str) -> None:
         writer = await self._writer(*self._locate(url))
-        await writer.delete()
+        with _replica_as_access_error():
+            await writer.delete()
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as cleanup:
@@ -199,6 +206,15 @@ class RedisDriver(BufferingDriver):
             cleanup.enter_context(closing(self._pool))
             for server in self._servers.values():
                 cleanup.push_async_callback(server.aclose)
+
+
+@contextmanager
+def _replica_as_access_error() -> Iterator[None]:
+    """If the retries found no primary, the URL names a replica and not a server in failover."""
+    try:
+        yield
+    except ReplicaError:
+        raise AccessError("access denied: this is a read-only replica; name the primary") from None
 
 
 async def _explain_chunk_loss(server: Server, name: str, opened_head: bytes) -> AiotensorError:

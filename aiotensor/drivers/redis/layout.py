@@ -64,6 +64,12 @@ def head_key(name: str) -> str:
     return f"aiotensor:{quote(name)}"
 
 
+def journal_key(name: str) -> str:
+    # The hash tag gives this key the head's slot. The prefix is that of the chunks, so a user who
+    # may write the chunks may write this key too.
+    return f"{head_key(name)}:{{{head_key(name)}}}:journal"
+
+
 class ValueRange(NamedTuple):
     """A byte range within one Redis value, which one GET or GETRANGE reads."""
 

@@ -5,7 +5,6 @@ That work must not block the caller's loop.
 """
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
-from redis.asyncio.connection import Connection, SSLConnection
+from redis.asyncio.connection import Connection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -29,6 +28,7 @@ from aiotensor.core.loop_thread import LoopThread
 from aiotensor.core.urls import printable
 from aiotensor.drivers import scope
 from aiotensor.drivers.redis.layout import ConnectionInfo
+from aiotensor.drivers.redis.tls import TlsOptions
 from aiotensor.drivers.retry import retrying
 
 T = TypeVar("T")
@@ -36,12 +36,21 @@ T = TypeVar("T")
 _MAX_CONNECTIONS = 32
 _COMMANDS_PER_PIPELINE = 1000
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException)
+_FROM_REPLICAS = (exceptions.ReadOnlyError, exceptions.MasterDownError)
 _RETRYABLE = (
     exceptions.ConnectionError,
     exceptions.ClusterError,
     exceptions.TryAgainError,
     exceptions.RedisClusterException,
 )
+
+
+class ReplicaError(TransportError):
+    """A replica refused a command, which did not run. A new connection may find the primary."""
+
+
+class CrossSlotError(TransportError):
+    """A script was refused, and did not run, because its keys are on several nodes."""
 
 
 class Server:
@@ -52,11 +61,7 @@ class Server:
     """
 
     def __init__(
-        self,
-        info: ConnectionInfo,
-        loop: LoopThread,
-        timeout: float,
-        ca_file: str | os.PathLike[str] | None,
+        self, info: ConnectionInfo, loop: LoopThread, timeout: float, tls: TlsOptions
     ) -> None:
         self.info = info
         self._loop = loop
@@ -70,8 +75,10 @@ class Server:
             "protocol": 2,
         }
         if info.uses_tls:
-            self._settings["ssl_ca_certs"] = ca_file and os.fspath(ca_file)
-            self._settings["ssl_check_hostname"] = True
+            self._settings |= tls.redis_settings()
+        self._connection_class = tls.connection_class() if info.uses_tls else Connection
+        self.is_sharded = False
+        """True once the keys are known to be spread over nodes, in a cluster or behind a proxy."""
         self._client: Any = None
         self._connecting = asyncio.Lock()
         self._connection_limit = asyncio.Semaphore(_MAX_CONNECTIONS)
@@ -132,45 +139,69 @@ class Server:
             async with self._connection_limit:
                 return await work(self._client)
         except _FAILURES as error:
+            translated = _translate_error(error)
+            if isinstance(translated, ReplicaError) and isinstance(self._client, Redis):
+                # After a failover the host name leads to the new primary, but open connections
+                # stay with the old one.
+                with suppress(*_FAILURES):
+                    await self._client.connection_pool.disconnect(inuse_connections=False)
             # The original is not chained, because it may quote a command with its data.
-            raise _translate_error(error) from None
+            raise translated from None
 
     async def _connect(self) -> Any:
-        uses_tls = self.info.uses_tls
         single = Redis.from_pool(
             BlockingConnectionPool(
                 max_connections=_MAX_CONNECTIONS,
-                connection_class=SSLConnection if uses_tls else Connection,
+                connection_class=self._connection_class,
                 db=self.info.db,
                 **self._settings,
             )
         )
         try:
-            if not await _is_cluster_node(single):
-                return single
-        except BaseException:
+            mode = await _mode_of(single)
+        except BaseException as error:
             await single.aclose()
+            if "not allowed in cluster mode" in str(error):
+                raise _cluster_database_error() from None
             raise
+        self.is_sharded = mode in (b"cluster", None)
+        if mode != b"cluster":
+            return single
         await single.aclose()
+        if self.info.db:
+            raise _cluster_database_error()
         # redis-py retries at once, to follow a hash slot that has moved to another node. Retries
         # with a delay are left to `retrying`.
-        return RedisCluster(ssl=uses_tls, retry=Retry(NoBackoff(), 2), **self._settings)
+        cluster = RedisCluster(
+            ssl=self.info.uses_tls, retry=Retry(NoBackoff(), 2), **self._settings
+        )
+        # `RedisCluster` takes no connection class as an argument.
+        cluster.get_connection_kwargs()["connection_class"] = self._connection_class
+        for node in cluster.nodes_manager.startup_nodes.values():
+            node.connection_class = self._connection_class
+        return cluster
 
     async def aclose(self) -> None:
         if self._client:
             await self._loop.call(self._client.aclose)
 
 
-async def _is_cluster_node(client: Any) -> bool:
+async def _mode_of(client: Any) -> bytes | None:
+    """Return the server's mode, such as b"cluster", or None if it may be a sharding proxy."""
     try:
         # HELLO is used because no access control list can deny it.
         hello = await client.execute_command("HELLO")
     except exceptions.ResponseError as error:
-        # A proxy may not know HELLO, and Redis before 6.2 does not accept it without arguments.
-        if "unknown command" in str(error) or "wrong number" in str(error):
-            return False
+        if "wrong number" in str(error):  # Redis 6.0 does not accept HELLO without arguments
+            return b"standalone"
+        if "unknown command" in str(error) or "unsupported command" in str(error):
+            return None
         raise
-    return bool(hello[hello.index(b"mode") + 1] == b"cluster")
+    return bytes(hello[hello.index(b"mode") + 1])
+
+
+def _cluster_database_error() -> ValueError:
+    return ValueError("in a Redis cluster aiotensor uses only database 0; remove ?db= from the URL")
 
 
 async def _pipelined(commands: list[Sequence[Any]], client: Any) -> list[Any]:
@@ -190,7 +221,11 @@ def _translate_error(error: Exception) -> AiotensorError:
     message = printable(str(error).partition(", with args beginning with")[0][:200])
     if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
         return AccessError("access denied: Redis did not accept the user and password")
-    is_denied = isinstance(error, exceptions.NoPermissionError | exceptions.ReadOnlyError)
+    if isinstance(error, _FROM_REPLICAS) or "read only replica" in message:
+        return ReplicaError("the server is a read-only replica", retryable=True)
+    if isinstance(error, exceptions.ClusterCrossSlotError) or "CROSSSLOT" in message:
+        return CrossSlotError(f"Redis failed: {message}")
+    is_denied = isinstance(error, exceptions.NoPermissionError)
     if is_denied or "ACL failure in script" in message or "user executing the script" in message:
         return AccessError(f"access denied: {message}")
     if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in message:
@@ -199,6 +234,9 @@ def _translate_error(error: Exception) -> AiotensorError:
         return TransportError("no reply within the timeout", retryable=True)
     if "WRONGTYPE" in message:
         return FormatError("a key of the object holds something that aiotensor did not write")
-    if "CERTIFICATE_VERIFY_FAILED" in message:
-        return TransportError("the server's certificate was rejected")
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        hint = "; pass the name that it is for as server_name" if "mismatch" in str(error) else ""
+        return TransportError(f"the server's certificate was rejected{hint}")
+    if "CERTIFICATE_REQUIRED" in str(error):
+        return TransportError("the server wants a client certificate; pass client_cert_file")
     return TransportError(f"Redis failed: {message}", retryable=isinstance(error, _RETRYABLE))
