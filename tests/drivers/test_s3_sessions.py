@@ -7,11 +7,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from botocore.exceptions import UnknownServiceError
 
 import aiotensor
 from aiotensor import sync
-from aiotensor.drivers.s3 import service_models, session
+from aiotensor.drivers.s3 import session
 from harness.stores import BUCKET
 
 
@@ -47,19 +46,6 @@ def test_calls_share_one_client_and_keep_no_thread_or_socket(url, minio, monkeyp
         assert sync.load(url) == value
     assert len(created) == 1
     assert set(threading.enumerate()) <= threads and len(os.listdir("/dev/fd")) <= descriptors
-
-
-def test_the_first_call_does_not_list_every_aws_service(url, monkeypatch):
-    listed, listdir = [], os.listdir
-    service_models.shared_loader.cache_clear()
-    session._idle.clear()
-    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
-    sync.save(1, url)
-    assert {os.path.basename(path) for path in listed if "botocore" in str(path)} == {"s3"}
-
-    # botocore relies on the type of this error for models that are optional.
-    with pytest.raises(UnknownServiceError, match="sts"):
-        service_models.shared_loader().load_service_model("absent", "service-2")
 
 
 def test_threads_with_different_secrets(url, keys):

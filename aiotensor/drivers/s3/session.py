@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,6 @@ from aiobotocore.credentials import AioRefreshableCredentials
 from aiobotocore.session import AioSession
 
 from aiotensor._version import __version__
-from aiotensor.drivers.s3.service_models import shared_loader
 
 _MAX_IDLE_SESSIONS = 16
 # botocore's names for the sources of credentials that `_read_configuration` covers.
@@ -64,7 +64,7 @@ class Session:
         self._options = options
         self._configuration = configuration
         self._session = AioSession(profile=options.profile)
-        self._session.register_component("data_loader", shared_loader())
+        self._session.register_component("data_loader", _shared_loader())
         self._config = _client_config(options, self._session.get_scoped_config())
         self.ca_bundle: str | None = self._session.get_config_variable("ca_bundle")
         # botocore reads only the older variable, AWS_DEFAULT_REGION.
@@ -157,6 +157,12 @@ def _read_configuration() -> object:
         with suppress(OSError):
             contents[variable] = path.read_bytes() if path.is_file() else None
     return dict(os.environ), contents
+
+
+@cache
+def _shared_loader() -> Any:
+    """Return one loader for all sessions, so that S3's large JSON models are parsed once."""
+    return AioSession().get_component("data_loader")
 
 
 def _client_config(options: SessionOptions, profile_config: dict[str, Any]) -> AioConfig:
