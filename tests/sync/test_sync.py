@@ -85,7 +85,15 @@ async def test_each_facade_takes_its_own_client():
         await aiotensor.load(URL, client=sync.Client())
 
 
-def test_ctrl_c_cancels_and_waits_for_the_clean_up(store):
+@pytest.fixture
+def ctrl_c():
+    """Make SIGINT raise KeyboardInterrupt. A shell's background job starts with it ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_cancels_and_waits_for_the_clean_up(store, ctrl_c):
     sync.save(blocks(1), URL)
     cleaned = []
 
