@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 from msgspec.structs import replace
 
 from aiotensor.format import tree
-from aiotensor.format.manifest import TensorEntry, TensorInfo, Tree
+from aiotensor.format.manifest import Manifest, TensorEntry, TensorInfo, Tree
 from aiotensor.format.view import Ranges
 from aiotensor.pipeline.patterns import Pattern, PatternSet
 
@@ -143,6 +143,11 @@ class Catalog:
             structure = tree.replace_leaves(structure, TensorEntry, partial(_as_bfloat16, {}))
         self.tree = tree.subtree(structure, root) if root else structure
         self._ambiguous: set[str] = set()  # flat names that several different tensors have
+
+    @classmethod
+    def of(cls, manifest: Manifest, root: str | None, u16_as_bfloat16: bool) -> "Catalog":
+        """Return the catalog of a checkpoint that has just been opened."""
+        return cls(manifest.tree, root, u16_as_bfloat16)
 
     @cached_property
     def entries(self) -> dict[str, TensorEntry]:
