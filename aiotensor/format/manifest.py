@@ -78,6 +78,8 @@ class RecordHeader(Struct, frozen=True, gc=False):
     """True if the extent that `extent_from` returns can be verified."""
     is_only_a_check: bool = False
     """True if the header is needed only for verifying, so an unverified load can skip it."""
+    trailer: range | None = None
+    """The offsets of bytes after the data. `extent_from` gets them appended to the header's."""
 
 
 class Extent(Struct, frozen=True, eq=False, gc=False):
@@ -175,7 +177,8 @@ class TensorInfo(Struct, frozen=True, gc=False, repr_omit_defaults=True):
         nbytes: The size in bytes of the whole tensor with this dtype and shape.
         raw_dtype: The file format's name for an element type that torch lacks, such as ONNX's
             `"INT4"`, otherwise None. Such a tensor loads as its raw bytes: `dtype` is `"uint8"`
-            and `shape` is `(nbytes,)`.
+            and `shape` is `(nbytes,)`. A quantized GGUF tensor keeps its rows, so only the last
+            length of its `shape` counts bytes.
         raw_shape: The shape in elements of `raw_dtype`, or None if there is no `raw_dtype`.
         param_id: The id that the Burn framework gave the parameter, or None if it has none.
     """
@@ -212,6 +215,18 @@ class Placeholder:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """Content of a file that is not in its tree. A call that leaves it out warns."""
+
+    what: str
+    """A noun phrase, such as "the sparse tensors". The warning puts the names after it."""
+    advice: str
+    """How to get at the content, or how to be rid of it."""
+    names: Sequence[str] = ()
+    """The flat names of the tensors. Bytes that the format does not explain have none."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The parsed index of a checkpoint."""
 
@@ -233,6 +248,12 @@ class Manifest:
 
     An extent whose source is one of these is provisional: only its size is known.
     """
+    metadata_types: Mapping[str, str] = field(default_factory=dict)
+    """The stored type of each `metadata` value that is not a string. Its text is JSON."""
+    skipped: Sequence[Skipped] = ()
+    """What reading calls warn about. Unlike `omitted`, it does not stop a conversion."""
+    extra_roots: Mapping[str, Tree] = field(default_factory=dict)
+    """Trees that are not part of `tree`, by the value of the `root` option that selects each."""
 
 
 ShardResolver: TypeAlias = Callable[[Manifest], dict[Extent, Extent]]

@@ -61,12 +61,16 @@ _LITERALS = frozenset(
 class PickleMachine:
     """The stack machine that interprets the pickles of one file.
 
+    Args:
+        max_steps: The most opcodes to run, in all pickles together.
+
     Attributes:
         steps: The number of opcodes that have been run, in all pickles together.
         references: Every persistent id that has been read.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_steps: int = limits.PICKLE_STEPS) -> None:
+        self._max_steps = max_steps
         self.steps = 0
         self.references: list[Reference] = []
         self._stack: list[Any] = []
@@ -79,7 +83,7 @@ class PickleMachine:
         try:
             for opcode, argument, _ in pickletools.genops(stream):
                 self.steps += 1
-                limits.check("the pickle's number of steps", self.steps, limits.PICKLE_STEPS)
+                limits.check("the pickle's number of steps", self.steps, self._max_steps)
                 self._step(opcode.name, argument)
             return self._stack.pop()
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
