@@ -90,7 +90,7 @@ class Store:
     `DriverAttributes` describes the attributes that are copied from the driver.
     """
 
-    def __init__(self, driver: Driver, retries: int, counters: Counters) -> None:
+    def __init__(self, driver: Driver, retries: int | None, counters: Counters) -> None:
         self._driver = driver
         self._retries = retries
         self.counters = counters

@@ -8,6 +8,7 @@ A save writes a temporary file beside the destination, and publishes it with one
 
 import asyncio
 import os
+import re
 import secrets
 import stat
 import time
@@ -244,9 +245,22 @@ def _open_for_reading(path: str, opened: list[int]) -> os.stat_result:
 def _is_within_folder(path: str, name: str) -> bool:
     """Return whether `name` resolves into the folder of `path`, or of the file that it links to.
 
-    The second folder is allowed for the sake of a Hugging Face cache, where `path` and its
-    neighbours are all links into one folder of blobs.
+    In a Hugging Face cache, `path` and its neighbours are links to blobs, which are allowed too.
     """
     resolved = Path(path).parent.joinpath(name).resolve()
-    folders = (Path(path).parent.resolve(), Path(path).resolve().parent)
+    folders = [Path(path).parent.resolve(), Path(path).resolve().parent]
+    folders += [blobs for folder in folders for blobs in _hub_blob_folders(folder)]
     return any(resolved.is_relative_to(folder) for folder in folders)
+
+
+def _hub_blob_folders(folder: Path) -> list[Path]:
+    """If `folder` is in a Hugging Face cache, return the folders where its files' blobs can be.
+
+    A blob is in `<cache>/<repository>/blobs`, or in `<cache>/blobs/<2 hexadecimal digits>`.
+    """
+    if folder.parent.name == "blobs" and re.fullmatch("[0-9a-f]{2}", folder.name):
+        return [folder.parent]
+    for repository in folder.parents:
+        if repository.name.startswith(("models--", "datasets--", "spaces--")):
+            return [repository / "blobs", repository.parent / "blobs"]
+    return []

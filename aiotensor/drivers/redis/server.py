@@ -43,6 +43,10 @@ _RETRYABLE = (
     exceptions.TryAgainError,
     exceptions.RedisClusterException,
 )
+# The server is there, and will serve again once it has loaded its data, moved a slot or elected a
+# primary. `_BUSY_TEXTS` are for the replies that have no class of their own in redis-py.
+_BUSY = (exceptions.BusyLoadingError, exceptions.TryAgainError, exceptions.ClusterDownError)
+_BUSY_TEXTS = ("BUSY ", "max number of clients")
 
 
 class ReplicaError(TransportError):
@@ -222,7 +226,10 @@ def _translate_error(error: Exception) -> AiotensorError:
     if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
         return AccessError("access denied: Redis did not accept the user and password")
     if isinstance(error, _FROM_REPLICAS) or "read only replica" in message:
-        return ReplicaError("the server is a read-only replica", retryable=True)
+        wait = 0.0 if isinstance(error, exceptions.MasterDownError) else None
+        return ReplicaError("the server is a read-only replica", retryable=True, retry_after=wait)
+    if isinstance(error, _BUSY) or message.startswith(_BUSY_TEXTS):
+        return TransportError(f"Redis is busy: {message}", retryable=True, retry_after=0.0)
     if isinstance(error, exceptions.ClusterCrossSlotError) or "CROSSSLOT" in message:
         return CrossSlotError(f"Redis failed: {message}")
     is_denied = isinstance(error, exceptions.NoPermissionError)

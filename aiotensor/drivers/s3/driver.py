@@ -16,6 +16,7 @@ from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.s3 import parts
 from aiotensor.drivers.s3.api import ObjectPath, S3Api
 from aiotensor.drivers.s3.route import SignedRoute
+from aiotensor.drivers.s3.session import SessionOptions
 from aiotensor.drivers.s3.upload import Upload
 
 _DEFAULT_BUFFER_NBYTES = 128 << 20
@@ -31,6 +32,7 @@ class S3Driver(BufferingDriver):
     request_nbytes = 8 << 20
     counts_requests = True
     takes_lists = True
+    forwards_options_to = SessionOptions
 
     def __init__(
         self,
