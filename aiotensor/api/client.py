@@ -21,7 +21,7 @@ from aiotensor.core.checks import checked_count
 from aiotensor.core.loop_thread import LoopThread
 from aiotensor.core.stats import Stats
 from aiotensor.core.tasks import run_shielded
-from aiotensor.core.urls import check_not_mangled, is_under, scheme_of
+from aiotensor.core.urls import check_url, is_under, scheme_of
 from aiotensor.drivers.fileobj import FileObjectDriver
 from aiotensor.drivers.pool import DriverPool
 from aiotensor.drivers.store import Store
@@ -249,10 +249,7 @@ async def locate(url: URL, client: AnyClient, options: StorageOptions) -> AsyncI
         await stack.enter_async_context(client._in_use())
         if isinstance(url, str | os.PathLike):
             url_text = os.fsdecode(url)
-            if not url_text:
-                raise ValueError("the URL is empty")
-            if not scheme_of(url_text):
-                check_not_mangled(url_text)
+            check_url(url_text)
             settings = {**client._options_for(url_text), **(options or {})}
             borrowed = client._stores.borrow(scheme_of(url_text) or "file", settings)
             store = await stack.enter_async_context(borrowed)
@@ -280,13 +277,9 @@ async def open_session(
         open_checkpoint(location, options, wanted) as opened,
     ):
         resources = location.resources
-        tree = opened.manifest.tree
-        if options.root or options.u16_as_bfloat16:  # these walk the tree
-            catalog = await resources.workers.run(
-                Catalog, tree, options.root, options.u16_as_bfloat16
-            )
-        else:
-            catalog = Catalog(tree, None, False)
+        build = partial(Catalog.of, opened.manifest, options.root, options.u16_as_bfloat16)
+        walks_tree = options.root or options.u16_as_bfloat16
+        catalog = await resources.workers.run(build) if walks_tree else build()
         async with aclosing(ReadSession(opened, catalog, resources, options)) as session:
             yield session
 

@@ -6,7 +6,8 @@ has ended. Callers rely on this to free a buffer as soon as the call that used i
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, TypeVar
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -78,3 +79,45 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return [task.result() for task in tasks]
     finally:
         await cancel_and_wait(tasks)
+
+
+class OwnTaskContext(Generic[T]):
+    """Enters and exits an async context manager in one task, whichever tasks use this object.
+
+    A context manager may depend on that, for example to reset a `ContextVar` or to run a task
+    group. It always exits as after a block that raised nothing, unless its task is cancelled.
+    """
+
+    def __init__(self, context: AbstractAsyncContextManager[T]) -> None:
+        self._context = context
+        self._leaving = asyncio.Event()
+        self.is_open = False
+        """False once the context has begun to exit, which a failing task group does by itself."""
+
+    async def __aenter__(self) -> T:
+        entered: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._hold(entered))
+        try:
+            await asyncio.wait([entered, self._task], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._leaving.set()
+            await (wait_all if entered.done() else cancel_and_wait)([self._task])
+            raise
+        if not entered.done():
+            self._task.result()
+        return entered.result()
+
+    async def _hold(self, entered: asyncio.Future[T]) -> None:
+        async with self._context as value:
+            self.is_open = True
+            entered.set_result(value)
+            try:
+                await self._leaving.wait()
+            finally:
+                self.is_open = False
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._leaving.set()
+        await wait_all([self._task])
+        if not self._task.cancelled():
+            self._task.result()

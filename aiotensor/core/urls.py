@@ -5,14 +5,27 @@ A "URL" here may also be a local path. Nothing in this module does any I/O.
 
 import hashlib
 import re
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::[A-Za-z0-9]+)*://")  # fsspec chains with ::
 # Under these schemes (None is a local path), `%` and `?` are ordinary characters of a name.
 _LITERAL_SCHEMES = (None, "s3", "hf", "memory")
+_TEXT_SCHEMES = ("s3", "hf", "redis", "rediss")  # their names are UTF-8
+# The drivers of these schemes call `urlsplit`, whose errors quote the password.
+_SPLIT_SCHEMES = ("file", "http", "https", "redis", "rediss")
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
-# A URL with leading whitespace, or with one slash after the scheme, as `pathlib.Path` leaves it.
-_MANGLED = re.compile(r"\s+[\w+.-]+://|(https?|s3|rediss?|hf):/", re.IGNORECASE)
+# A URL after whitespace, a quote or a byte order mark, or with one slash after the scheme, as
+# `pathlib.Path` leaves it.
+_MANGLED = re.compile(r"[^\w./~]+[\w+.-]+://|[^\w./~]*(https?|s3|rediss?|hf):/", re.IGNORECASE)
+_HIDDEN = "***"
+_QUERY = re.compile(r"\?[^/?=]*=.*", re.DOTALL)
+_SIGNED_QUERY = re.compile(
+    r"\?([^?]*&)?(x-amz-[\w-]+|x-goog-[\w-]+|signature|sig|token)=.*", re.IGNORECASE | re.DOTALL
+)
+_USER_AND_PASSWORD = re.compile(r"(?<![^/])[^/:]*:(?!/).*@", re.DOTALL)
+# In `user:123/abc@host/name`, the password reads as a port and the start of a path. A password
+# with an `@` and then a slash likewise reads as a host and a path.
+_PASSWORD_AS_PATH = re.compile(r"[^/?#]*[:@][^/?#]*/[^?#]*@(?=[^/?#@]+/)")
 # The query parameters that sign a URL for S3, Google Cloud Storage or CloudFront.
 _SIGNATURE = re.compile(
     r"x-amz-.+|x-goog-.+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid",
@@ -34,29 +47,64 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def redact(url: str) -> str:
-    """Return `url` without its user, password, query and fragment, for messages and logs.
+def without_secrets(url: str) -> str:
+    """Return a valid `url` without its user, password, query and fragment, as a receipt has it.
 
     The `db` parameter of a Redis URL is kept, because it is not a secret. An S3 URL keeps any `?`
-    and `#`, which are part of the object's key.
+    and `#`, which are part of the object's key. For a message, use `redact`.
     """
     scheme = scheme_of(url)
     if scheme in (None, "hf", "memory"):  # an `@` or `?` in these is part of the name
-        return printable(url)
+        return url
     start, _, rest = url.partition("://")
     database = re.search(r"[?&](db=\d+)(&|$)", url) if scheme in ("redis", "rediss") else None
-    host = re.split(r"[/?#]", rest)[0].rpartition("@")[2]
-    # If `host` is not a valid host, the password has an unescaped `/`, `?` or `#`. Everything up
-    # to the last `@` is then dropped.
-    rest = (
-        re.sub(r"^[^/?#]*@", "", rest)
-        if _HOST_AND_PORT.fullmatch(host)
-        else rest.rpartition("@")[2]
-    )
+    # If the host is not valid, the password has an unescaped `/`, `?` or `#`. Everything up to the
+    # last `@` is then dropped.
+    rest = re.sub(r"^[^/?#]*@", "", rest) if _has_valid_host(rest) else rest.rpartition("@")[2]
     rest = re.sub(r"(?<=://)[^/]*@", "", rest)  # the credentials of URLs that fsspec chains
     if scheme != "s3":
         rest = re.split(r"[?#]", rest, maxsplit=1)[0]
-    return printable(f"{start}://{rest}" + (f"?{database[1]}" if database else ""))
+    return f"{start}://{rest}" + (f"?{database[1]}" if database else "")
+
+
+def _has_valid_host(after_scheme: str) -> bool:
+    host = re.split(r"[/?#]", after_scheme)[0].rpartition("@")[2]
+    return bool(_HOST_AND_PORT.fullmatch(host))
+
+
+def redact(url: str) -> str:
+    """Return `url` for a message or a log: without secrets, and with control characters escaped.
+
+    `url` may be malformed. Any part of it that could be a secret is then left out.
+    """
+    scheme = scheme_of(url)
+    if scheme is None:
+        return printable(_redact_path(url))
+    start, _, rest = url.partition("://")
+    if scheme == "memory":
+        return printable(url)
+    if scheme == "hf":  # an `@` after the first slash names a revision
+        rest = re.sub(r"^[^/]*:[^/]*@|^hf_\w+@", "", rest)
+        return printable(f"{start}://{_QUERY.sub('', rest)}")
+    if not _has_valid_host(rest):
+        # An `@` after a `?` may end the password, or be part of the query. Without any `@`, what
+        # stands in the port's place may be a password.
+        if "@" not in rest and "::" not in rest:
+            return printable(f"{start}://{re.split(r'[:/?#]', rest)[0]}:{_HIDDEN}")
+        if re.search(r"[?#].*@", rest, re.DOTALL):
+            return printable(f"{start}://{_HIDDEN}")
+    elif scheme != "file" and (misread := _PASSWORD_AS_PATH.match(rest)):
+        url = f"{start}://{rest[misread.end() :]}"
+        return printable(without_secrets(url).replace("://", f"://{_HIDDEN}@", 1))
+    shown = without_secrets(url)
+    return printable(_SIGNED_QUERY.sub("", shown) if scheme == "s3" else shown)
+
+
+def _redact_path(path: str) -> str:
+    """Hide the secrets of a URL that was taken for a path, for example for lack of a scheme."""
+    if path.startswith(("/", "./", "../")) and not path.startswith("//") and ":/" not in path:
+        return _SIGNED_QUERY.sub("", path)
+    return _USER_AND_PASSWORD.sub("", _QUERY.sub("", path))
 
 
 def fingerprint(url: str) -> str:
@@ -72,21 +120,33 @@ def fingerprint(url: str) -> str:
     return hashlib.sha256(repr((path, kept)).encode()).hexdigest()
 
 
-def check_not_mangled(path: str) -> None:
-    """Raise `ValueError` if `path` looks like a damaged URL.
-
-    Messages show local paths unredacted, so a URL that was taken for a path would leak its secrets.
-    """
-    if _MANGLED.match(path):
+def check_url(url: str) -> None:
+    """Raise `ValueError`, without quoting `url`, if it is neither a URL nor a possible path."""
+    if not url:
+        raise ValueError("the URL is empty")
+    scheme = scheme_of(url)
+    if not scheme and _MANGLED.match(url):
         raise ValueError(
-            "this looks like a URL that has lost a slash or gained a space; pass a URL as a "
-            "str, or start the path with ./ if it really is a path"
+            "this looks like a URL that has lost a slash, or gained a space or a quote; pass a URL "
+            "as a str, or start the path with ./ if it really is a path"
         )
+    try:
+        # A file's name need not be UTF-8, and Python then spells its bytes as surrogates.
+        url.encode(errors="strict" if scheme in _TEXT_SCHEMES else "surrogateescape")
+    except UnicodeEncodeError:
+        raise ValueError("the URL has a lone surrogate, which is not valid Unicode") from None
+    if scheme in _SPLIT_SCHEMES:
+        try:
+            urlsplit(url)
+        except ValueError:
+            raise ValueError(
+                "the URL is malformed; percent-encode any special characters in its password"
+            ) from None
 
 
 def path_of(url: str) -> str:
     """Return `url` up to the end of the object's name, without credentials or query."""
-    return redact(url).partition("?db=")[0] if scheme_of(url) else url
+    return without_secrets(url).partition("?db=")[0] if scheme_of(url) else url
 
 
 def name_of(url: str) -> str:
