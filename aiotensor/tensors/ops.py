@@ -18,7 +18,7 @@ from typing import Any, cast
 
 import torch
 
-from aiotensor.core.errors import FormatError
+from aiotensor.core.errors import FormatError, SourceChangedError
 from aiotensor.core.memory import use_huge_pages
 from aiotensor.format import dtypes, limits
 from aiotensor.format.view import View
@@ -164,6 +164,16 @@ def fits_its_storage(tensor: torch.Tensor) -> bool:
         span = View(0, tuple(tensor.shape), tensor.stride()).span
     needed_nbytes = (tensor.storage_offset() + span) * tensor.element_size()
     return bool(needed_nbytes <= tensor.untyped_storage().nbytes())
+
+
+def check_storage(name: str, tensor: torch.Tensor) -> None:
+    """Raise `SourceChangedError` if the application has freed or shrunk the tensor's storage.
+
+    Neither `memmove` nor torch's copies check this, so call it just before each copy to or from a
+    tensor that the application owns.
+    """
+    if not fits_its_storage(tensor):
+        raise SourceChangedError(f"the storage of tensor {name!r} was freed or shrunk while in use")
 
 
 def memory_identity(tensor: torch.Tensor) -> Hashable:
