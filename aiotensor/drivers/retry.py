@@ -11,10 +11,13 @@ from aiotensor.drivers import scope
 
 T = TypeVar("T")
 
+_DEFAULT_RETRIES = 5
+
 # All in seconds.
 _FIRST_DELAY = 0.1
 _MAX_DELAY = 10.0
 _MAX_RETRY_AFTER = 300.0  # if a store asks for a longer wait, the call fails instead
+_THROTTLED_SECONDS = 60.0  # S3 answers SlowDown for as long as it takes to scale up
 
 _jitter = random.SystemRandom()  # `random.uniform` would advance the application's generator
 _log = logging.getLogger("aiotensor")
@@ -24,22 +27,38 @@ async def retrying(attempt: Callable[[], Awaitable[T]], *, max_retries: int | No
     """Await `attempt()` until it succeeds or the retries run out, and return its result.
 
     Only a retryable `TransportError` is retried. An attempt that received some bytes restarts the
-    count of failures and needs no backoff. The current `Scope` sets the number of retries, and
-    `max_retries` can lower it.
+    count of failures and needs no backoff.
+
+    The storage option `retries`, from the current `Scope`, limits the retries, and `max_retries`
+    can lower that limit. If neither is set, a store that is throttling gets a minute. An error
+    shows throttling by having a `retry_after`, even of zero.
     """
     operation = scope.current()
-    retries = operation.retries if max_retries is None else min(operation.retries, max_retries)
-    failures = 0
+    retries = _DEFAULT_RETRIES if operation.retries is None else operation.retries
+    if max_retries is not None:
+        retries = min(retries, max_retries)
+    waits_out_throttling = operation.retries is None and max_retries is None
+    failures, throttled_failures, throttled_seconds = 0, 0, 0.0
     while True:
         try:
             with error_context(operation.url), translate_os_errors():
                 return await attempt()
         except TransportError as error:
-            failures = 1 if error.nbytes_done else failures + 1
             retry_after = error.retry_after or 0.0
-            if not error.retryable or failures > retries or retry_after > _MAX_RETRY_AFTER:
+            if not error.retryable or retry_after > _MAX_RETRY_AFTER:
                 raise
+            if error.nbytes_done:
+                failures, throttled_failures, throttled_seconds = 0, 0, 0.0
+            failures += 1
             delay = max(retry_after, 0.0 if error.nbytes_done else _backoff_seconds(failures))
+            if waits_out_throttling and error.retry_after is not None:
+                # Counted apart, so that one reset connection does not end a long wait.
+                throttled_failures += 1
+                if throttled_failures > retries and throttled_seconds >= _THROTTLED_SECONDS:
+                    raise
+                throttled_seconds += delay
+            elif failures - throttled_failures > retries:
+                raise
             # Log text, not the error: a handler that keeps the record would keep the traceback.
             _log.warning("%s; trying again in %.1f s", str(error), delay)
         operation.counters.add("retries")
