@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Mapping
+import inspect
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,6 @@ from aiotensor.core.stats import Counters
 from aiotensor.core.tasks import run_shielded
 from aiotensor.core.threads import ThreadPool
 from aiotensor.drivers import registry
-from aiotensor.drivers.scope import DEFAULT_RETRIES
 from aiotensor.drivers.store import Store
 
 # A server may pass new options, such as a token, with every call. Without a limit, the pool would
@@ -89,15 +90,24 @@ class DriverPool:
     def _create_store(self, scheme: str, options: dict[str, Any]) -> Store:
         """Call the driver's factory. This may block, so it runs in a worker."""
         arguments = dict(options)
-        retries = checked_count("retries", arguments.pop("retries", DEFAULT_RETRIES), minimum=0)
+        retries = arguments.pop("retries", None)
+        if retries is not None:
+            retries = checked_count("retries", retries, minimum=0)
         factory = registry.factory_for(scheme)
         try:
             driver = factory(**arguments)
         except TypeError as error:
-            _, is_unknown, option = str(error).partition("unexpected keyword argument ")
-            if not is_unknown:
+            unknown = re.search(r"unexpected keyword argument '(.*?)'", str(error), re.DOTALL)
+            if unknown:
+                name = unknown[1]
+            elif arguments and "takes no arguments" in str(error):  # a class without __init__
+                name = next(iter(arguments))
+            else:
                 raise
-            raise TypeError(f"{scheme}:// has no storage option {option}") from None
+            valid = ", ".join(sorted({"retries", *_option_names(factory)}))
+            raise TypeError(
+                f"{scheme}:// has no storage option {name!r}; its options are {valid}"
+            ) from None
         return Store(driver, retries, self._counters)
 
     async def aclose(self) -> None:
@@ -107,3 +117,17 @@ class DriverPool:
                 await self._entries.pop().store.aclose()
             finally:
                 await self.aclose()
+
+
+def _option_names(factory: Callable[..., object]) -> list[str]:
+    """Return the keywords that a driver's factory takes.
+
+    A built-in driver that passes its other keywords on names their taker in `forwards_options_to`.
+    """
+    names = [
+        name
+        for name, parameter in inspect.signature(factory).parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+    taker = getattr(factory, "forwards_options_to", None)
+    return names + _option_names(taker) if taker else names

@@ -19,6 +19,7 @@ class HttpDriver:
 
     request_nbytes = 8 << 20
     counts_requests = True
+    forwards_options_to = Transport
 
     def __init__(
         self, *, headers: Mapping[str, str] | None = None, concurrency: int = 32, **transport: Any
