@@ -6,6 +6,7 @@ whatever call the thread is blocked in.
 """
 
 import copy
+import fcntl
 import io
 import math
 import os
@@ -13,6 +14,7 @@ import select
 import socket
 import ssl
 import struct
+import termios
 import threading
 import time
 from collections import deque
@@ -53,6 +55,18 @@ def network_error(error: BaseException, *, nbytes_done: int = 0) -> TransportErr
     else:
         cause = f"the connection failed: {getattr(error, 'strerror', None) or type(error).__name__}"
     return TransportError(cause, retryable=True, nbytes_done=nbytes_done)
+
+
+def undelivered_nbytes(fd: int) -> int:
+    """Return how many bytes were sent on a socket that its peer has not acknowledged yet.
+
+    The kernel accepts megabytes at once, which a slow link may need longer than the timeout to
+    deliver. Only this figure shows that they are moving. It is 0 on systems that do not tell.
+    """
+    try:
+        return int(struct.unpack("i", fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)))[0])
+    except (OSError, ValueError):  # ValueError: the socket has been closed
+        return 0
 
 
 class Connection:
@@ -153,13 +167,19 @@ class Connection:
         return network_error(self.failure or closed, nbytes_done=nbytes_done)
 
     def _until_progress(self, call: Callable[[*Args], T], *args: *Args) -> T:
+        """Repeat a call until it returns, or until no byte has moved for the timeout."""
+        assert self._stream
         deadline = time.monotonic() + self._timeout
+        undelivered = 0
         self._check_alive(math.inf)
         while True:
             try:
                 return call(*args)
             except BlockingIOError:
                 pass
+            before, undelivered = undelivered, undelivered_nbytes(self._stream.socket.fileno())
+            if undelivered != before:
+                deadline = time.monotonic() + self._timeout
             self._check_alive(deadline)
 
     def _check_alive(self, deadline: float) -> None:
