@@ -17,7 +17,12 @@ from aiotensor.core.errors import (
 )
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
-_RETRYABLE = frozenset({408, 425, 429, 500, 502, 503, 504})
+# Cloudflare answers 520 to 524 when it has trouble reaching the server behind it.
+RETRYABLE_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524})
+THROTTLING_STATUSES = frozenset({429, 503})
+# Values of Content-Encoding that leave the body as it is. Ceph, NooBaa and versitygw repeat the
+# "aws-chunked" of the upload, and object stores repeat any label that an uploader has set.
+_NOT_COMPRESSION = frozenset({"", "identity", "aws-chunked", "binary", "none", "utf-8"})
 
 
 class Response(Protocol):
@@ -106,6 +111,8 @@ def error_for_status(response: Response) -> AiotensorError:
         return NotFoundError(f"not found: {message}")
     if response.status in (401, 403, 407):
         return AccessError(f"access denied: {message}")
+    if response.status == 618:  # from the CDN that serves GitHub's releases
+        return AccessError(f"the signed URL has expired: {message}")
     if response.status == 412:
         return SourceChangedError("the object was replaced while it was being read")
     delay = response.headers.get("retry-after", "")
@@ -116,7 +123,10 @@ def error_for_status(response: Response) -> AiotensorError:
     wait = parse_retry_after(delay)
     if wait:
         message += f" and asks to wait {wait:.0f} s"
-    return TransportError(message, retryable=response.status in _RETRYABLE, retry_after=wait)
+    elif response.status in THROTTLING_STATUSES:
+        wait = 0.0
+    retryable = response.status in RETRYABLE_STATUSES
+    return TransportError(message, retryable=retryable, retry_after=wait)
 
 
 def parse_retry_after(value: str) -> float | None:
@@ -132,13 +142,29 @@ def parse_retry_after(value: str) -> float | None:
 
 def content_coding(response: Response) -> str | None:
     """Return the body's compression, such as "gzip", or None if it is not compressed."""
-    coding = response.headers.get("content-encoding", "").strip().lower()
-    return None if coding in ("", "identity") else coding
+    codings = map(str.strip, response.headers.get("content-encoding", "").lower().split(","))
+    return ", ".join(coding for coding in codings if coding not in _NOT_COMPRESSION) or None
+
+
+def is_partial(response: Response) -> bool:
+    """Return whether the body is a range of the object, as opposed to all of it or an error.
+
+    Some servers send a range with the status 200. Others repeat the requested range in
+    Content-Range but send the whole object, which shows in their Content-Length.
+    """
+    if response.status != 200:
+        return response.status == 206
+    match = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", "").strip())
+    if not match:
+        return False
+    range_length = str(int(match[2]) - int(match[1]) + 1)
+    length = response.headers.get("content-length", range_length).strip()
+    return length == range_length if match[3] == "*" else length != match[3]
 
 
 @dataclass(frozen=True)
 class ContentRange:
-    """The checked Content-Range header of a 206 response."""
+    """The checked Content-Range header of a partial response."""
 
     nbytes: int
     total: int | None

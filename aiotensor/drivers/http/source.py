@@ -22,6 +22,7 @@ from aiotensor.drivers.http.response import (
     Validators,
     content_coding,
     error_for_status,
+    is_partial,
     without_resuming,
 )
 from aiotensor.drivers.http.route import Route
@@ -61,7 +62,7 @@ class HttpSource(ThreadedSource):
         """Learn the size and the version. Keep the first bytes, or download the whole object."""
 
         def buffer_for(response: Response) -> memoryview | None:
-            if response.status != 206 or content_coding(response):
+            if not is_partial(response) or content_coding(response):
                 return None
             content_range = ContentRange.from_response(response, offset=0, nbytes=_PROBE_NBYTES)
             if content_range.total is None:
@@ -79,11 +80,14 @@ class HttpSource(ThreadedSource):
             if self._first_bytes:
                 self._pin(response)
                 return
-            if response.status not in (206, 416):
+            if not is_partial(response) and response.status != 416:
                 await self._open_whole(response)
                 return
         # The object is empty, stored compressed or of unknown size, so ranges cannot be used.
         async with self._route.get({}) as response:
+            has_total = not response.headers.get("content-range", "").endswith("*")
+            if is_partial(response) and has_total:
+                raise TransportError("the server sent only a range when asked for the whole object")
             await self._open_whole(response)
 
     def _pin(self, response: Response) -> None:
@@ -146,7 +150,7 @@ class HttpSource(ThreadedSource):
 
     def _buffer_for(self, buffer: memoryview, offset: int, response: Response) -> memoryview | None:
         """Check the response to a range request, and return the slice that its body fills."""
-        if response.status != 206:
+        if not is_partial(response):
             return None
         self._validators.check(response)
         if content_coding(response):

@@ -15,13 +15,15 @@ from typing import Any, TypeVar
 import aiohttp
 from aiobotocore.awsrequest import AioAWSResponse
 from botocore import exceptions
+from botocore.parsers import ResponseParserError
 
+from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import TransportError
 from aiotensor.core.loop_thread import LoopThread
-from aiotensor.drivers.http.response import read_body
+from aiotensor.drivers.http.response import RETRYABLE_STATUSES, read_body
 from aiotensor.drivers.http.route import normalize_url
 from aiotensor.drivers.http.transport import Transport
-from aiotensor.drivers.s3.errors import translate_error
+from aiotensor.drivers.s3.errors import translate_error, true_status
 from aiotensor.drivers.s3.parts import PartBody
 from aiotensor.drivers.s3.session import Session, SessionOptions
 
@@ -29,6 +31,12 @@ T = TypeVar("T")
 
 SIGNATURE_SECONDS = 3600
 _MAX_RESPONSE_NBYTES = 64 << 20  # far more than a page of a listing, which is the largest
+_FAILURES = (
+    exceptions.BotoCoreError,
+    exceptions.ClientError,
+    ResponseParserError,
+    aiohttp.ClientError,
+)
 
 
 @dataclass(frozen=True)
@@ -84,8 +92,12 @@ class S3Api:
         """Read the AWS configuration. This blocks, so call it in a worker thread."""
         self.regions: dict[str, str] = {}
         """The region of each bucket for which S3 has named one in an error response."""
+        options = SessionOptions(**session_options)
+        check_flags(requester_pays=options.requester_pays)
+        self.read_headers = {"x-amz-request-payer": "requester"} if options.requester_pays else {}
+        """The headers that a request to a presigned URL must have, because they are signed."""
         try:
-            self._session = Session.take(SessionOptions(**session_options))
+            self._session = Session.take(options)
         except exceptions.BotoCoreError as error:
             raise ValueError(str(error)) from None
         self.sends_checksums = self._session.sends_checksums
@@ -114,6 +126,20 @@ class S3Api:
             ),
         )
 
+    async def find_region(self, bucket: str) -> str:
+        """Ask S3 for a bucket's region. Returns "" if it does not tell."""
+
+        async def head_bucket(client: Any) -> str:
+            try:
+                response = await client.head_bucket(Bucket=bucket)
+            except exceptions.ClientError as error:
+                response = error.response  # a refusal names the region too
+                if response["ResponseMetadata"]["HTTPStatusCode"] in RETRYABLE_STATUSES:
+                    raise
+            return str(response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", ""))
+
+        return await self._with_client(bucket, head_bucket)
+
     async def _with_client(self, bucket: str, use: Callable[[Any], Awaitable[T]]) -> T:
         """Run `use(client)` on the background loop, and translate its errors."""
 
@@ -121,7 +147,7 @@ class S3Api:
             try:
                 region = self.regions.get(bucket, self._session.default_region)
                 return await use(await self._session.client(region))
-            except (exceptions.BotoCoreError, exceptions.ClientError, aiohttp.ClientError) as error:
+            except _FAILURES as error:
                 # The original is not chained, because it may quote URLs and signatures.
                 raise translate_error(error) from None
 
@@ -148,7 +174,10 @@ class S3Api:
             data = await read_body(response, _MAX_RESPONSE_NBYTES)
         if len(data) >= _MAX_RESPONSE_NBYTES:
             raise TransportError("the reply is too long: the endpoint does not seem to be S3")
-        return AioAWSResponse(request.url, response.status, response.headers, _ReceivedBody(data))
+        status = true_status(response.status, data)
+        if data.lstrip().startswith(b"<?xml"):
+            data = data.lstrip()  # the spaces that kept the connection open are not valid XML here
+        return AioAWSResponse(request.url, status, response.headers, _ReceivedBody(data))
 
     async def aclose(self) -> None:
         if self._is_closed:

@@ -8,16 +8,19 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import SplitResult
 
 from aiotensor.core.errors import TransportError
-from aiotensor.drivers.http.response import BodySink, Response, read_body
+from aiotensor.drivers.http.response import BodySink, Response, parse_retry_after, read_body
 from aiotensor.drivers.http.route import normalize_url
 from aiotensor.drivers.http.transport import Transport
 from aiotensor.drivers.s3.api import ObjectPath, S3Api
-from aiotensor.drivers.s3.errors import error_for_code
+from aiotensor.drivers.s3.errors import error_for_code, xml_text
 
 # A signature expires with its credentials, which botocore renews 10 to 15 minutes before they do.
 _SIGN_AGAIN_SECONDS = 60
 # The statuses that a new signature may cure: a wrong region or expired credentials.
 _SIGN_AGAIN_STATUSES = frozenset({301, 307, 400, 401, 403})
+# The statuses that `HttpSource` interprets, because their meaning depends on what it has read.
+_OBJECT_STATUSES = frozenset({404, 410, 412, 416})
+_OPT_IN_REGION = "IllegalLocationConstraintException"
 _REGION = re.compile(r"[a-z0-9-]{1,63}")
 
 
@@ -53,24 +56,32 @@ class SignedRoute:
             rejected = None
             while True:
                 url = await self._signed_url(rejected)
-                request = self._transport.get(url, headers, sink)
+                request = self._transport.get(url, {**headers, **self._api.read_headers}, sink)
                 response = await exit_stack.enter_async_context(request)
-                if response.status not in _SIGN_AGAIN_STATUSES:
+                if response.status < 300:
                     break
                 body = await read_body(response, 16 << 10)
+                code = xml_text("Code", body)
+                if response.status in _OBJECT_STATUSES and code != "NoSuchBucket":
+                    break
                 await exit_stack.aclose()
-                if rejected:
-                    raise error_for_code(response.status, _xml_text("Code", body))
-                region = response.headers.get("x-amz-bucket-region") or _xml_text("Region", body)
-                if _REGION.fullmatch(region):
-                    self._api.regions[self._location.bucket] = region
-                elif response.status < 400:
-                    raise TransportError("the bucket is in another region; set region")
+                wait = parse_retry_after(response.headers.get("retry-after", ""))
+                error = error_for_code(response.status, code, wait)
+                is_temporary = isinstance(error, TransportError) and error.retryable
+                if rejected or is_temporary or response.status not in _SIGN_AGAIN_STATUSES:
+                    raise error
+                await self._learn_region(response, body)
                 rejected = url
             yield response
 
-
-def _xml_text(name: str, document: bytes) -> str:
-    """Return the text of an element in S3's XML error document, or "" if there is none."""
-    found = re.search(rb"<%b>([\w.-]+)<" % name.encode(), document)
-    return found[1].decode() if found else ""
+    async def _learn_region(self, refusal: Response, body: bytes) -> None:
+        """Record the bucket's region, if a refusal says that the request went to another one."""
+        bucket = self._location.bucket
+        region = refusal.headers.get("x-amz-bucket-region") or xml_text("Region", body)
+        # For a bucket in an opt-in region, S3 names the region only in the prose of its message.
+        if not region and (refusal.status < 400 or xml_text("Code", body) == _OPT_IN_REGION):
+            region = await self._api.find_region(bucket)
+            if not region:
+                raise TransportError("the bucket is in another region; set region")
+        if _REGION.fullmatch(region):
+            self._api.regions[bucket] = region

@@ -14,6 +14,7 @@ It therefore needs no clean-up at exit, and stays valid in a forked child.
 
 import asyncio
 import os
+import re
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -32,6 +33,11 @@ from aiotensor._version import __version__
 _MAX_IDLE_SESSIONS = 16
 # botocore's names for the sources of credentials that `_read_configuration` covers.
 _FIXED_SOURCES = frozenset({"env", "shared-credentials-file", "config-file"})
+# S3's public hosts. Other hosts under amazonaws.com, such as load balancers and VPC endpoints, need
+# not have a name for each bucket.
+_AWS_ENDPOINT = re.compile(
+    r"https?://s3(-fips)?(\.dualstack)?([.-][a-z]{2}(-[a-z]+)+-\d+)?\.amazonaws\.com"
+)
 _AWS_FILES = {
     "AWS_CONFIG_FILE": "~/.aws/config",
     "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
@@ -53,6 +59,7 @@ class SessionOptions:
     session_token: str | None = None
     anonymous: bool = False
     addressing_style: str | None = None
+    requester_pays: bool = False
 
 
 class Session:
@@ -104,11 +111,13 @@ class Session:
                 was_reusable, self._is_reusable = self._is_reusable, False
                 client = await self._create_client(region, self._config)
                 style = client.meta.config.s3.get("addressing_style", "auto")
-                if style == "auto" and client.meta.endpoint_url.endswith(".amazonaws.com"):
+                if style == "auto" and _AWS_ENDPOINT.fullmatch(client.meta.endpoint_url):
                     # Otherwise botocore presigns for the global host, which newer regions refuse.
                     virtual = AioConfig(s3={**client.meta.config.s3, "addressing_style": "virtual"})
                     client = await self._create_client(region, self._config.merge(virtual))
                 client.meta.events.register("before-send.s3", self._before_send)
+                if self._options.requester_pays:
+                    client.meta.events.register("before-parameter-build.s3", _accept_charges)
                 self._clients[region] = client
                 self._is_reusable = (
                     was_reusable
@@ -147,6 +156,12 @@ class Session:
                 self._is_reusable = False
         assert self.send
         return await self.send(request)
+
+
+def _accept_charges(params: dict[str, Any], model: Any, **_: object) -> None:
+    """Handle botocore's `before-parameter-build` event, for a requester-pays bucket."""
+    if "RequestPayer" in model.input_shape.members:
+        params["RequestPayer"] = "requester"
 
 
 def _read_configuration() -> object:
