@@ -9,13 +9,11 @@ from typing import Protocol
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 from aiotensor.core.errors import TransportError
-from aiotensor.drivers.http.response import BodySink, Response
+from aiotensor.drivers.http.response import RETRYABLE_STATUSES, BodySink, Response
 from aiotensor.drivers.http.transport import Transport
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _MAX_REDIRECTS = 10
-# The statuses with which servers refuse a signed URL that has expired.
-_EXPIRED = frozenset({400, 401, 403, 404, 410})
 
 
 class Route(Protocol):
@@ -73,7 +71,7 @@ class RedirectingRoute:
             while True:
                 resolved = self._resolved_url
                 response = await self._follow(resolved, headers, sink, exit_stack)
-                if resolved is self._original_url or response.status not in _EXPIRED:
+                if resolved is self._original_url or not _may_have_expired(response.status):
                     break
                 await exit_stack.aclose()
                 # One request resolves the original URL again, and the others loop to use its
@@ -85,8 +83,11 @@ class RedirectingRoute:
                         break
             yield response
 
-    async def head(self) -> Response:
-        """Send a HEAD request, following only the redirects that stay on the URL's own origin."""
+    async def head(self, *, final_header: str) -> Response:
+        """Send a HEAD request, following only the redirects that stay on the URL's own origin.
+
+        A redirect that has the header `final_header` is not followed either.
+        """
         url = self._original_url
         for _ in range(_MAX_REDIRECTS + 1):
             async with self._transport.get(url, self._caller_headers, method="HEAD") as response:
@@ -94,7 +95,7 @@ class RedirectingRoute:
             if response.status not in _REDIRECTS or "location" not in response.headers:
                 return response
             url = _redirect_url(url, response.headers["location"])
-            if not _same_origin(url, self._original_url):
+            if final_header in response.headers or not _same_origin(url, self._original_url):
                 return response
         raise TransportError(f"more than {_MAX_REDIRECTS} redirects")
 
@@ -139,6 +140,15 @@ class RedirectingRoute:
         return (
             dict(self._caller_headers) if _same_origin(url, self._original_url) or upgraded else {}
         )
+
+
+def _may_have_expired(status: int) -> bool:
+    """Return whether a status may mean that a signed URL has expired.
+
+    Servers agree on no status for that: 400, 403, 404, 410 and GitHub's 618 are all in use. So any
+    refusal counts, unless it is temporary or is about the object's version or size.
+    """
+    return status >= 400 and status not in RETRYABLE_STATUSES and status not in (412, 416)
 
 
 def _same_origin(first: SplitResult, second: SplitResult) -> bool:
