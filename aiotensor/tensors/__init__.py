@@ -13,10 +13,12 @@ Saving:
     select_state  applies `select`, `rename` and `transform` to the caller's state
     source        turns the state into a tree of entries, and supplies their bytes
     gather        copies a byte range of a strided or device tensor into a staging buffer
+    snapshot      the pinned copies that `start_save` takes of GPU tensors
 
 Both:
     options       the options that shape tensors, and the caller's CUDA context
     devices       allocation on a device, and the ordering of copies to and from it
+    allocation    `torch.empty` and `clone` for the dtypes that torch cannot fill
     cuda          the calls to `torch.cuda`
     frameworks    conversion to and from NumPy and Paddle
     ops           small operations on the memory of a tensor

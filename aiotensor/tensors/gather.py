@@ -21,7 +21,8 @@ from aiotensor.tensors.openmp import single_threaded
 def from_tensors(copies: list[tuple[torch.Tensor, int, memoryview]], device: Device) -> None:
     """For each (tensor, start, buffer), fill the buffer with the tensor's bytes from `start` on.
 
-    All the tensors are on `device`. Blocks until the buffers are filled.
+    All the tensors are on `device`, and existed before the call first caught up with the caller's
+    stream. Blocks until the buffers are filled.
     """
 
     def copy_all() -> None:
@@ -29,7 +30,7 @@ def from_tensors(copies: list[tuple[torch.Tensor, int, memoryview]], device: Dev
             _from_tensor(tensor.detach(), start, buffer, device.non_blocking)
 
     with single_threaded():
-        device.run_copies(copy_all)
+        device.run_copies(copy_all, after_caller=not device.has_caught_up)
 
 
 def _from_tensor(tensor: torch.Tensor, start: int, buffer: memoryview, non_blocking: bool) -> None:

@@ -7,9 +7,14 @@ Bytes take one of three paths:
 - Any other CPU tensor that takes the stored bytes unchanged is filled by `memmove`.
 - Everything else is copied by torch: casts, strided slices, and tensors on other devices. A cast
   for a GPU runs on that GPU.
+
+A GPU tensor may be written only once the caller's stream has finished what it had queued when the
+tensor was allocated. Most calls allocate everything first, and so wait for a single event. A stream
+and a `transform` allocate as they go, to save memory, and wait once for each new group of tensors.
 """
 
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,20 +22,52 @@ import torch
 
 from aiotensor.core.errors import LimitError
 from aiotensor.core.memory import address_of
+from aiotensor.core.threads import ThreadPool
 from aiotensor.format.manifest import Tile
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
 from aiotensor.tensors import ops
 from aiotensor.tensors.devices import Device
 from aiotensor.tensors.openmp import single_threaded
+from aiotensor.tensors.options import TensorOptions
 
 
 class TorchMaterializer:
     """The pipeline's `Materializer` for torch. Several workers call one instance at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: TensorOptions | None = None) -> None:
+        options = options or TensorOptions()
         self.allocator: Allocator = allocate_pageable
+        self._cuda_context = options.cuda_context
+        self._has_transform = options.transform is not None
         self._allocation_lock = threading.Lock()
+        self._writable: set[Target] = set()
+        """The GPU targets whose memory no work on the caller's stream is still using."""
+
+    async def prepare(
+        self, targets: Sequence[Target], workers: ThreadPool, *, is_stream: bool
+    ) -> None:
+        """Make writable the GPU targets that need not be allocated one at a time."""
+        if self._cuda_context.gpus:
+            saves_memory = is_stream or self._has_transform
+            early = [target for target in targets if target.is_user_tensor or not saves_memory]
+            await self._allocate_and_wait(self._not_writable(early), workers)
+
+    async def wait_writable(self, batch: Batch, workers: ThreadPool) -> None:
+        """Make writable the GPU targets of `batch` that `prepare` left out."""
+        if self._cuda_context.gpus and (targets := self._not_writable(batch.targets)):
+            await self._allocate_and_wait(targets, workers)
+
+    def _not_writable(self, targets: Sequence[Target]) -> list[Target]:
+        return [t for t in targets if t.device.gpu is not None and t not in self._writable]
+
+    async def _allocate_and_wait(self, targets: list[Target], workers: ThreadPool) -> None:
+        await workers.run(self.allocate, *targets)
+        await self._cuda_context.catch_up()
+        self._writable.update(targets)
+
+    async def wait_finished(self) -> None:
+        await self._cuda_context.catch_up()
 
     def allocate(self, *targets: Target) -> None:
         """Allocate the tensor of each target that has none yet."""
@@ -67,13 +104,17 @@ class TorchMaterializer:
                 start = max(part.start, piece.start)
                 stop = min(part.start + part.nbytes, piece.start + len(elements))
                 if target.takes_raw_bytes and part.nbytes and not part.tile:
+                    if target.is_user_tensor:
+                        ops.check_storage(target.name, target.tensor)
                     destination = target.tensor.data_ptr() + start - part.start
                     ops.memmove(destination, address + start - piece.start, stop - start)
                 elif target.nbytes:
                     overlap = elements[start - piece.start : stop - piece.start]
                     torch_copies.setdefault(target.device, []).append((part, start, overlap))
         for device, copies in torch_copies.items():
-            device.run_copies(partial(_copy_all, copies, device.non_blocking))
+            is_writable = all(part.target in self._writable for part, _, _ in copies)
+            copy_all = partial(_copy_all, copies, device.non_blocking)
+            device.run_copies(copy_all, after_caller=not is_writable)
 
 
 def _empty_tensor(target: Target) -> Any:
@@ -90,6 +131,8 @@ def _empty_tensor(target: Target) -> Any:
 @single_threaded()
 def _copy_all(copies: list[tuple[Part, int, memoryview]], non_blocking: bool) -> None:
     for part, start, data in copies:
+        if part.target.is_user_tensor:
+            ops.check_storage(part.target.name, part.target.tensor)
         if part.nbytes:
             _copy(part, start, ops.from_buffer(data), non_blocking)
         else:  # a tensor that was stored without data loads as zeros

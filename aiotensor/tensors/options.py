@@ -8,27 +8,52 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from aiotensor.pipeline.progress import Progress, check_progress
 
 if TYPE_CHECKING:
+    from aiotensor.tensors.devices import CudaDevice
     from aiotensor.tensors.request import TensorRequest
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _FRAMEWORKS = ("torch", "numpy", "paddle")
 
 
 @dataclass(frozen=True)
 class CudaContext:
-    """The caller's current GPU and streams.
+    """The caller's current GPU and streams, and the GPUs that one call uses.
 
-    torch keeps both per thread, so a call has to carry them to its workers.
+    torch keeps the current GPU and streams per thread, so a call has to carry them to its workers.
     """
 
     device: int = 0
     streams: dict[int, Any] = field(default_factory=dict)
     """The current stream of each GPU, by index. A GPU without an entry uses its default stream."""
+    gpus: dict[int, "CudaDevice"] = field(default_factory=dict)
+    """Each GPU that the call has used so far, by index. `devices.resolve_device` adds them."""
+
+    def run(self, function: Callable[[*Args], T], *args: *Args, gpu: int | None = None) -> T:
+        """Call `function` in this worker, with the caller's current GPU and streams.
+
+        All code of the application or of its modules must run this way, so that its `.cuda()`
+        means what it does in the caller. `gpu` selects another GPU than the caller's. Kernels that
+        `function` queues may still be running when this returns: `catch_up` waits for them.
+        """
+        if not self.streams and gpu is None:
+            return function(*args)
+        from aiotensor.tensors.devices import callers_selection
+
+        with callers_selection(self, gpu):
+            return function(*args)
+
+    async def catch_up(self) -> None:
+        """Wait for the work that is queued on the caller's stream of each GPU in `gpus`."""
+        for gpu in list(self.gpus.values()):
+            await gpu.catch_up()
 
 
 bridged_cuda_context: ContextVar[CudaContext | None] = ContextVar("aiotensor_caller", default=None)
@@ -53,7 +78,8 @@ def thread_cuda_context() -> CudaContext:
 
 def current_cuda_context() -> CudaContext:
     """Return the CUDA context of the application's thread, in an async or a blocking call."""
-    return bridged_cuda_context.get() or thread_cuda_context()
+    bridged = bridged_cuda_context.get()
+    return replace(bridged, gpus={}) if bridged else thread_cuda_context()
 
 
 @dataclass(frozen=True, kw_only=True)

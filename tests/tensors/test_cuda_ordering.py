@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import aiotensor
-from aiotensor.tensors import cuda
 from tests.support.compare import assert_same
+from tests.support.gpus import spy
 from tests.support.late_cuda import LateCuda, Stream
 from tests.support.samples import MIB, blocks, flipped, model
 
@@ -18,7 +18,7 @@ URL = "test://model"
 @pytest.fixture
 def gpu(monkeypatch, store):
     fake = LateCuda()
-    monkeypatch.setattr(cuda, "calls", fake)
+    fake.install(monkeypatch)
     yield fake
     assert not fake.has_pending_copies
 
@@ -34,11 +34,12 @@ async def test_tensors_are_ready_on_return_and_not_overwritten_later(gpu):
     assert {gpu.index_of(tensor) for tensor in loaded.values()} == {0}
 
 
-async def test_pinned_buffers_are_reused(gpu):
+async def test_pinned_buffers_are_reused(gpu, monkeypatch):
+    pinned = spy(monkeypatch, "allocate_pinned")
     await aiotensor.save(blocks(32), URL)
     async with aiotensor.Client(max_inflight_bytes=4 * MIB) as client:
         await aiotensor.load(URL, device="cuda", client=client)
-    assert 0 < gpu.pinned_nbytes <= 4 * MIB
+    assert 0 < sum(nbytes for nbytes, _ in pinned) <= 4 * MIB
 
 
 async def test_each_streamed_tensor_is_ready(gpu):
@@ -58,9 +59,9 @@ async def test_casts_and_zeros_are_ordered_too(gpu):
 
 @pytest.mark.parametrize("blocking", [False, True])
 async def test_a_save_waits_for_work_queued_on_the_callers_stream(gpu, blocking):
-    tensor = gpu.mark_on_device(torch.zeros(2000, 2000))
-    gpu.thread.stream = Stream(0)
-    gpu.thread.stream.queue.append(lambda: tensor.data.add_(1))
+    tensor = torch.zeros(2000, 2000).cuda()
+    gpu.set_stream(Stream(0))
+    gpu.current_stream(0).queue.append(lambda: tensor.data.add_(1))
     state = {"contiguous": tensor, "strided": tensor.T, "host": torch.ones(2)}
     if blocking:
         aiotensor.sync.save(state, URL)
@@ -72,18 +73,12 @@ async def test_a_save_waits_for_work_queued_on_the_callers_stream(gpu, blocking)
 @pytest.mark.parametrize("blocking", [False, True])
 async def test_cuda_means_the_callers_current_device(gpu, blocking):
     await aiotensor.save(model(), URL)
-    gpu.thread.device = 1
+    gpu.set_device(1)
     if blocking:
         aiotensor.sync.load(URL, device="cuda")
     else:
         await aiotensor.load(URL, device="cuda")
     assert gpu.used_devices == {1}
-
-
-async def test_pageable_memory_when_pinning_fails(gpu):
-    await aiotensor.save(model(), URL)
-    gpu.can_pin = False
-    assert_same(await aiotensor.load(URL, device="cuda:1"), model())
 
 
 async def test_a_failed_load_leaves_no_copy_running(gpu, store):

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from aiotensor.core.threads import ThreadPool
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import TAG_NBYTES, Extent, Kind, TensorEntry, Tile
 from aiotensor.format.view import Ranges
@@ -127,6 +128,17 @@ class Materializer(Protocol):
     @property
     def allocator(self) -> Allocator:
         """The allocator for staging buffers, which are pinned if the tensors go to a GPU."""
+
+    async def prepare(
+        self, targets: Sequence[Target], workers: ThreadPool, *, is_stream: bool
+    ) -> None:
+        """Wait for the work that the application has queued on a GPU, before the first batch."""
+
+    async def wait_writable(self, batch: Batch, workers: ThreadPool) -> None:
+        """Wait until `materialize` can write to the batch's targets without waiting for a GPU."""
+
+    async def wait_finished(self) -> None:
+        """Wait for the GPU work that the request's `finish` has queued so far."""
 
     def allocate(self, *targets: Target) -> None:
         """Allocate the tensor of each target that does not have one yet."""

@@ -101,7 +101,15 @@ class Transfer:
         costs = (self._budget.cost(b.lease_nbytes, self._allocator_for(b)) for b in self._waiting)
         affordable = max(1, self._max_nbytes // max(1, max(costs, default=0)))
         lanes = min(self._concurrency, affordable, len(self._waiting))
+        request, is_stream = self._request, self._wait_for_room is not None
+        if request.materializer:
+            with error_context(self._opened.url):
+                await request.materializer.prepare(
+                    request.targets, self._workers, is_stream=is_stream
+                )
         await run_all(self._run_lane() for _ in range(lanes))
+        if request.materializer and request.finish:
+            await request.materializer.wait_finished()
 
     async def _run_lane(self) -> None:
         while batch := await self._take_batch():
@@ -148,6 +156,8 @@ class Transfer:
         materializer = self._request.materializer
         buffer = lease.buffer or _EMPTY
         data = buffer[: batch.nbytes]
+        if materializer:
+            await materializer.wait_writable(batch, self._workers)
         if materializer and batch.in_place:
             [piece] = batch.pieces
             if piece.parts[0].target.tensor is None:
@@ -239,6 +249,8 @@ class Transfer:
         if complete and self._request.finish:
             with error_context(self._opened.readers[batch.source].url):
                 await self._workers.run(self._request.finish, complete)
+            if self._wait_for_room and self._request.materializer:  # a stream hands them out now
+                await self._request.materializer.wait_finished()
         for target in complete:
             target.is_ready = True
 
