@@ -16,7 +16,8 @@ from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
-from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Slices
+from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Selector, Slices
+from aiotensor.pipeline.skipped import warn_of
 from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors.options import TensorOptions
 
@@ -53,7 +54,8 @@ async def load(
     Every tensor is verified against the checksums that the file has, and all tensors come from one
     version of the checkpoint. Each tensor is writable, owns its memory (except with ties and
     `mmap`), and is ready on any CUDA stream. Nothing in the file is executed. Cancelling the call
-    stops the transfer.
+    stops the transfer. If the file has tensors that cannot be returned, an `AiotensorWarning` names
+    them.
 
     The options apply in the order `root`, `select`, `slices`, `rename`, `transform`, `dtype`.
 
@@ -110,12 +112,15 @@ def build_request(catalog: Catalog, selection: Selection, options: TensorOptions
     """List the tensors to read, and the form to give each. Runs in a worker: it imports torch."""
     request = options.new_request()
     if selection.is_flat:
-        selected = catalog.pick(selection.select, selection.slices, selection.rename)
+        selector = Selector(selection.select, catalog.entries)
+        warn_of(catalog.left_out(selector))
+        selected = catalog.pick(selector, selection.slices, selection.rename)
         request.tree = {
             name: request.add_tensor(name, entry, ranges)
             for name, (entry, ranges) in selected.items()
         }
     else:
+        warn_of(catalog.left_out())
         add_tensor = partial(request.add_tensor, in_tree=True)
         request.tree = tree.replace_leaves(catalog.tree, TensorEntry, add_tensor)
     return request

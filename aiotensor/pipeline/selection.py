@@ -7,6 +7,7 @@ the order above. Everything here works on the manifest, and reads no tensor data
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -16,8 +17,9 @@ from typing import Any, TypeAlias, TypeVar
 from msgspec.structs import replace
 
 from aiotensor.format import tree
-from aiotensor.format.manifest import Manifest, TensorEntry, TensorInfo, Tree
+from aiotensor.format.manifest import Manifest, Skipped, TensorEntry, TensorInfo, Tree
 from aiotensor.format.view import Ranges
+from aiotensor.pipeline import skipped
 from aiotensor.pipeline.patterns import Pattern, PatternSet
 
 T = TypeVar("T")
@@ -54,6 +56,9 @@ class Selector:
     def __init__(self, select: Select, names: Collection[str]) -> None:
         self._exact: set[str] = set()
         self._matches: Callable[[str], object]
+        self.is_everything = select is None
+        self.is_exact = False
+        """True if `select` has only names of tensors, and no patterns."""
         if select is None or callable(select):
             self._matches = select or (lambda name: True)
             return
@@ -73,10 +78,16 @@ class Selector:
             pattern = pattern_set.unmatched[0]
             hint = did_you_mean(pattern, names) if isinstance(pattern, str) else ""
             raise ValueError(f"select={pattern!r} matches no tensor{hint}")
-        self._matches = pattern_set.matches
+        self._matches, self.is_exact = pattern_set.matches, not patterns
 
     def __call__(self, name: str) -> bool:
         return name in self._exact or bool(self._matches(name))
+
+    def would_select(self, name: str) -> bool:
+        """Test a name that is not a tensor's, and that a `select` function may not expect."""
+        with suppress(Exception):
+            return self(name)
+        return False
 
 
 def apply_rename(values: dict[str, T], rename: Rename) -> dict[str, T]:
@@ -143,11 +154,37 @@ class Catalog:
             structure = tree.replace_leaves(structure, TensorEntry, partial(_as_bfloat16, {}))
         self.tree = tree.subtree(structure, root) if root else structure
         self._ambiguous: set[str] = set()  # flat names that several different tensors have
+        self._skipped: list[Skipped] = []  # the named tensors below `root` that the tree lacks
+        self._omitted: list[Skipped] = []  # unreadable weights, which may be below any root
 
     @classmethod
     def of(cls, manifest: Manifest, root: str | None, u16_as_bfloat16: bool) -> "Catalog":
-        """Return the catalog of a checkpoint that has just been opened."""
-        return cls(manifest.tree, root, u16_as_bfloat16)
+        """Return the catalog of a checkpoint that has just been opened.
+
+        This warns about bytes that the format does not explain, since those concern every call.
+        """
+        skipped.warn_of(group for group in manifest.skipped if not group.names)
+        structure = manifest.tree
+        if root in manifest.extra_roots:
+            structure, root = manifest.extra_roots[root], None
+        catalog = cls(structure, root, u16_as_bfloat16)
+        catalog._skipped = list(skipped.below_root(manifest.skipped, root))
+        catalog._omitted = list(skipped.omitted_from(manifest))
+        return catalog
+
+    def left_out(self, selector: Selector | None = None) -> list[Skipped]:
+        """Describe the tensors of the file that a call will not get.
+
+        A call that returns tensors by flat name passes its `selector`, and one that returns the
+        tree does not.
+        """
+        if selector and selector.is_exact:
+            return []
+
+        def is_wanted(name: str) -> bool:
+            return name not in self.entries and (not selector or selector.would_select(name))
+
+        return [*skipped.narrowed(self._skipped, is_wanted), *self._omitted]
 
     @cached_property
     def entries(self) -> dict[str, TensorEntry]:
@@ -168,9 +205,8 @@ class Catalog:
 
     def select(self, select: Select) -> dict[str, TensorEntry]:
         """Return the tensors that `select` matches, in the checkpoint's order."""
-        names = (
-            self.entries if select is None else filter(Selector(select, self.entries), self.entries)
-        )
+        selector = select if isinstance(select, Selector) else Selector(select, self.entries)
+        names = self.entries if selector.is_everything else filter(selector, self.entries)
         return {name: self.entry(name) for name in names}
 
     def pick(self, select: Select, slices: Slices, rename: Rename) -> SelectedTensors:

@@ -146,7 +146,8 @@ async def test_onnx_types_that_torch_lacks(tmp_path, path):
     onnx.save(onnx_model([packed, strings]), source := tmp_path / "m.onnx")
     with pytest.raises(TypeError, match="strings 's'"):
         await aiotensor.convert(source, path)
-    await aiotensor.convert(source, path, flat=True)
+    with pytest.warns(aiotensor.AiotensorWarning, match="strings 's'"):
+        await aiotensor.convert(source, path, flat=True)
     async with aiotensor.open(path) as checkpoint:
         assert checkpoint.tensors["q"] == aiotensor.TensorInfo("uint8", (2,), 2, "INT4", (3,))
     with pytest.raises(ValueError, match="'q' has dtype INT4"):
@@ -229,8 +230,12 @@ async def test_damage_raises_only_aiotensor_errors_and_never_passes_a_checksum(p
                 (file[:at], True),
                 (flipped(file, at, at % 8), format in ("zip", "tensorizer")),
             ]:
+                # The tests run with warnings as errors, and a warning tells of the damage too.
                 with suppress(
-                    aiotensor.FormatError, aiotensor.IntegrityError, aiotensor.WrongKeyError
+                    aiotensor.FormatError,
+                    aiotensor.IntegrityError,
+                    aiotensor.WrongKeyError,
+                    aiotensor.AiotensorWarning,
                 ):
                     loaded = await aiotensor.load(io.BytesIO(damaged), client=client)
                     if is_checked:

@@ -16,6 +16,10 @@ from tests.support.compare import assert_same, sha256
 from tests.support.samples import NOT_IN_THIS_TORCH
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# The corpus does not list the tensors that ONNX models have outside their initializers.
+with_unlisted_tensors = pytest.mark.filterwarnings(
+    "ignore:left out the (graph's small constants|strings|sparse tensors)"
+)
 
 
 async def test_a_hub_model_from_disk_from_nginx_and_through_aiot(nginx):
@@ -71,6 +75,7 @@ def expected_description(facts):
     return {name: {key: info[key] for key in keys} for name, info in facts["tensors"].items()}
 
 
+@with_unlisted_tensors
 @pytest.mark.parametrize("over_http", [False, True])
 async def test_the_corpus(samples, nginx, over_http):
     base = nginx.url if over_http else nginx.root
@@ -96,6 +101,7 @@ async def test_the_corpus(samples, nginx, over_http):
                 )
 
 
+@with_unlisted_tensors
 async def test_the_corpus_converted(samples, nginx, path):
     for name, facts in samples.items():
         source = nginx.root / "corpus" / name

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from aiotensor.core.errors import FormatError
-from aiotensor.format.cursor import Cursor
+from aiotensor.format.cursor import Cursor, decode_name
 from aiotensor.format.parsing import ParseSteps
 
 # protobuf's wire types. A SIZED field is a length followed by that many bytes.
@@ -19,6 +19,8 @@ class Model(IntEnum):
     GRAPH = 7
     OPSET = 8
     METADATA = 14
+    TRAINING_INFO = 20
+    FUNCTION = 25
 
 
 class Graph(IntEnum):
@@ -28,6 +30,43 @@ class Graph(IntEnum):
     NAME = 2
     INITIALIZER = 5
     SPARSE_INITIALIZER = 15
+
+
+class Function(IntEnum):
+    """Field numbers of `FunctionProto`."""
+
+    NAME = 1
+    NODE = 7
+    ATTRIBUTE = 11
+
+
+class Node(IntEnum):
+    """Field numbers of `NodeProto`."""
+
+    OUTPUT = 2
+    NAME = 3
+    OP_TYPE = 4
+    ATTRIBUTE = 5
+    DOMAIN = 7
+
+
+class Attribute(IntEnum):
+    """Field numbers of `AttributeProto`."""
+
+    NAME = 1
+    FLOAT = 2
+    INT = 3
+    STRING = 4
+    TENSOR = 5
+    GRAPH = 6
+    FLOATS = 7
+    INTS = 8
+    STRINGS = 9
+    TENSORS = 10
+    GRAPHS = 11
+    TYPE = 20
+    SPARSE_TENSOR = 22
+    SPARSE_TENSORS = 23
 
 
 class Tensor(IntEnum):
@@ -59,8 +98,10 @@ PACKED_TYPES = {
     27: ("FLOAT6E2M3", 6), 28: ("FLOAT6E3M2", 6),
 }  # fmt: skip
 """The name and the width in bits of each ONNX data type that torch lacks."""
-STRING = 8
-"""The ONNX data type of a tensor of strings."""
+# The ONNX data types of tensors of float32, of int64 and of strings.
+FLOAT, INT64, STRING = 1, 7, 8
+
+_MAX_VARINT_NBYTES = 10
 
 
 class Field(NamedTuple):
@@ -70,18 +111,21 @@ class Field(NamedTuple):
     wire_type: int
     value: int
     """The value of a varint. For other wire types, the size of the payload."""
+    start: int
+    """The position of the field's key."""
     end: int
     """The position just after the field."""
 
 
-def read_varint(cursor: Cursor) -> ParseSteps[int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        [byte] = yield from cursor.read(1)
+def decode_varint(data: bytes, start: int) -> tuple[int, int]:
+    """Return the value of the varint at `start`, and the position after it."""
+    value = shift = 0
+    for byte in data[start : start + _MAX_VARINT_NBYTES]:
         value |= (byte & 0x7F) << shift
+        shift += 7
         if byte < 0x80:
-            return value
-    raise FormatError("the file is damaged: a number is over 10 bytes long")
+            return value, start + shift // 7
+    raise FormatError("the file is cut short or damaged: a number has no end")
 
 
 def next_field(cursor: Cursor, previous: Field | None, end: int) -> ParseSteps[Field | None]:
@@ -91,20 +135,39 @@ def next_field(cursor: Cursor, previous: Field | None, end: int) -> ParseSteps[F
     new field's payload, or after the value of a varint.
     """
     if previous:
-        cursor.skip(previous.end - cursor.position)
-    if cursor.position == end:
+        cursor.position = previous.end
+    start = cursor.position
+    if start == end:
         return None
-    number, wire_type = divmod((yield from read_varint(cursor)), 8)
+    # One read for the key and the value, because a large graph has very many fields.
+    head = yield from cursor.read(min(2 * _MAX_VARINT_NBYTES, end - start))
+    key, head_nbytes = decode_varint(head, 0)
+    number, wire_type = divmod(key, 8)
     if not number or wire_type not in (VARINT, FIXED64, SIZED, FIXED32):
         raise FormatError("the file is damaged, or is not ONNX: a field has no known type")
     if wire_type in (FIXED64, FIXED32):
         value = 8 if wire_type == FIXED64 else 4
     else:
-        value = yield from read_varint(cursor)
-    field = Field(number, wire_type, value, cursor.position + (0 if wire_type == VARINT else value))
+        value, head_nbytes = decode_varint(head, head_nbytes)
+    cursor.position = start + head_nbytes
+    field_end = cursor.position + (0 if wire_type == VARINT else value)
+    field = Field(number, wire_type, value, start, field_end)
     if field.end > end:
         raise FormatError("the file is cut short or damaged: a field runs past its message")
     return field
+
+
+def read_text(cursor: Cursor, found: Field) -> ParseSteps[str]:
+    return decode_name((yield from cursor.read(found.value)))
+
+
+def read_pair(cursor: Cursor, end: int) -> ParseSteps[tuple[str, str]]:
+    """Read a `StringStringEntryProto`, and return its key and value."""
+    texts, found = {}, None
+    while found := (yield from next_field(cursor, found, end)):
+        if found.wire_type == SIZED and found.number <= 2:
+            texts[found.number] = yield from read_text(cursor, found)
+    return texts.get(1, ""), texts.get(2, "")
 
 
 def encode_varint(value: int) -> bytes:
