@@ -3,6 +3,7 @@
 A file has a 10-byte prologue, a CBOR index, and then the tensors, each aligned to 256 bytes.
 """
 
+import io
 import struct
 from typing import Annotated, Any, NoReturn
 
@@ -23,11 +24,13 @@ from aiotensor.format.manifest import (
     Extent,
     Manifest,
     Notes,
+    Skipped,
     TensorEntry,
     Tree,
     tensor_nbytes,
 )
 from aiotensor.format.parsing import ObjectInfo, Parser, Span
+from aiotensor.format.trailing import trailing_bytes, trailing_bytes_error
 
 _MAGIC = b"NRUB"
 _PROLOGUE = struct.Struct("<4sHI")  # magic, version, index size
@@ -74,13 +77,21 @@ def parse(stored: ObjectInfo) -> Parser:
     if version != 1:
         raise FormatError(f"Burnpack version {version} is unknown; this release reads 1")
     limits.check("the index size", index_nbytes, _MAX_INDEX_NBYTES)
-    index = _decode_index((yield Span(_PROLOGUE.size, index_nbytes)))
+    index_end = _PROLOGUE.size + index_nbytes
+    padded_end = max(index_end, min(index_end + -index_end % _ALIGNMENT, stored.size))
+    padded_index = yield Span(_PROLOGUE.size, padded_end - _PROLOGUE.size)
+    index = _decode_index(padded_index[:index_nbytes])
     records = sorted(index.tensors.items(), key=lambda item: item[1].data_offsets)
     data_nbytes = max((record.data_offsets[1] for _, record in records), default=0)
-    start = _PROLOGUE.size + index_nbytes
+    start = index_end
     # Burn 0.19 writes the same format version without alignment. Only the size tells them apart.
     if start + data_nbytes != stored.size:
         start += -start % _ALIGNMENT
+        is_aligned = not any(padded_index[index_nbytes:]) and not any(
+            record.data_offsets[0] % _ALIGNMENT for _, record in records
+        )
+        if not is_aligned and index_end + data_nbytes < stored.size:
+            raise trailing_bytes_error(stored.size, index_end + data_nbytes)
     if data_nbytes and start + data_nbytes > stored.size:
         raise FormatError("the file is cut short")
     # An unaligned file has no gaps between tensors. If there are gaps, the file is an aligned one
@@ -89,11 +100,13 @@ def parse(stored: ObjectInfo) -> Parser:
         raise FormatError("the file is cut short")
 
     structure: dict[str, Any] = {}
-    position = 0
+    position = unlisted_nbytes = 0
     for name, record in records:
         begin, end = record.data_offsets
         if end < begin or (begin < position and begin < end):
             raise FormatError(f"tensor {name!r} overlaps another")
+        if begin - position >= _ALIGNMENT:
+            unlisted_nbytes += begin - position
         position = max(position, end)
         structure[name] = _tensor_entry(
             name, record, Extent(stored.name, start + begin, end - begin)
@@ -102,7 +115,15 @@ def parse(stored: ObjectInfo) -> Parser:
         if len(tagged) != 1 or name in structure:
             raise FormatError(f"the scalar {name!r} is malformed, or has the name of a tensor")
         [structure[name]] = tagged.values()
-    return Manifest("burnpack", structure, index.metadata, unverifiable="it has no checksums")
+    skipped = []
+    if unlisted_nbytes:
+        what = f"{unlisted_nbytes:,} bytes between the file's tensors"
+        skipped.append(Skipped(what, "its index may have lost a tensor, so get a new copy"))
+    if start + data_nbytes < stored.size:
+        skipped.append(trailing_bytes(stored.size, start + data_nbytes))
+    return Manifest(
+        "burnpack", structure, index.metadata, unverifiable="it has no checksums", skipped=skipped
+    )
 
 
 def _has_gaps(records: list[tuple[str, _Record]]) -> bool:
@@ -124,9 +145,10 @@ def _keep_map(*arguments: object) -> dict[Any, Any]:
 
 
 def _decode_index(packed: bytes) -> _Index:
+    stream = io.BytesIO(packed)
     try:
-        decoded = cbor2.loads(
-            packed,
+        decoded = cbor2.load(
+            stream,
             tag_hook=_refuse_tag,
             semantic_decoders=dict.fromkeys(_TAGS_THAT_CBOR2_DECODES, _refuse_tag),
             object_hook=_keep_map,
@@ -136,6 +158,8 @@ def _decode_index(packed: bytes) -> _Index:
         index = msgspec.convert(decoded, _Index)
     except (cbor2.CBORError, msgspec.ValidationError) as error:
         raise FormatError(f"the index is malformed: {str(error)[:200]!r}") from None
+    if any(stream.read()):
+        raise FormatError("the index is malformed: more data follows its end")
     limits.check("the tensor count", len(index.tensors), limits.TENSORS)
     return index
 

@@ -7,6 +7,7 @@ metadata onto weights that they have changed. The entry therefore includes a has
 (names, dtypes and shapes), and the checksums are ignored if the file's layout is different.
 """
 
+import math
 import struct
 from collections.abc import Mapping
 from functools import cache
@@ -31,6 +32,7 @@ from aiotensor.format.encoding import (
 from aiotensor.format.manifest import (
     Extent,
     Manifest,
+    Notes,
     TensorEntry,
     Tree,
     metadata_with_notes,
@@ -38,6 +40,7 @@ from aiotensor.format.manifest import (
     tensor_nbytes,
 )
 from aiotensor.format.parsing import ObjectInfo, Parser, Span, load_json_object
+from aiotensor.format.trailing import trailing_bytes_error
 
 _LENGTH = struct.Struct("<Q")
 _METADATA_KEY = "__metadata__"
@@ -59,6 +62,8 @@ _DTYPES = {
     "F4": _FLOAT4,
 }
 _LABELS = {dtype: label for label, dtype in _DTYPES.items()}
+# The width in bits of the dtypes that torch lacks, which load as raw bytes.
+_PACKED_BITS = {"F6_E2M3": 6, "F6_E3M2": 6}
 _ADVICE = "if another tool changed the weights and kept the metadata, load with verify=False"
 
 
@@ -99,23 +104,24 @@ def parse(stored: ObjectInfo) -> Parser:
     records = load_json_object(header, "the header", _as_record)
     metadata = _checked_metadata(records.pop(_METADATA_KEY, None))
     limits.check("the tensor count", len(records), limits.TENSORS)
-    names = _names_in_data_order(records, stored.size - data_offset)
+    names = _names_in_data_order(records, data_offset, stored.size)
     chunk_checksums, chunk_nbytes, unverifiable = _pop_checksums(metadata, names, records)
 
     chunk = 0
     nbytes_of = cache(tensor_nbytes)  # many tensors have the same dtype and shape
     for name in names:
-        dtype, shape = _torch_dtype_and_shape(name, records[name])
+        dtype, shape, notes = _torch_dtype_and_shape(name, records[name])
         begin, end = records[name].data_offsets
         nbytes = nbytes_of(dtype, shape)
         if nbytes != end - begin:
             raise FormatError(
-                f"tensor {name!r} has {end - begin:,} bytes, but its shape needs {nbytes:,}"
+                f"tensor {name!r} has {end - begin:,} bytes, "
+                f"but its shape needs {nbytes:,} as {records[name].dtype}"
             )
         extent = Extent(
             stored.name, data_offset + begin, nbytes, chunk_checksums, chunk_nbytes, chunk
         )
-        records[name] = TensorEntry(dtype, shape, nbytes, extent)
+        records[name] = TensorEntry(dtype, shape, nbytes, extent, notes=notes)
         chunk += count_chunks(nbytes, chunk_nbytes) if chunk_nbytes else 0
     if chunk_checksums is not None and chunk != len(chunk_checksums):
         raise FormatError("the header does not have one checksum per chunk")
@@ -141,7 +147,7 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
     return metadata
 
 
-def _names_in_data_order(records: dict[str, Any], data_nbytes: int) -> list[str]:
+def _names_in_data_order(records: dict[str, Any], data_offset: int, size: int) -> list[str]:
     """Return the names sorted by offset, after checking that the tensors fill the data exactly."""
     for name, record in records.items():
         if not isinstance(record, _Record):
@@ -153,23 +159,31 @@ def _names_in_data_order(records: dict[str, Any], data_nbytes: int) -> list[str]
         if begin != position or not begin <= end <= limits.TENSOR_NBYTES:
             raise FormatError(f"tensor {name!r} overlaps another or leaves a gap")
         position = end
-    if position != data_nbytes:
-        cause = "is cut short" if position > data_nbytes else "has bytes after its last tensor"
+    if data_offset + position > size:
         raise FormatError(
-            f"the file {cause}: expected {position:,} bytes of data, found {data_nbytes:,}"
+            f"the file is cut short: expected {position:,} bytes of data, "
+            f"found {size - data_offset:,}"
         )
+    if data_offset + position < size:
+        raise trailing_bytes_error(size, data_offset + position)
     return names
 
 
-def _torch_dtype_and_shape(name: str, record: _Record) -> tuple[str, tuple[int, ...]]:
-    dtype, shape = _DTYPES.get(record.dtype), record.shape
-    if dtype is None:
-        raise FormatError(f"tensor {name!r} has the unsupported dtype {record.dtype[:80]!r}")
-    if dtype != _FLOAT4:
-        return dtype, shape
-    if not shape or shape[-1] % 2:
-        raise FormatError(f"tensor {name!r} has float4 rows that do not fill whole bytes")
-    return dtype, (*shape[:-1], shape[-1] // 2)
+def _torch_dtype_and_shape(name: str, record: _Record) -> tuple[str, tuple[int, ...], Notes | None]:
+    """Return the dtype and shape that a tensor loads with, and the notes if it loads as bytes."""
+    label, shape = record.dtype, record.shape
+    if label == "F4":
+        if not shape or shape[-1] % 2:
+            raise FormatError(f"tensor {name!r} has float4 rows that do not fill whole bytes")
+        return _FLOAT4, (*shape[:-1], shape[-1] // 2), None
+    if label in _PACKED_BITS:
+        nbytes, spare_bits = divmod(tensor_nbytes("uint8", shape) * _PACKED_BITS[label], 8)
+        if spare_bits:
+            raise FormatError(f"tensor {name!r} has {label} values that do not fill whole bytes")
+        return "uint8", (nbytes,), Notes(label, shape)
+    if label not in _DTYPES:
+        raise FormatError(f"tensor {name!r} has the unsupported dtype {label[:80]!r}")
+    return _DTYPES[label], shape, None
 
 
 def _layout_hash(names: list[str], records: Mapping[str, _Record]) -> str:
@@ -233,7 +247,8 @@ class _SafetensorsEncoder(Encoder):
     head_has_checksums = True
 
     def __init__(self, entries: Mapping[str, TensorEntry], settings: WriteSettings) -> None:
-        metadata = metadata_with_notes(settings.metadata, {n: e.notes for n, e in entries.items()})
+        notes = {name: e.notes for name, e in entries.items() if not _packed_dtype_and_shape(e)}
+        metadata = metadata_with_notes(settings.metadata, notes)
         self.algorithm = algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES
         self.placements: list[Placement] = []
@@ -271,7 +286,18 @@ class _SafetensorsEncoder(Encoder):
         return _LENGTH.pack(len(header)) + header
 
 
+def _packed_dtype_and_shape(entry: TensorEntry) -> tuple[str, tuple[int, ...]] | None:
+    """Return the dtype and shape of raw bytes, if a header can say all that their notes do."""
+    match entry.notes:
+        case Notes(str(label), tuple(shape), None) if label in _PACKED_BITS:
+            if math.prod(shape) * _PACKED_BITS[label] == 8 * entry.nbytes:
+                return label, shape
+    return None
+
+
 def _header_dtype_and_shape(name: str, entry: TensorEntry) -> tuple[str, tuple[int, ...]]:
+    if packed := _packed_dtype_and_shape(entry):
+        return packed
     if entry.dtype not in _LABELS:
         raise unsupported_dtype_error(name, entry, "safetensors")
     if entry.dtype != _FLOAT4:

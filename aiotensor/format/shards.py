@@ -5,12 +5,14 @@ holds the tensor. The shards can be in any format.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import replace
 
 from aiotensor.core.errors import FormatError
+from aiotensor.core.warnings import list_names
 from aiotensor.format import limits, tree
 from aiotensor.format.encoding import BytesEncoder
-from aiotensor.format.manifest import Manifest, TensorEntry
+from aiotensor.format.manifest import Manifest, Skipped, TensorEntry
 from aiotensor.format.parsing import ObjectInfo, Parser, Shards, Span, load_json_object
 
 INDEX_SUFFIX = ".index.json"
@@ -39,15 +41,27 @@ def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Man
 
     The tensors of a shard that was not opened are left out.
     """
-    weight_map = {name: file for name, file in weight_map.items() if file in shards}
+    listed, weight_map = weight_map, {n: file for n, file in weight_map.items() if file in shards}
     contents = {}
+    skipped: list[Skipped] = []
+    unlisted: dict[str, str] = {}
     for file, shard in shards.items():
         # The index may name a leaf by its flat name, or any value by its top-level key.
         top_level = shard.tree if isinstance(shard.tree, dict) else {}
         contents[file] = dict(tree.leaves(shard.tree)) | top_level
-    for name, file in weight_map.items():
-        if name not in contents[file]:
-            raise FormatError(f"tensor {name!r} is not in shard {file!r}")
+        rest = {key: value for key, value in top_level.items() if key not in listed}
+        for name, leaf in tree.leaves(rest if top_level else shard.tree):
+            if isinstance(leaf, TensorEntry) and name not in listed:
+                unlisted[name] = file
+        skipped += [
+            group if group.names else replace(group, what=f"{group.what} in {file!r}")
+            for group in shard.skipped
+        ]
+    _check_present(weight_map, contents)
+    if unlisted:
+        files = list_names(list(dict.fromkeys(unlisted.values())))
+        advice = f"add them to the index's weight_map, or load {files} directly"
+        skipped.append(Skipped("the unlisted tensors", advice, list(unlisted)))
     entries = {name: contents[file][name] for name, file in weight_map.items()}
     metadata = {key: text for shard in shards.values() for key, text in shard.metadata.items()}
     reasons = (
@@ -61,6 +75,22 @@ def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Man
         metadata,
         unverifiable=next(reasons, None),
         omitted=[what for shard in shards.values() for what in shard.omitted],
+        skipped=skipped,
+    )
+
+
+def _check_present(weight_map: Mapping[str, str], contents: Mapping[str, Container[str]]) -> None:
+    """Raise if a shard lacks a tensor that the index lists, which may be a weight that is lost."""
+    absent = [name for name, file in weight_map.items() if name not in contents[file]]
+    if not absent:
+        return
+    name = absent[0]
+    if holder := next((file for file, names in contents.items() if name in names), None):
+        advice = f"it is in {holder!r}, so correct the index's weight_map"
+    else:
+        advice = f"to load the rest, remove {list_names(absent)} from the index's weight_map"
+    raise FormatError(
+        f"tensor {name!r} is not in shard {weight_map[name]!r}, though the index says so; {advice}"
     )
 
 

@@ -18,6 +18,7 @@ from aiotensor.format.encoding import (
 )
 from aiotensor.format.manifest import Extent, Manifest, TensorEntry, Tree, tensor_nbytes
 from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps
+from aiotensor.format.trailing import trailing_bytes_error
 
 _FILE_MAGIC = 0xF7E58D4F05049CB7
 _TENSOR_MAGIC = 0xDD5E40F096B4A13F
@@ -58,7 +59,7 @@ def parse(stored: ObjectInfo) -> Parser:
     for name in names:
         entries[name] = yield from _read_entry(name, cursor, stored.name)
     if cursor.position != stored.size:
-        raise FormatError("the file has bytes after its last tensor")
+        raise trailing_bytes_error(stored.size, cursor.position)
     return Manifest("tvm", entries, unverifiable="it has no checksums")
 
 

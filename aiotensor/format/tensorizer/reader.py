@@ -17,16 +17,19 @@ from aiotensor.format.manifest import (
     Extent,
     Manifest,
     RecordHeader,
+    Skipped,
     TensorEntry,
     Tree,
     big_endian_decoder,
     tensor_nbytes,
 )
-from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps
+from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps, Span
 from aiotensor.format.tensorizer import records
 from aiotensor.format.tensorizer.records import IndexEntry
+from aiotensor.format.trailing import trailing_bytes
 
 _MAGIC = b"|TZR|"
+_END_MARKER = bytes(8)  # follows the last record
 # The file's feature flags. With _TAGGED, each index entry starts with a tag that gives its layout.
 _ENCRYPTED, _TAGGED = 1, 2
 _FLAGS_BY_VERSION = {4: _ENCRYPTED, 5: _ENCRYPTED | _TAGGED}
@@ -57,7 +60,8 @@ def parse(stored: ObjectInfo) -> Parser:
         run_in_memory(_read_index_entry(index, bool(flags & _TAGGED))) for _ in range(count)
     ]
     # Any space that remains in the index is zero.
-    if any(run_in_memory(index.read(min(8, index.size - index.position)))):
+    unused = run_in_memory(index.read(index.size - index.position))
+    if unused.count(0) != len(unused):
         raise FormatError("the index has more entries than the file says")
     position = cursor.position
     for listed in index_entries:
@@ -67,12 +71,35 @@ def parse(stored: ObjectInfo) -> Parser:
         position = listed.data_offset + listed.nbytes
         if position > stored.size:
             raise FormatError(f"the file is cut short: it ends before tensor {listed.label!r} does")
+    skipped = yield from _check_end(stored.size, position, count)
     key = (yield from records.unlock(index_entries)) if is_encrypted else None
     structure = _build_tree(
         [(_tree_path(listed), _tensor_entry(listed, stored.name, key)) for listed in index_entries]
     )
     tree.check_names(structure)
-    return Manifest("tensorizer", structure, is_encrypted=is_encrypted)
+    return Manifest(
+        "tensorizer",
+        structure,
+        unverifiable=f"no hash covers the {skipped[0].what}" if skipped else None,
+        is_encrypted=is_encrypted,
+        skipped=skipped,
+    )
+
+
+def _check_end(size: int, records_end: int, count: int) -> ParseSteps[list[Skipped]]:
+    """Account for the bytes after the last record that the index lists.
+
+    No hash covers the prologue or the index, so only the file's size shows that they lost tensors.
+    """
+    end = records_end + len(_END_MARKER)
+    if size <= end:  # `to_redis` does not store the marker
+        return []
+    if not count or (yield Span(records_end, len(_END_MARKER))) != _END_MARKER:
+        raise FormatError(
+            f"the index lists {count:,} tensors, but {size - records_end:,} more bytes follow "
+            "them: the file's header is damaged, or its writer did not finish"
+        )
+    return [trailing_bytes(size, end)]
 
 
 def _read_index_entry(index: Cursor, is_tagged: bool) -> ParseSteps[IndexEntry]:
