@@ -16,7 +16,9 @@ from aiotensor.api.stream import Stream
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.memory import address_of
+from aiotensor.core.warnings import warn
 from aiotensor.format import dtypes, tree
+from aiotensor.format.checksums import BLAKE3
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import Notes, TensorEntry, Tree
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
@@ -27,7 +29,8 @@ from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, BlockPart
 from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.options import SaveOptions
-from aiotensor.pipeline.selection import Rename, Select, apply_rename
+from aiotensor.pipeline.selection import Rename, Select, Selector, apply_rename
+from aiotensor.pipeline.skipped import warn_of, warn_of_dropped_values
 from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
@@ -62,7 +65,7 @@ async def convert(
     u16_as_bfloat16: bool = False,
     metadata: Mapping[str, str] | None = None,
     format: str | None = None,
-    checksum: Checksum = "xxh3",
+    checksum: Checksum | None = None,
     max_shard_bytes: int | None = None,
     prune: bool = False,
     overwrite: bool = True,
@@ -76,7 +79,8 @@ async def convert(
 
     The source is verified as it is read, and the copy is published all or nothing. Memory use is
     at most the client's budget plus one tensor. If the destination's format cannot hold something,
-    the call raises an error that names it. Writing safetensors reads the source twice.
+    the call raises an error that names it. Tensors of the source that the copy still lacks are
+    named in an `AiotensorWarning`. Writing safetensors reads the source twice.
 
     Args:
         source: The checkpoint to read: a local path, a URL or a binary file object.
@@ -91,6 +95,9 @@ async def convert(
             `key`, so that nothing is decrypted by accident. Pass None for a plaintext copy.
         metadata: Strings to store instead of the source's metadata, which is copied by
             default. Passing any mapping, even `{}`, also drops Burn's parameter ids.
+        checksum: "xxh3", or the cryptographic "blake3" that `expect` needs. By default, the
+            copy has BLAKE3 checksums if the source does, and otherwise xxh3. Only .aiot and
+            safetensors files store checksums.
         source_options: The `storage_options` of the source's store.
         destination_options: The `storage_options` of the destination's store.
 
@@ -115,14 +122,23 @@ async def convert(
         new_key = None
     new_keys = list(checked_keys(new_key, "new_key")) or None
     save_options = SaveOptions(
-        metadata, format, new_keys, checksum, max_shard_bytes, prune, overwrite, durable, progress
+        metadata,
+        format,
+        new_keys,
+        "xxh3" if checksum is None else checksum,
+        max_shard_bytes,
+        prune,
+        overwrite,
+        durable,
+        progress,
     )
     # When a checkpoint is converted in place, `key` opens the old index that lists its shards.
     save_options.keys_for_pruning += checked_keys(key)
     async with AsyncExitStack() as stack:
         client = client or await stack.enter_async_context(Client())
         location = await stack.enter_async_context(locate(destination, client, destination_options))
-        save_options.format_for(location)  # rejects a bad destination before reading anything
+        # This rejects a bad destination before anything is read.
+        output_format = save_options.format_for(location)
         open_options = OpenOptions(root, verify, expect, key, None, u16_as_bfloat16)
         session = await stack.enter_async_context(
             open_session(source, open_options, client, source_options)
@@ -137,6 +153,14 @@ async def convert(
             save_options.metadata = session.opened.manifest.metadata
         tensor_source = _StreamSource(session, keep_ids=metadata is None)
         await session.run_in_worker(tensor_source.build_tree, flat, select, rename, dtype)
+        if checksum is None and tensor_source.has_blake3:
+            if "checksum" in output_format.save_options:
+                save_options.checksum = BLAKE3.name
+            else:
+                warn(
+                    f"the copy loses the source's BLAKE3 checksums, as {output_format.name} has "
+                    "none; .aiot keeps them, and checksum='xxh3' drops them without this warning"
+                )
         await session.open_shards(tensor_source.source_files)
         # One stream at a time, because each stream reads ahead and may hold a large tensor.
         return await publish(location, save_options, tensor_source, serial=True)
@@ -155,6 +179,8 @@ class _StreamSource:
         self.tree: Tree = None
         self.source_files: set[str] = set()
         """The files that hold the tensors of `tree`, named as in `Extent.source`."""
+        self.has_blake3 = session.opened.manifest.is_tamper_proof
+        """True if the source has BLAKE3 checksums."""
         self._session = session
         self._keep_ids = keep_ids
         self._tensor_options = TensorOptions()
@@ -176,7 +202,8 @@ class _StreamSource:
 
         catalog = self._session.catalog
         is_flat = flat or select is not None or rename is not None
-        selected = apply_rename(catalog.select(select), rename) if is_flat else catalog.tree
+        selector = Selector(select, catalog.entries) if is_flat else None
+        selected = apply_rename(catalog.select(selector), rename) if is_flat else catalog.tree
         for name, leaf in tree.leaves(selected):
             if not isinstance(leaf, TensorEntry | None | bool | int | float | str | bytes):
                 raise TypeError(
@@ -187,6 +214,10 @@ class _StreamSource:
         if omitted and not may_omit:
             advice = "; flat=True leaves that out" if catalog.entries else ""
             raise TypeError(f"{', '.join(omitted[:5])} cannot be converted{advice}")
+        warn_of(catalog.left_out(selector))
+        if is_flat and not flat and select is None:
+            values = [n for n, _ in tree.leaves(catalog.tree) if n not in catalog.entries]
+            warn_of_dropped_values(values, "rename")
         self.tree = tree.replace_leaves(
             selected, TensorEntry, partial(self._output_entry, DtypeRule(dtype))
         )
@@ -203,6 +234,8 @@ class _StreamSource:
             )
             self._outputs[entry, dtype] = output
             self._origins[output] = (name, entry)
+            checksums = entry.extent.checksums
+            self.has_blake3 |= checksums is not None and checksums.algorithm is BLAKE3
             self.source_files.add(entry.extent.source)
             self.source_files.update(tile.extent.source for tile in entry.tiles)
         return self._outputs[entry, dtype]

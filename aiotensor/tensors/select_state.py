@@ -5,7 +5,7 @@ module's extra state. `flat` gives extra state no special treatment, so only the
 are kept. Everything here runs in a worker, and the caller's tensors are never changed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 
 from aiotensor.format import tree
 from aiotensor.pipeline.selection import Selection, Selector, apply_rename
+from aiotensor.pipeline.skipped import warn_of_dropped_values
 from aiotensor.tensors import devices, frameworks, ops
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import CudaContext, TensorOptions
@@ -54,7 +55,9 @@ def _selected_state(
         }
     if extra_state:
         state = {key: value for key, value in state.items() if key not in extra_state}
-    tensors = _flat_tensors(state)
+    tensors, other_names = _flat_tensors(state)
+    if not selection.flat and selection.select is None:
+        warn_of_dropped_values(other_names, "transform" if tensor_options.transform else "rename")
     is_selected = Selector(selection.select, tensors | extra_state)
 
     def select_and_rename(values: dict[str, Any]) -> dict[str, Any]:
@@ -67,17 +70,23 @@ def _selected_state(
     return tensors | extra_state
 
 
-def _flat_tensors(state: object) -> dict[str, Any]:
-    """Return the tensors of a tree by flat name, leaving out every other value."""
+def _flat_tensors(state: object) -> tuple[dict[str, Any], list[str]]:
+    """Return the tensors of a tree by flat name, and the names of all its other values."""
     tensors: dict[str, Any] = {}
+    other_names = []
+    for name, value in _leaves(state):
+        if not _is_tensor(value):
+            other_names.append(name)
+        elif tensors.setdefault(name, value) is not value:
+            raise ValueError(f"several tensors have the flat name {name!r}")
+    return tensors, other_names
+
+
+def _leaves(state: object) -> Iterator[tuple[str, Any]]:
     for name, leaf in tree.leaves(state):
         # `tree.leaves` descends into dicts, but not into other mappings.
-        inner = _flat_tensors(dict(leaf)) if isinstance(leaf, Mapping) else {"": leaf}
-        for key, value in inner.items():
-            flat_name = ".".join(filter(None, (name, key)))
-            if _is_tensor(value) and tensors.setdefault(flat_name, value) is not value:
-                raise ValueError(f"several tensors have the flat name {flat_name!r}")
-    return tensors
+        for key, value in _leaves(dict(leaf)) if isinstance(leaf, Mapping) else [("", leaf)]:
+            yield ".".join(filter(None, (name, key))), value
 
 
 def _is_tensor(value: object) -> bool:

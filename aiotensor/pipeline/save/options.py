@@ -7,12 +7,20 @@ from dataclasses import dataclass, field
 from aiotensor.core import urls
 from aiotensor.core.checks import check_flags, checked_count
 from aiotensor.core.errors import error_context
+from aiotensor.core.warnings import warn
 from aiotensor.format import limits, registry, shards
 from aiotensor.format.checksums import ALGORITHMS
 from aiotensor.format.encoding import WriteSettings
 from aiotensor.pipeline.keys import Keys, checked_keys
 from aiotensor.pipeline.progress import Progress, check_progress
 from aiotensor.pipeline.resources import Location
+
+# Suffixes by which people and programs expect a format that aiotensor does not write.
+_FOREIGN_SUFFIXES = (
+    ".ckpt", ".distcp", ".engine", ".ggml", ".gguf", ".gz", ".h5", ".hdf5", ".joblib", ".json",
+    ".keras", ".mat", ".mlmodel", ".msgpack", ".nemo", ".npy", ".npz", ".ort", ".parquet", ".pb",
+    ".pdparams", ".pickle", ".pkl", ".pt2", ".pte", ".tar", ".tflite", ".zip", ".zst",
+)  # fmt: skip
 
 
 @dataclass
@@ -36,6 +44,7 @@ class SaveOptions:
     def __post_init__(self) -> None:
         check_flags(prune=self.prune, overwrite=self.overwrite, durable=self.durable)
         check_progress(self.progress)
+        self._has_checked_suffix = False
         self.metadata = checked_metadata(self.metadata)
         self.keys = self.keys_for_pruning = checked_keys(self.key)
         if len(self.keys) > limits.KEY_SLOTS:
@@ -59,6 +68,9 @@ class SaveOptions:
         for option, value in requested.items():
             if value and option not in format.save_options:
                 raise ValueError(f"the format {format.name} cannot honour {option}; .aiot can")
+        if self.format is None and format is registry.NATIVE and not self._has_checked_suffix:
+            self._has_checked_suffix = True  # a background save asks again after its call returned
+            _warn_of_foreign_suffix(urls.path_of(location.url))
         return format
 
     async def settings_for(self, location: Location) -> WriteSettings:
@@ -71,6 +83,15 @@ class SaveOptions:
         algorithm, token = ALGORITHMS[self.checksum], secrets.token_hex(6)
         return WriteSettings(
             name, self.metadata or {}, algorithm, file_key, self.max_shard_bytes, token
+        )
+
+
+def _warn_of_foreign_suffix(path: str) -> None:
+    if path.lower().endswith(_FOREIGN_SUFFIXES):
+        suffixes = [known.suffixes[0] for known in registry.FORMATS.values() if known.output]
+        warn(
+            f"aiotensor does not write .{path.rpartition('.')[2]} files, so the file is in the "
+            f"aiot format; end its name in one of {', '.join(suffixes)}, or pass format='aiot'"
         )
 
 
