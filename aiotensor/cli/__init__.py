@@ -3,6 +3,7 @@
     arguments   The flags of each command, and the parsers of their values.
     commands    What each command does and prints.
     keys        Reads keys from files and environment variables.
+    messages    Prints errors and warnings in terms of flags.
 
 The commands use the blocking calls of `aiotensor.sync`. This package may import any layer.
 """
@@ -12,9 +13,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from aiotensor.cli.arguments import build_parser
+from aiotensor.cli.arguments import parse_arguments
+from aiotensor.cli.messages import report, reporting_warnings
 from aiotensor.core import errors
-from aiotensor.core.urls import printable
 
 # docs/cli.md lists these codes. The first match wins, so OSError follows its subclasses.
 _EXIT_CODES: dict[type[BaseException], int] = {
@@ -30,18 +31,20 @@ _EXIT_CODES: dict[type[BaseException], int] = {
     TypeError: 2,
     ImportError: 1,
     OSError: 1,
+    errors.AiotensorError: 1,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv` (by default, the process's arguments) and return its exit code."""
-    arguments = build_parser().parse_args(argv)
+    arguments = parse_arguments(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Tensor names may have characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments.command(arguments)
-        sys.stdout.flush()
+        with reporting_warnings(arguments.flags):
+            arguments.command(arguments)
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return 130  # 128 + SIGINT, as shells report it
     except BrokenPipeError:
@@ -50,6 +53,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141  # 128 + SIGPIPE
     except tuple(_EXIT_CODES) as error:
-        print(f"aiotensor: {printable(str(error))}", file=sys.stderr)
+        report(str(error), arguments.flags)
         return next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
     return 0

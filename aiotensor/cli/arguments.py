@@ -3,24 +3,37 @@
 import argparse
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from aiotensor._version import __version__
 from aiotensor.cli import commands
-from aiotensor.core.urls import printable
+from aiotensor.core.urls import printable, redact
 from aiotensor.format import dtypes, registry
 
 
 class _Parser(argparse.ArgumentParser):
-    """Reports an error in one line, and does not echo a key that was passed as an argument."""
+    """Reports an error in one line, and does not echo a secret that was passed as an argument."""
 
     def error(self, message: str) -> NoReturn:
-        is_unknown_flag = message.startswith("unrecognized arguments")
-        if is_unknown_flag and re.search("--[a-z-]*(key|pass)", message):
-            message = "keys are never arguments; use --key-file, --key-env or --passphrase-file"
+        # argparse quotes a word that it cannot use, which may be a URL or NAME=VALUE.
+        message = re.sub(r"""(['"])(.*?)\1(?=[ ,)]|$)""", _without_secrets, message)
         self.exit(2, f"{self.prog}: {printable(message)}\n")
+
+
+def _without_secrets(quoted: re.Match[str]) -> str:
+    return f"{quoted[1]}{redact(quoted[2]).partition('=')[0]}{quoted[1]}"
+
+
+def _unknown_arguments_message(words: list[str]) -> str:
+    """Name the unknown flags, but no other word, because any value may be a secret."""
+    flags = [found[0] for word in words if (found := re.match("--[a-z-]+|-[a-z]", word))]
+    if any(re.search("key|pass", flag) for flag in flags):
+        return "keys are never arguments; use --key-file, --key-env or --passphrase-file"
+    if flags:
+        return f"unrecognized arguments: {' '.join(flags)}"
+    return f"unrecognized arguments: {len(words)} more than the command takes"
 
 
 def _parse_text_pair(text: str) -> tuple[str, str]:
@@ -127,8 +140,7 @@ def _add_convert_arguments(command: argparse.ArgumentParser) -> None:
     add(
         "--checksum",
         choices=["xxh3", "blake3"],
-        default="xxh3",
-        help="default: xxh3; --expect needs a file that was written with blake3",
+        help="default: blake3 if the source has it, else xxh3; --expect needs blake3",
     )
     add(
         "--max-shard-bytes",
@@ -145,8 +157,17 @@ def _add_convert_arguments(command: argparse.ArgumentParser) -> None:
     _add_key_flags(command, "new-", "for the destination")
 
 
-def build_parser() -> argparse.ArgumentParser:
-    """Build the parser. It stores the function of the chosen command as `command`."""
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse or exit. The result has the chosen function as `command`, and its flags as `flags`."""
+    parser = _build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(_unknown_arguments_message(unknown))
+    arguments.flags = {f"--{name.replace('_', '-')}" for name in vars(arguments)}
+    return arguments
+
+
+def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="aiotensor", description="Inspect, verify and convert model weights.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="command")
@@ -164,7 +185,9 @@ def build_parser() -> argparse.ArgumentParser:
             _add_key_flags(command, "", "that open the file")
         return command
 
-    add_command(commands.inspect).add_argument("--json", action="store_true", help="print JSON")
+    inspect = add_command(commands.inspect)
+    inspect.add_argument("--root", help="list only this subtree, such as model")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
     verify = add_command(commands.verify)
     _add_selection_flags(verify)
     verify.add_argument("--required", action="store_true", help="fail if there are no checksums")

@@ -16,10 +16,11 @@ from aiotensor.cli import keys
 from aiotensor.core.errors import error_context, translate_os_errors
 from aiotensor.core.threads import available_cores
 from aiotensor.core.urls import printable
+from aiotensor.core.warnings import warn
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline.keys import generate_key
 from aiotensor.pipeline.save.commit import Receipt
-from aiotensor.pipeline.selection import Rename
+from aiotensor.pipeline.selection import did_you_mean
 
 _MAX_COLUMN_WIDTH = 100
 _MAX_METADATA_CHARS = 200
@@ -40,7 +41,7 @@ def _format_size(nbytes: float) -> str:
 
 def inspect(arguments: Namespace) -> None:
     """List the tensors of a checkpoint, reading only its index."""
-    with sync.open(arguments.url, **_access_options(arguments)) as checkpoint:
+    with sync.open(arguments.url, root=arguments.root, **_access_options(arguments)) as checkpoint:
         summary = {
             "format": checkpoint.format,
             "digest": checkpoint.digest,
@@ -109,6 +110,7 @@ def convert(arguments: Namespace) -> None:
     if has_both or (key and has_neither):
         raise ValueError("give either new keys for the destination, or --decrypt")
     replaces_metadata = arguments.metadata or arguments.no_metadata
+    renamer = _Renamer(dict(arguments.rename or ()), arguments.strip_prefix or "")
     receipt = sync.convert(
         arguments.source,
         arguments.destination,
@@ -116,7 +118,7 @@ def convert(arguments: Namespace) -> None:
         select=arguments.select,
         expect=arguments.expect,
         flat=arguments.flat,
-        rename=_rename_option(dict(arguments.rename or ()), arguments.strip_prefix or ""),
+        rename=renamer if arguments.rename or arguments.strip_prefix else None,
         dtype=arguments.dtype,
         u16_as_bfloat16=arguments.u16_as_bfloat16,
         verify=not arguments.no_verify,
@@ -132,14 +134,29 @@ def convert(arguments: Namespace) -> None:
         source_options=dict(arguments.source_option),
         destination_options=dict(arguments.destination_option),
     )
+    renamer.warn_of_unused_flags()
     _print_receipt(receipt)
 
 
-def _rename_option(names: dict[str, str], prefix: str) -> Rename:
-    """Combine `--rename` and `--strip-prefix`. For any one name, `--rename` takes precedence."""
-    if not names and not prefix:
-        return None
-    return lambda name: names.get(name, name.removeprefix(prefix))
+class _Renamer:
+    """Combines `--rename` and `--strip-prefix`. For any one name, `--rename` takes precedence."""
+
+    def __init__(self, new_names: dict[str, str], prefix: str) -> None:
+        self._new_names = new_names
+        self._prefix = prefix
+        self._seen: dict[str, None] = {}
+
+    def __call__(self, name: str) -> str:
+        self._seen[name] = None
+        return self._new_names.get(name, name.removeprefix(self._prefix))
+
+    def warn_of_unused_flags(self) -> None:
+        for old in self._new_names:
+            if old not in self._seen:
+                hint = did_you_mean(old, self._seen) or "; it takes a tensor's whole name"
+                warn(f"--rename {old!r} matches no tensor{hint}")
+        if self._prefix and not any(name.startswith(self._prefix) for name in self._seen):
+            warn(f"--strip-prefix {self._prefix!r} matches no tensor")
 
 
 def _print_receipt(receipt: Receipt) -> None:
