@@ -1,5 +1,6 @@
 """Validates the options of a save, and turns them into a format and its write settings."""
 
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -104,5 +105,7 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     for key, value in metadata.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise TypeError(f"metadata must map strings to strings, but {key!r} does not")
-    # The round trip through UTF-8 rejects lone surrogates, and turns subclasses into `str`.
+        if re.search("[\ud800-\udfff]", f"{key}{value}"):
+            raise ValueError(f"the metadata {key!r} has text that is not valid Unicode")
+    # The round trip through UTF-8 turns subclasses into `str`.
     return {str.encode(key).decode(): str.encode(text).decode() for key, text in metadata.items()}
