@@ -105,7 +105,10 @@ async def load_from(
     if request.parts or not mmap:
         await session.plan(request, preallocate=not mmap)
         await session.transfer(request, options.progress)
-    return await session.run_in_worker(request.take_results)
+    state = await session.run_in_worker(request.take_results)
+    if mmap:  # mapped tensors are transformed only now, and a transform may queue GPU work
+        await options.cuda_context.catch_up()
+    return state
 
 
 def build_request(catalog: Catalog, selection: Selection, options: TensorOptions) -> TensorRequest:

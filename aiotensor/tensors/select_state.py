@@ -15,7 +15,7 @@ import torch
 from aiotensor.format import tree
 from aiotensor.pipeline.selection import Selection, Selector, apply_rename
 from aiotensor.pipeline.skipped import warn_of_dropped_values
-from aiotensor.tensors import devices, frameworks, ops
+from aiotensor.tensors import allocation, devices, frameworks, ops
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import CudaContext, TensorOptions
 from aiotensor.tensors.source import StateSource
@@ -117,7 +117,7 @@ def _transform_all(
             if problem := ops.why_unsupported(value):
                 raise TypeError(f"{name!r} is {problem}, which cannot be stored")
             device = device_cache.device_of(value)
-        device.compute(partial(transform_one, name, value))
+        cuda_context.run(transform_one, name, value, gpu=device.gpu)
     return results
 
 
@@ -131,7 +131,7 @@ def _transform_a_copy(transform: Callable[[Any], Any], value: Any) -> Any:
         result = transform(value.clone() if frameworks.is_paddle(value) else value.copy())
         return numpy.asarray(result) if isinstance(result, numpy.generic) else result
     with single_threaded():
-        copy = value.detach().clone()
+        copy = allocation.clone(value)
     result = transform(copy)
     is_view = (
         isinstance(result, torch.Tensor)
