@@ -1,4 +1,4 @@
-"""Runs a function in several real processes that form a gloo process group on loopback."""
+"""Runs a function in several real processes that form a process group on loopback."""
 
 import datetime
 import multiprocessing
@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 # The ranks are forked from a server that has done the slow imports once.
@@ -16,18 +17,33 @@ _context.set_forkserver_preload(
 )
 
 
-def run_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 60) -> list[Any]:
+def run_ranks(
+    count: int,
+    work: Callable[..., Any],
+    *args: Any,
+    timeout: float = 60,
+    backend: str | None = "gloo",
+    first_gpu: int | None = None,
+    binds_gpu: bool = False,
+) -> list[Any]:
     """Call `work(rank, *args)` on `count` ranks, and return a list with each rank's result.
 
     A rank that raised has the pair (exception class name, message) as its result, and a rank that
     died has None. `timeout` is the process group's, in seconds. The ranks are killed on return.
+
+    With `first_gpu`, the ranks take one GPU each from that one downwards, and share GPUs if there
+    are too few. A rank selects its GPU, or with `binds_gpu` only passes it as `device_id`.
     """
+    # CUDA does not work in a child that was forked after anything asked for a GPU.
+    context = _context if first_gpu is None else multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         pipes = []
         for rank in range(count):
-            receiver, sender = _context.Pipe(duplex=False)
-            arguments = (rank, count, folder, timeout, dict(os.environ), sender, work, args)
-            process = _context.Process(target=_rank_main, args=arguments)
+            receiver, sender = context.Pipe(duplex=False)
+            gpu = None if first_gpu is None else (first_gpu - rank) % (first_gpu + 1)
+            join = partial(_join_group, rank, count, folder, timeout, backend, gpu, binds_gpu)
+            arguments = (join, dict(os.environ), sender, partial(work, rank, *args))
+            process = context.Process(target=_rank_main, args=arguments)
             process.start()
             sender.close()
             # The callbacks run in reverse order.
@@ -44,24 +60,36 @@ def _receive_result(pipe: Any) -> Any:
         return None
 
 
-def _rank_main(
+def _join_group(
     rank: int,
     count: int,
     folder: str,
     timeout: float,
-    environment: dict[str, str],
-    pipe: Any,
-    work: Any,
-    args: Any,
+    backend: str | None,
+    gpu: int | None,
+    binds_gpu: bool,
 ) -> None:
-    from torch import distributed
+    import torch
 
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=timeout), count, rank
+    if gpu is not None and not binds_gpu:
+        torch.cuda.set_device(gpu)
+    torch.distributed.init_process_group(
+        backend,
+        f"file://{folder}/store",
+        datetime.timedelta(seconds=timeout),
+        count,
+        rank,
+        device_id=torch.device("cuda", gpu) if binds_gpu else None,
     )
+
+
+def _rank_main(
+    join: Callable[[], None], environment: dict[str, str], pipe: Any, work: Callable[[], Any]
+) -> None:
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     try:
-        pipe.send(work(rank, *args))
+        join()
+        pipe.send(work())
     except BaseException as error:
         pipe.send((type(error).__name__, str(error)))
     # Wait to be killed. Exiting could break a collective that other ranks are still in.

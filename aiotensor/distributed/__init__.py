@@ -6,6 +6,7 @@ connect `torch.distributed.checkpoint` (DCP) to aiotensor's formats and stores.
     _load             `load`
     _shared_transfer  the transfer in which one rank fetches each batch and broadcasts it
     _ranks            the collectives of `load`, and how all ranks learn that one has failed
+    _versions         whether the ranks have opened the same checkpoint, or copies of it
     _storage_reader   `StorageReader`
     _storage_writer   `StorageWriter`
     _tree             converts between DCP's flat items and a checkpoint's tree

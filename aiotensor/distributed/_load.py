@@ -22,6 +22,7 @@ from aiotensor.core.checks import check_flags
 from aiotensor.core.tasks import run_shielded
 from aiotensor.core.threads import ThreadPool
 from aiotensor.distributed._shared_transfer import SharedTransfer
+from aiotensor.distributed._versions import OpenedVersion, identify_by_content, needs_hashing
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.session import ReadSession, check_one_version
 from aiotensor.pipeline.open import OpenOptions, Verify
@@ -87,7 +88,9 @@ async def load(
 
     Raises:
         SourceChangedError: The ranks opened different checkpoints, or different versions.
-        TransportError: The store failed, or another rank died or timed out.
+            Identical copies of a local file count as one version.
+        TransportError: The store failed, or another rank died or timed out. With NCCL, a
+            rank's death by default ends the other ranks' processes instead.
         AiotensorError: Any other error of `aiotensor.load`. If it occurred on another rank,
             the message names that rank.
         TypeError, ValueError: An argument is wrong on some rank, `torch.distributed` is not
@@ -175,9 +178,13 @@ async def _check_ranks_agree(
     Returns the number of ranks that may fetch. That is 1 if the store reports no versions, because
     nothing then proves that all ranks would read the same bytes.
     """
-    identity = session.identity()
-    reports = await thread.run(ranks.all_gather, (identity, (mmap, session.verifying)))
+    report = (OpenedVersion.of(session), (mmap, session.verifying))
+    reports = await thread.run(ranks.all_gather, report)
     if len({options for _, options in reports}) > 1:
         raise ValueError("all ranks must give the same mmap and verify")
-    check_one_version([identity for identity, _ in reports], session.opened.url)
-    return ranks.world_size if all(identity.proves_same_content for identity, _ in reports) else 1
+    versions = [version for version, _ in reports]
+    identities = [version.identity for version in versions]
+    if needs_hashing(versions):
+        identities = await thread.run(ranks.all_gather, await identify_by_content(session))
+    check_one_version(identities, session.opened.url)
+    return ranks.world_size if all(identity.proves_same_content for identity in identities) else 1

@@ -14,7 +14,7 @@ from torch import distributed
 
 from aiotensor.core import errors
 from aiotensor.core.errors import AiotensorError, TransportError
-from aiotensor.tensors import ops
+from aiotensor.tensors import cuda, ops
 from aiotensor.tensors.options import CudaContext
 
 _COLLECTIVE_FAILED = "a collective failed: another rank has died or timed out"
@@ -44,11 +44,14 @@ class Ranks:
         if self.rank < 0:
             raise ValueError("this rank is not in the group")
         self.world_size = distributed.get_world_size(self._group)
-        backend = str(distributed.get_backend(self._group))
-        self._device = torch.device("cpu")
-        if "nccl" in backend and "gloo" not in backend:  # NCCL can send only from GPU memory
-            self._device = torch.device("cuda", cuda_context.device)
-            torch.cuda.set_device(self._device)
+        self._device = _collective_device(self._group, cuda_context)
+        self._stream = None
+        if self._device.type == "cuda":
+            # The thread ends with the call, so both stay selected. torch's object collectives use
+            # the current device. On the default stream, each would wait for the caller's kernels.
+            cuda.calls.set_device(self._device.index)
+            self._stream = cuda.calls.new_stream(self._device.index)
+            cuda.calls.set_stream(self._stream)
         self._any_rank_failed = False
         """True once a vote has reported a failure. No rank votes after that."""
         self._is_broken = False
@@ -65,13 +68,10 @@ class Ranks:
         with self._translate_collective_errors():
             self._begin_step()
             on_host = ops.from_buffer(buffer)
-            via_gpu = self._device.type != "cpu"
-            tensor = torch.empty_like(on_host, device=self._device) if via_gpu else on_host
-            if via_gpu and sender == self.rank:
-                tensor.copy_(on_host)
+            tensor = self._to_device(on_host, with_values=sender == self.rank)
             global_sender = distributed.get_global_rank(self._group, sender)
             distributed.broadcast(tensor, global_sender, self._group)
-            if via_gpu and sender != self.rank:
+            if tensor is not on_host and sender != self.rank:
                 on_host.copy_(tensor)
 
     def exchange_errors(self, error: BaseException | None) -> Exception | None:
@@ -96,6 +96,16 @@ class Ranks:
         global_rank = distributed.get_global_rank(self._group, first_failed)
         return _error_class(class_name)(f"rank {global_rank} raised {class_name}: {message}")
 
+    def _to_device(self, on_host: torch.Tensor, *, with_values: bool) -> torch.Tensor:
+        """Return a tensor like `on_host` that the group can send."""
+        if self._device.type == "cpu":
+            return on_host
+        if self._stream is None:
+            tensor = torch.empty_like(on_host, device=self._device)
+        else:
+            tensor = cuda.calls.empty(tuple(on_host.shape), on_host.dtype, self._stream)
+        return tensor.copy_(on_host) if with_values else tensor
+
     @contextmanager
     def _translate_collective_errors(self) -> Iterator[None]:
         try:
@@ -112,7 +122,8 @@ class Ranks:
 
     def _vote(self, has_failed: bool) -> None:
         if not self._any_rank_failed:
-            failures = torch.tensor([int(has_failed)], device=self._device)
+            vote = torch.tensor([int(has_failed)], device="cpu")
+            failures = self._to_device(vote, with_values=True)
             distributed.all_reduce(failures, group=self._group)
             self._any_rank_failed = bool(failures.item())
 
@@ -120,6 +131,22 @@ class Ranks:
         values: list[Any] = [None] * self.world_size
         distributed.all_gather_object(values, value, group=self._group)
         return values
+
+
+def _collective_device(group: Any, cuda_context: CudaContext) -> torch.device:
+    """Return the device of the tensors that the group can send: the CPU, if it has a choice."""
+    # The configuration is like "cpu:gloo,cuda:nccl". `get_backend` would not do: it says
+    # "undefined" for a group that was created without naming a backend.
+    config = distributed.get_backend_config(group)
+    device_types = [pair.partition(":")[0] for pair in config.split(",")]
+    if "cpu" in device_types:
+        return torch.device("cpu")
+    # `init_process_group(device_id=...)` binds the group to a device without selecting it.
+    if bound := group.bound_device_id:
+        return torch.device(bound)
+    if "cuda" in device_types:
+        return torch.device("cuda", cuda_context.device)
+    return torch.device(device_types[0])
 
 
 def _safe_message(error: BaseException | None) -> str:

@@ -3,6 +3,9 @@
 DCP calls the reader's methods in the order in which they are defined here. The checkpoint is opened
 twice, once to describe it and once to read it. The reader checks that both times, and on every
 rank, it has opened the same version. The second time, only this rank's shards are opened.
+
+If the ranks may have their own copies of a local checkpoint, the coordinator hashes its copy and
+sends the result with the plans. Every other rank compares its own copy with that before it reads.
 """
 
 import dataclasses
@@ -21,8 +24,10 @@ from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import StorageOptions
 from aiotensor.core.errors import FormatError, SourceChangedError, error_context
 from aiotensor.distributed._tree import PICKLED_KEY, flatten, item_name
+from aiotensor.distributed._versions import OpenedVersion, identify_by_content, needs_hashing
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
+from aiotensor.modules import dtensor
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.session import (
     ContentId,
@@ -57,6 +62,7 @@ class StorageReader(dcp.StorageReader):
     Raises:
         TypeError, ValueError: An option is invalid. The constructor does no I/O, so the errors
             below arise in `dcp.load`, which reports them in a `CheckpointException`.
+        ValueError: A shard of a `DTensor` is not one slice of the whole tensor.
         NotFoundError: There is no checkpoint at `url`.
         FormatError: The checkpoint is malformed.
         IntegrityError: Stored bytes fail verification.
@@ -88,8 +94,10 @@ class StorageReader(dcp.StorageReader):
         self._open_options = OpenOptions(root, verify, expect, key, None, False)
         self._client: Any = client
         self._storage_options = storage_options
-        self._content_id: ContentId | None = None
+        self._version: OpenedVersion | None = None
         """Identifies the version of the checkpoint that `read_metadata` described."""
+        self._hashed_version: ContentId | None = None
+        """The identity by content of that version, once this rank has hashed its files."""
         self._pickled_names: set[str] = set()
 
     @classmethod
@@ -107,7 +115,7 @@ class StorageReader(dcp.StorageReader):
         async with open_session(
             self._url, self._open_options, client, self._storage_options
         ) as session:
-            self._content_id = session.identity()
+            self._version, self._hashed_version = OpenedVersion.of(session), None
             self._pickled_names = pickled_names = self._find_pickled_names(session)
             items: dict[str, Any] = {}
             paths = {}
@@ -136,15 +144,37 @@ class StorageReader(dcp.StorageReader):
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         """Attach the version that this rank opened to its plan, for the coordinator to compare."""
-        return dataclasses.replace(plan, storage_data=self._content_id)
+        return dataclasses.replace(plan, storage_data=self._version)
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
         """Check, on the coordinator, that all ranks opened the same version."""
-        check_one_version((plan.storage_data for plan in plans), self._url)
-        return plans
+        versions = [plan.storage_data for plan in plans]
+        if needs_hashing(versions):
+            blocking(self._hash_own_copy)(client=self._client)
+        else:
+            check_one_version((version.identity for version in versions), self._url)
+        return [dataclasses.replace(plan, storage_data=self._hashed_version) for plan in plans]
+
+    async def _hash_own_copy(self, *, client: AnyClient) -> None:
+        async with open_session(
+            self._url, self._open_options, client, self._storage_options
+        ) as session:
+            self._check_not_replaced(session)
+            self._hashed_version = await identify_by_content(session)
+
+    def _check_not_replaced(self, session: ReadSession) -> None:
+        if not self._version or not is_one_version([session.identity(), self._version.identity]):
+            with error_context(self._url):
+                raise SourceChangedError("the checkpoint was replaced while it was being read")
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
         """Load this rank's items. Blocks, and returns a future that is already complete."""
+        dtensor.check_checkpoint_chunks(getattr(planner, "state_dict", {}))
+        if isinstance(coordinators_copy := plan.storage_data, ContentId):
+            if not self._hashed_version:
+                blocking(self._hash_own_copy)(client=self._client)
+            assert self._hashed_version
+            check_one_version([self._hashed_version, coordinators_copy], self._url)
         tensor_items = [
             (item, planner.resolve_tensor(item).detach())
             for item in plan.items
@@ -178,9 +208,7 @@ class StorageReader(dcp.StorageReader):
         async with open_session(
             self._url, self._open_options, client, self._storage_options, wanted
         ) as session:
-            if not self._content_id or not is_one_version([session.identity(), self._content_id]):
-                with error_context(self._url):
-                    raise SourceChangedError("the checkpoint was replaced while it was being read")
+            self._check_not_replaced(session)
             request = await session.run_in_worker(
                 _build_request, session.catalog, tensor_items, value_names, tensor_options
             )

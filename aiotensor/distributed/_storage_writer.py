@@ -33,6 +33,7 @@ from aiotensor.format.manifest import TensorEntry, tensor_nbytes
 from aiotensor.format.native.layout import ShardRecord, TileRecord
 from aiotensor.format.native.sharded import fills
 from aiotensor.format.native.writer import NativeEncoder
+from aiotensor.modules import dtensor
 from aiotensor.pipeline.keys import Keys, generate_key
 from aiotensor.pipeline.save.commit import publish_index
 from aiotensor.pipeline.save.options import SaveOptions
@@ -78,8 +79,8 @@ class StorageWriter(dcp.StorageWriter):
     Raises:
         TypeError, ValueError: An option is invalid. The constructor does no I/O, so the errors
             below arise in `dcp.save`, which reports them in a `CheckpointException`.
-        ValueError: `url` has the suffix of another format, `use_collectives` is False, or the
-            ranks' slices of a tensor overlap or leave a gap.
+        ValueError: `url` has the suffix of another format, `use_collectives` is False, a shard
+            is not one slice of its tensor, or the ranks' slices overlap or leave a gap.
         AlreadyExistsError: The index exists, and `overwrite` is False.
         SourceChangedError: A tensor was changed while it was being saved.
 
@@ -140,6 +141,7 @@ class StorageWriter(dcp.StorageWriter):
         self, plan: dcp.SavePlan, planner: dcp.SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
         """Write this rank's shard, if it has any data. Blocks, and returns a completed future."""
+        dtensor.check_checkpoint_chunks(getattr(planner, "state_dict", {}))
         results, tiles = [], {}
         for item in plan.items:
             data: Any = planner.resolve_data(item)
