@@ -31,6 +31,7 @@ from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.pipeline.selection import Rename, Select, Selector, apply_rename
 from aiotensor.pipeline.skipped import warn_of, warn_of_dropped_values
+from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
@@ -140,8 +141,11 @@ async def convert(
         # This rejects a bad destination before anything is read.
         output_format = save_options.format_for(location)
         open_options = OpenOptions(root, verify, expect, key, None, u16_as_bfloat16)
+        # A JSON index has its metadata in its shards, so copying the metadata needs all of them.
+        wanted = None if metadata is None else Wanted(select)
+        select = wanted.select if wanted else select
         session = await stack.enter_async_context(
-            open_session(source, open_options, client, source_options)
+            open_session(source, open_options, client, source_options, wanted)
         )
         if (
             session.opened.manifest.format == "onnx"

@@ -49,7 +49,9 @@ class LazyShards:
             # The index does not show that two tiles are tied within their shard. So the limit on
             # data that is not stored has to be checked again, with the real extents.
             stored = sum(extent.nbytes for extent in {part.extent for part in request.parts})
-            dataless = sum(part.nbytes for part in request.parts) - stored
+            # A part's size includes the holes of a strided slice, so the targets are counted.
+            targets = {part.target for part in request.parts if part.nbytes}
+            dataless = sum(target.nbytes for target in targets) - stored
             what = "the size of the tensors stored without data of their own"
             limits.check(what, max(0, dataless), limits.DATALESS_NBYTES)
         return sorted(missing)
