@@ -12,6 +12,7 @@ from typing import Protocol, TypeAlias
 
 from aiotensor.format import limits, tree
 from aiotensor.format.checksums import XXH3, Algorithm
+from aiotensor.format.composite import FEATURES, Composite, Opaque
 from aiotensor.format.manifest import TensorEntry, Tree
 
 Placement: TypeAlias = tuple[bytes, TensorEntry]
@@ -19,6 +20,9 @@ Placement: TypeAlias = tuple[bytes, TensorEntry]
 
 Only a tensor that has data gets a placement.
 """
+
+# The most values that one error lists.
+_MAX_LISTED = 50
 
 
 class ChunkEncryptor(Protocol):
@@ -138,19 +142,47 @@ class OutputFiles:
         return cls(lambda: encoder)
 
 
+def list_refused(problems: Sequence[str]) -> str:
+    """Join the reasons why values cannot be stored into one message of a bounded length."""
+    more = len(problems) - _MAX_LISTED
+    return "; ".join(problems[:_MAX_LISTED]) + (f"; and {more:,} more" if more > 0 else "")
+
+
+def check_storable(structure: Tree) -> None:
+    """Raise `TypeError` if a tree from another file has values that no format can store."""
+    refused = tree.opaque_objects(structure)
+    refused |= {
+        name: node.type
+        for name, node in tree.composites(structure)
+        if not isinstance(node, Opaque) and node.type not in FEATURES
+    }
+    if refused:
+        problems = [f"{name[:200]!r} is a {kind[:200]!r}" for name, kind in refused.items()]
+        raise TypeError(
+            f"{list_refused(problems)}, which cannot be stored; flat=True keeps only the tensors, "
+            "including those inside"
+        )
+
+
 def flat_entries(structure: Tree, format_name: str) -> dict[str, TensorEntry]:
     """Return the tensors by flat name, for a format that holds only named tensors.
 
     Raises if the tree has a non-tensor value, a meta tensor, or two tensors with the same flat
     name.
     """
+    check_storable(structure)
+    refused = [
+        f"{name!r} is of type {leaf.type if isinstance(leaf, Composite) else type(leaf).__name__}"
+        for name, leaf in tree.leaves(structure)
+        if not isinstance(leaf, TensorEntry)
+    ]
+    if refused:
+        raise TypeError(
+            f"{list_refused(refused)}, but {format_name} holds only tensors; flat=True leaves out "
+            "the rest"
+        )
     entries: dict[str, TensorEntry] = {}
     for name, leaf in tree.leaves(structure):
-        if not isinstance(leaf, TensorEntry):
-            raise TypeError(
-                f"{name!r} is of type {type(leaf).__name__}, but {format_name} holds only "
-                "tensors; flat=True leaves out the rest"
-            )
         if name in entries:
             raise ValueError(f"the name {name!r} is taken, and {format_name} has only flat names")
         if leaf.is_meta:

@@ -17,6 +17,12 @@ PICKLE_NBYTES = 256 << 20
 PICKLE_STEPS = 5_000_000
 # How many times larger a deflated pickle may become when it is inflated.
 PICKLE_INFLATION = 100
+# The number of fields of a structured NumPy dtype in a pickle, at all levels together.
+DTYPE_FIELDS = 1000
+# The number of members of a tar archive. torch writes four, each with an extended header.
+TAR_MEMBERS = 100
+# The size of an extended tar header, and of the pickle that describes one storage or tensor there.
+TAR_RECORD_NBYTES = 4096
 
 # The number of tensors in a checkpoint.
 TENSORS = 2_000_000
@@ -27,9 +33,11 @@ NAME_CHARS = 256 << 20
 NESTING = 100
 # The size of an integer that is a dict key.
 KEY_BITS = 1024
-# The number of keys in one dict that are neither strings nor small integers. A malicious file can
-# choose tuples or huge integers whose hashes collide, which makes building the dict quadratic.
-ODD_KEYS = 2000
+# The number of values and characters in a tuple that is a dict key in a pickle.
+KEY_LENGTH = 100_000
+# The number of keys in one dict or set that repeat another key's hash. A malicious file can choose
+# tuples or huge integers whose hashes collide, which makes building the dict quadratic.
+COLLIDING_KEYS = 2000
 
 # The number of dimensions of a tensor.
 RANK = 64

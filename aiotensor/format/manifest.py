@@ -25,13 +25,16 @@ from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.view import Corner, View
 
 Tree: TypeAlias = Any
-"""Nested dicts, lists and tuples, whose leaves are `TensorEntry` and non-tensor values.
+"""Nested dicts, lists, tuples and `Composite` nodes, around `TensorEntry` and simple values.
 
 Tied tensors appear as the same `TensorEntry` object in several places.
 """
 
-Kind: TypeAlias = Literal["tensor", "ndarray", "npscalar"]
-"""What a saved value was: a torch tensor, a NumPy array or a NumPy scalar."""
+Kind: TypeAlias = Literal["tensor", "ndarray", "npscalar", "part"]
+"""What a saved value was: a torch tensor, a NumPy array, a NumPy scalar, or a part of a tensor.
+
+A part, such as the scales of a quantized tensor, is never cast.
+"""
 
 TAG_NBYTES = 16
 """The size of the authentication tag of one encrypted chunk."""
@@ -203,15 +206,19 @@ class Placeholder:
     """Stands in for an object in a PyTorch file that aiotensor does not create.
 
     Creating an arbitrary pickled object would run code that the file chooses. aiotensor loads
-    tensors, containers and simple values, and returns a placeholder for everything else. Tensors
-    inside such an object are not loaded.
+    tensors, containers and plain data, and returns a placeholder for everything else. The tensors
+    inside such an object are loaded, and have flat names like any others.
 
     Attributes:
         name: The qualified name of the object's class or function as the file states it, such as
-            `"argparse.Namespace"`.
+            `"torch.nn.modules.linear.Linear"`.
+        contents: The state dict of a module, or the attributes of any other object. The arguments
+            that would create the object are under `"args"`, and a state that is not a dict of
+            attributes is under `"state"`.
     """
 
     name: str
+    contents: dict[Any, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,71 @@
-"""Walking and reshaping trees of dicts, lists and tuples.
+"""Walking and reshaping trees.
 
-A leaf is any value that is not one of these containers. Its flat name is the keys and positions on
-its path, joined with dots. A leaf that is the whole tree has the name "".
+The branches of a tree are its dicts, lists and tuples, and each `Composite` that has tensors. Any
+other value is a leaf. Its flat name is the keys and positions on its path, joined with dots. A leaf
+that is the whole tree has the name "".
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from aiotensor.format import limits
+from aiotensor.core.errors import FormatError
+from aiotensor.format import limits, plain_values
+from aiotensor.format.composite import Composite, Opaque
 from aiotensor.format.manifest import Tree
 
 T = TypeVar("T")
 
-_CONTAINERS = (dict, list, tuple)
+Rebuild: TypeAlias = Callable[[str, Composite, dict[Any, Any]], Any]
+"""Takes a node's flat name, the node and its finished parts, and returns the node's value."""
+
+_CONTAINERS = (dict, list, tuple, Composite)
+
+
+def _is_branch(node: Tree) -> bool:
+    return node.has_tensors if isinstance(node, Composite) else isinstance(node, _CONTAINERS)
 
 
 def _children(node: Tree) -> Iterable[tuple[Any, Tree]]:
+    if isinstance(node, Composite):
+        return node.parts.items()
     return node.items() if isinstance(node, dict) else enumerate(node)
 
 
 def leaves(tree: Tree) -> Iterator[tuple[str, Any]]:
     """Yield the flat name and the value of every leaf, in order."""
-    if not isinstance(tree, _CONTAINERS):
-        return iter([("", tree)])
-    return _leaves_under("", tree)
+    return _leaves_under("", tree) if _is_branch(tree) else iter([("", tree)])
 
 
 def _leaves_under(prefix: str, node: Tree) -> Iterator[tuple[str, Any]]:
     for key, child in _children(node):
-        if isinstance(child, _CONTAINERS):
+        if isinstance(child, _CONTAINERS) and _is_branch(child):
             yield from _leaves_under(f"{prefix}{key}.", child)
         else:
             yield f"{prefix}{key}", child
+
+
+def composites(tree: Tree) -> Iterator[tuple[str, Composite]]:
+    """Yield the flat name and the node of every `Composite`, each before those inside it."""
+    return _composites_in("", "", tree, stop_at=())
+
+
+def opaque_objects(tree: Tree) -> dict[str, str]:
+    """Return the class of each outermost object that is not understood, by flat name."""
+    found = _composites_in("", "", tree, stop_at=(Opaque,))
+    return {name: node.type for name, node in found if isinstance(node, Opaque)}
+
+
+def _composites_in(
+    name: str, prefix: str, node: Tree, stop_at: tuple[type, ...]
+) -> Iterator[tuple[str, Composite]]:
+    if isinstance(node, Composite):
+        yield name, node
+    if isinstance(node, _CONTAINERS) and not isinstance(node, stop_at):
+        for key, child in _children(node):
+            if isinstance(child, _CONTAINERS):
+                yield from _composites_in(f"{prefix}{key}", f"{prefix}{key}.", child, stop_at)
 
 
 def check_names(tree: Tree) -> None:
@@ -50,32 +82,67 @@ def check_names(tree: Tree) -> None:
         limits.check("the length of all names together", chars_under(0, tree), limits.NAME_CHARS)
 
 
-def replace_leaves(tree: Tree, kind: type[T], replace: Callable[[str, T], Any]) -> Tree:
-    """Return a copy of the tree with `replace(name, leaf)` in place of each leaf of type `kind`."""
+def replace_leaves(
+    tree: Tree, kind: type[T], replace: Callable[[str, T], Any], rebuild: Rebuild | None = None
+) -> Tree:
+    """Return a copy of the tree with `replace(name, leaf)` in place of each leaf of type `kind`.
+
+    With `rebuild`, each `Composite` is replaced too, even one that is a key.
+    """
     if isinstance(tree, kind):
         return replace("", tree)
-    return _replace_under("", tree, kind, replace)
+    return _replace_under("", tree, kind, replace, rebuild)
 
 
 # This is not a closure, because a recursive closure is a reference cycle. The cycle would keep
 # tensors alive until the next garbage collection.
 def _replace_under(
-    prefix: str, node: Tree, kind: type[T], replace: Callable[[str, T], Any]
+    prefix: str,
+    node: Tree,
+    kind: type[T],
+    replace: Callable[[str, T], Any],
+    rebuild: Rebuild | None,
 ) -> Tree:
     if not isinstance(node, _CONTAINERS):
         return node
+    if isinstance(node, Composite):
+        if not (rebuild or node.has_tensors):
+            return node
+        parts = _replace_under(prefix, node.parts, kind, replace, rebuild)
+        return rebuild(prefix[:-1], node, parts) if rebuild else type(node)(node.type, parts, True)
     values = [
         replace(f"{prefix}{key}", child)
         if isinstance(child, kind)
-        else _replace_under(f"{prefix}{key}.", child, kind, replace)
+        else _replace_under(f"{prefix}{key}.", child, kind, replace, rebuild)
         for key, child in _children(node)
     ]
     if not isinstance(node, dict):
         return type(node)(values)
-    mapping = type(node)(zip(node, values, strict=True))
+    keys: Iterable[Any] = node
+    if rebuild and not set(map(type, node)).isdisjoint((tuple, Composite, Opaque)):
+        keys = [_replace_under(f"{prefix}{key}.", key, kind, replace, rebuild) for key in node]
+        _check_rebuilt_keys(keys)
+    mapping = dict(zip(keys, values, strict=True))
+    if type(node) is not dict:
+        mapping = type(node)(mapping)
+    # Keep the `_metadata` attribute of a state dict.
     if isinstance(node, OrderedDict):
-        vars(mapping).update(vars(node))  # keeps the `_metadata` attribute of a state dict
+        attributes = vars(node)
+        if rebuild:
+            attributes = _replace_under(prefix, attributes, kind, replace, rebuild)
+        vars(mapping).update(attributes)
     return mapping
+
+
+def _check_rebuilt_keys(keys: list[Any]) -> None:
+    """Raise `FormatError` unless the keys can all be in one dict. Nodes differ even when equal."""
+    try:
+        plain_values.check_collisions(keys)
+        are_distinct = len(set(keys)) == len(keys)
+    except (TypeError, ValueError):
+        are_distinct = False
+    if not are_distinct:
+        raise FormatError("the file has a dict whose keys repeat or cannot be hashed")
 
 
 def subtree(tree: Tree, root: str) -> Tree:
@@ -84,8 +151,11 @@ def subtree(tree: Tree, root: str) -> Tree:
     A dot in `root` can stand for a level of nesting or be part of a key. For example, the root "a"
     selects `{"b": x}` from both `{"a": {"b": x}}` and `{"a.b": x}`. Raises `ValueError` unless
     exactly one part matches.
+
+    For an object that is not understood and has tensors, such as a module, returns its contents.
     """
-    return subtrees(tree, [root])[root]
+    found = subtrees(tree, [root])[root]
+    return found.parts if isinstance(found, Opaque) and found.has_tensors else found
 
 
 @dataclass
@@ -117,8 +187,10 @@ def subtrees(tree: Tree, roots: Iterable[str]) -> dict[str, Tree]:
 
 def _find_subtrees(node: Tree, start: _RootPath) -> None:
     """Add each part of `node` that a root below `start` could mean to that root's `found`."""
-    if not isinstance(node, _CONTAINERS) or not start.children:
+    if not _is_branch(node) or not start.children:
         return
+    if isinstance(node, Composite):
+        node = node.parts
     groups: dict[str, dict[str, Tree]] = {}  # for each root that ends inside keys, their items
     for key, child in _children(node):
         components, path = str(key).split("."), start

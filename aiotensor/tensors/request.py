@@ -7,22 +7,23 @@ collects the results.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from aiotensor.format import dtypes, limits, tree
+from aiotensor.format.composite import Composite
 from aiotensor.format.manifest import Extent, TensorEntry, TensorInfo, Tree
 from aiotensor.format.view import Ranges
 from aiotensor.pipeline.budget import allocate_pageable
 from aiotensor.pipeline.load.request import ReadRequest, Target
-from aiotensor.tensors import devices, frameworks, ops
+from aiotensor.tensors import allocation, devices, frameworks, ops
 from aiotensor.tensors.casting import DtypeRule
 from aiotensor.tensors.devices import Device
 from aiotensor.tensors.materialize import TorchMaterializer
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import TensorOptions
+from aiotensor.tensors.rebuild import rebuild
 
 
 class TensorRequest(ReadRequest):
@@ -31,12 +32,14 @@ class TensorRequest(ReadRequest):
     def __init__(self, tensor_options: TensorOptions) -> None:
         super().__init__()
         self.device = devices.resolve_device(tensor_options.device, tensor_options.cuda_context)
+        self._cuda_context = tensor_options.cuda_context
+        self._result_devices = devices.DeviceCache(self._cuda_context)
         self._dtype_rule = DtypeRule(tensor_options.dtype)
         self.tree: Tree = None
         """What `take_results` returns, with a `Target` in place of each tensor. Set by the call."""
         self.mapped_targets: list[Target] = []
         """The targets that `mmap` filled. No transfer finishes them, so `take_results` does."""
-        self.materializer = self._materializer = TorchMaterializer()
+        self.materializer = self._materializer = TorchMaterializer(tensor_options)
         self._framework = tensor_options.framework
         self._transform = tensor_options.transform
         self._consume: Callable[[str, torch.Tensor], None] | None = None
@@ -83,7 +86,9 @@ class TensorRequest(ReadRequest):
         kind = entry.kind if in_tree else "tensor"
         if kind == "ndarray" and self._framework == "numpy":
             kind = "tensor"
-        if kind != "tensor":
+        if entry.kind == "part":
+            dtype = dtype or entry.dtype
+        if kind in ("ndarray", "npscalar"):
             device, dtype = devices.HOST, entry.dtype
         elif self._transform:  # it sees the stored dtype, and the cast comes after it
             dtype = entry.dtype
@@ -169,9 +174,20 @@ class TensorRequest(ReadRequest):
         try:
             if self.finish:
                 self.finish(self.mapped_targets)
-            return tree.replace_leaves(self.tree, Target, self._leaf_result)
+            return self.resolve(self.tree)
         finally:
             self.drop_tensors()
+
+    def resolve(self, structure: Tree) -> Any:
+        """Return the value for a tree of completed targets and `Composite` nodes."""
+        return tree.replace_leaves(structure, Target, self._leaf_result, self._rebuild)
+
+    def _rebuild(self, name: str, node: Composite, parts: dict[Any, Any]) -> Any:
+        if not node.is_tensor:
+            return rebuild(name, node, parts)
+        built = []
+        self.device.compute(lambda: built.append(rebuild(name, node, parts)))
+        return built.pop()
 
     def _leaf_result(self, name: str, target: Target) -> Any:
         """`result`, with its arguments in the order that `tree.replace_leaves` passes them."""
@@ -181,7 +197,7 @@ class TensorRequest(ReadRequest):
         """Return the value that the caller receives for one name of a completed target."""
         if target in self._finished:
             return self._finished[target][name]
-        if target.kind == "tensor":
+        if target.kind in ("tensor", "part"):
             return target.tensor
         array = frameworks.to_numpy(target.tensor)
         return array[()] if target.kind == "npscalar" else array
@@ -198,7 +214,7 @@ class TensorRequest(ReadRequest):
     def _finish_all(self, targets: list[Target]) -> None:
         for target in targets:
             if target.kind == "tensor" and target.applies_options:
-                target.device.compute(partial(self._finish, target))
+                self._cuda_context.run(self._finish, target, gpu=target.device.gpu)
 
     def _finish(self, target: Target) -> None:
         """Transform a filled target, then pass it to the consumer or convert it and keep it."""
@@ -222,7 +238,7 @@ class TensorRequest(ReadRequest):
         """Transform a tensor once for each name. A result that equals the first stays tied."""
         # A transform may work in place, so every name but the last gets a copy.
         with single_threaded():
-            inputs = [*(loaded.clone() for _ in names[1:]), loaded]
+            inputs = [*(allocation.clone(loaded) for _ in names[1:]), loaded]
         first, *others = [
             self._apply_transform(name, tensor) for name, tensor in zip(names, inputs, strict=True)
         ]
@@ -235,6 +251,7 @@ class TensorRequest(ReadRequest):
         result = frameworks.to_torch(returned)
         if not isinstance(result, torch.Tensor):
             raise TypeError(f"transform gave {type(returned).__name__} for {name!r}, not a tensor")
+        self._result_devices.device_of(result)  # the call waits for any GPU that it has looked up
         info = TensorInfo(ops.dtype_name(result.dtype), tuple(result.shape), result.nbytes)
         dtype = ops.torch_dtype(self._dtype_rule.dtype_for(name, info))
         with single_threaded():

@@ -164,8 +164,8 @@ async def test_a_training_checkpoint_resumes_exactly():
 
 async def test_subclasses_of_builtin_values_come_back_as_their_base():
     point = collections.namedtuple("point", "x y")(1, 2)
-    state = [torch.__version__, torch.Size([2]), point, collections.Counter("aa"), numpy.float32(2)]
-    expected = [str(torch.__version__), (2,), (1, 2), {"a": 2}, numpy.float32(2)]
+    state = [torch.__version__, point, collections.defaultdict(int, a=2), numpy.float32(2)]
+    expected = [str(torch.__version__), (1, 2), {"a": 2}, numpy.float32(2)]
     assert_same(await round_trip(state), expected)
 
 

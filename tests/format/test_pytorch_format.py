@@ -134,7 +134,7 @@ async def test_nothing_is_imported_or_called(tmp_path, is_zip, path):
     }
     loaded = load(data := torch_saved(state, is_zip))
     names = [value.name for value in loaded.values() if isinstance(value, aiotensor.Placeholder)]
-    assert names[:3] == ["posix.mkdir", "argparse.Namespace", "numpy.ndarray"] and len(names) == 4
+    assert names == ["posix.mkdir"]
     assert loaded["counts"] == {"a": 2} and not (tmp_path / "created").exists()
     assert (
         load(repacked(torch_saved({}), data_pkl=b"cthis\ns\n.")).name == "this.s"
@@ -178,17 +178,6 @@ def doubling_pickle(times):
 def test_hostile_pickles(hostile):
     with pytest.raises(aiotensor.FormatError):
         load(repacked(torch_saved({}), data_pkl=hostile))
-
-
-async def test_weights_within_placeholders_are_not_lost_unnoticed(path):
-    file = io.BytesIO(torch_saved({"w": torch.ones(1), "module": torch.nn.Linear(2, 2)}))
-    assert (await aiotensor.verify(file)).unchecked == ["the data of 2 tensors within placeholders"]
-    for source, options in [
-        (file, {"rename": str.upper}),
-        (io.BytesIO(torch_saved(torch.nn.Linear(2, 2))), {"flat": True}),
-    ]:
-        with pytest.raises(TypeError, match="within placeholders"):
-            await aiotensor.convert(source, path, **options)
 
 
 def test_a_small_file_cannot_cause_large_allocations_or_stray_reads():

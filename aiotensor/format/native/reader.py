@@ -15,11 +15,13 @@ import msgspec
 from aiotensor.core.errors import FormatError, IntegrityError, LimitError
 from aiotensor.format import checksums, dtypes, limits, tree
 from aiotensor.format.checksums import ALGORITHMS, BLAKE3, Checksums, count_chunks
+from aiotensor.format.composite import FEATURES
 from aiotensor.format.manifest import (
     TAG_NBYTES,
     Cipher,
     Extent,
     Manifest,
+    Skipped,
     TensorEntry,
     tensor_nbytes,
 )
@@ -62,10 +64,12 @@ def open_envelope(stored: ObjectInfo) -> ParseSteps[Envelope]:
         tail[-TRAILER.size :]
     )
     if magic != MAGIC:
+        _refuse_trailing_bytes(tail, tail_offset)
         raise FormatError("the file is cut short or damaged: it does not end in a trailer")
     limits.check("the index size", index_nbytes, limits.INDEX_NBYTES)
     limits.check("the key block's size", keys_nbytes, limits.KEY_BLOCK_NBYTES)
     if index_offset + index_nbytes + keys_nbytes + TRAILER.size != stored.size:
+        _refuse_trailing_bytes(tail, tail_offset)
         raise FormatError(f"the trailer does not add up to the file's {stored.size:,} bytes")
     if index_offset < tail_offset:
         tail = (yield Span(index_offset, tail_offset - index_offset)) + tail
@@ -85,12 +89,29 @@ def open_envelope(stored: ObjectInfo) -> ParseSteps[Envelope]:
     return Envelope(index_offset, index, plaintext, key)
 
 
+def _refuse_trailing_bytes(tail: bytes, tail_offset: int) -> None:
+    """Raise `FormatError` with the remedy, if `tail` has the file's trailer and then more bytes."""
+    end = len(tail)
+    while (end := tail.rfind(MAGIC, 0, end - 1) + len(MAGIC)) >= TRAILER.size:
+        size = sum(TRAILER.unpack_from(tail, end - TRAILER.size)[:3]) + TRAILER.size
+        if size == tail_offset + end:
+            raise FormatError(
+                f"the file has {len(tail) - end:,} bytes after its trailer; to load it, truncate "
+                f"a copy to {size} bytes"
+            )
+
+
 def parse(stored: ObjectInfo) -> Parser:
     envelope = yield from open_envelope(stored)
     index = _decode_index(envelope.plain_index)
     entries = _tensor_entries(index, stored, envelope)
     shards = (yield from sharded.assemble(index, entries)) if index.shards else {}
-    structure = nodes.decode(index.tree, entries)
+    decoder = nodes.NodeDecoder(entries, index.requires)
+    structure = decoder.decode(index.tree)
+    skipped = []
+    if unused := len(entries) - len(decoder.used):
+        what = f"{unused:,} tensors that the index lists outside its tree"
+        skipped.append(Skipped(what, "they have no names, so the file's writer is at fault"))
     tree.check_names(structure)
     return Manifest(
         "aiot",
@@ -100,13 +121,14 @@ def parse(stored: ObjectInfo) -> Parser:
         is_encrypted=envelope.key is not None,
         is_tamper_proof=index.checksum == BLAKE3.name,
         shards=shards,
+        skipped=skipped,
     )
 
 
 def _decode_index(packed: bytes | memoryview) -> Index:
     # Check the features first, because an unknown one may have changed the rest of the index.
     for feature in _unpack(packed, layout.Features).requires:
-        if feature != layout.SHARDS_FEATURE:
+        if feature != layout.SHARDS_FEATURE and feature not in FEATURES.values():
             raise FormatError(f"the file requires {feature[:80]!r}, which this release lacks")
     index = _unpack(packed, Index)
     limits.check("the tensor count", len(index.tensors), limits.TENSORS)
@@ -150,7 +172,7 @@ def _tensor_entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> lis
     next_offset, chunk = envelope.index_offset, len(chunk_checksums)
     for record in reversed(index.tensors):
         nbytes = nbytes_of(record.dtype, record.shape)
-        if record.kind != "tensor" and record.dtype not in dtypes.NUMPY:
+        if record.kind in ("ndarray", "npscalar") and record.dtype not in dtypes.NUMPY:
             raise FormatError(f"NumPy has no dtype {record.dtype}")
         if record.extra and record.extra.tiles and not index.shards:
             raise FormatError("the index has tiles, but no shards")

@@ -1,6 +1,7 @@
 """Laying out a native file, or several shards and a native file that is their index."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -13,6 +14,7 @@ from aiotensor.format.encoding import (
     OutputFiles,
     Placement,
     WriteSettings,
+    check_storable,
     split_into_shards,
 )
 from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
@@ -112,7 +114,9 @@ class NativeEncoder(Encoder):
     def finish(self, structure: Tree) -> None:
         """Add the tree to the index, and compute `size`. Its tensors must have been added."""
         assert self.algorithm
-        self._index.tree = nodes.encode(structure, self._numbers)
+        node_encoder = nodes.NodeEncoder(self._numbers)
+        self._index.tree = node_encoder.encode(structure)
+        self._index.requires = sorted(node_encoder.features.union(self._index.requires))
         tag_nbytes = TAG_NBYTES if self._file_key else 0
         # The checksums and tags are not known yet, but zeros of the same length give the size.
         digests = bytes(self.chunk_count * self.algorithm.digest_nbytes)
@@ -158,8 +162,11 @@ def _shard_settings(
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     """Lay out one file, or shards and their index if the settings have a shard size."""
+    check_storable(structure)
     if not settings.max_shard_nbytes:
         return OutputFiles.single(NativeEncoder.of(structure, settings))
+    # Encoding the tree refuses a key that cannot be stored, before any shard is written.
+    nodes.NodeEncoder(defaultdict(int)).encode(structure)
     encoders, keys = {}, {}
     tiles: dict[TensorEntry, list[TileRecord]] = {}
     shards = split_into_shards(_unique_entries(structure), settings, ".aiot")

@@ -13,15 +13,37 @@ from dataclasses import dataclass
 from functools import partial
 
 from aiotensor.core.errors import FormatError, IntegrityError
+from aiotensor.core.warnings import list_names
 from aiotensor.format import limits
 from aiotensor.format.checksums import ExpectedHashes
-from aiotensor.format.manifest import Decoder, Extent, Manifest, RecordHeader, big_endian_decoder
+from aiotensor.format.manifest import (
+    Decoder,
+    Extent,
+    Manifest,
+    RecordHeader,
+    Skipped,
+    big_endian_decoder,
+)
 from aiotensor.format.parsing import HEAD_NBYTES, ObjectInfo, Parser, ParseSteps, Span
 from aiotensor.format.pytorch.pickles import PickleMachine
-from aiotensor.format.pytorch.values import Storage, TreeBuilder
+from aiotensor.format.pytorch.tensors import Storage
+from aiotensor.format.pytorch.values import TreeBuilder
 
 _MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # magic, the sizes of the name and the extra field
+_END_MAGIC = b"PK\x05\x06"
+_END_RECORD = struct.Struct("<4s16xH")  # magic, the size of the comment
+# A local header whose name and extra field have the largest size, and a data descriptor.
+_MAX_ENTRY_OVERHEAD_NBYTES = _LOCAL_HEADER.size + 2 * 0xFFFF + 24
+_OWN_ENTRIES = (
+    "data.pkl",
+    "byteorder",
+    "version",
+    ".format_version",
+    ".storage_alignment",
+    ".data/version",
+    ".data/serialization_id",
+)
 _MAX_DEFLATE_RATIO = 1032  # the highest compression ratio that deflate can reach
 _INFLATE_STEP_NBYTES = 1 << 20  # the most that is inflated in one step
 
@@ -31,7 +53,8 @@ def looks_like(head: bytes) -> bool:
 
 
 def parse(stored: ObjectInfo) -> Parser:
-    members = yield from _read_directory(stored)
+    directory = yield from _read_directory(stored)
+    members = {member.filename: member for member in directory.members}
     pickles = (name for name in members if name.partition("/")[2] == "data.pkl")
     folder = next((name.removesuffix("data.pkl") for name in pickles), None)
     if folder is None:
@@ -40,21 +63,60 @@ def parse(stored: ObjectInfo) -> Parser:
         raise FormatError("this is a TorchScript program; save its state_dict() instead")
     if sum(member.compress_size for member in members.values()) > stored.size:
         raise FormatError("the file is cut short, or its entries overlap")
-    # torch can be told not to compute CRCs, and then writes zero for all of them.
-    has_crcs = any(member.CRC for member in members.values())
-    archive = _Archive(stored, folder, members, has_crcs)
+    if len(members) < len(directory.members):
+        raise FormatError("the archive has two entries of the same name")
+    if start := min(member.header_offset for member in directory.members):
+        if start < 0:
+            raise FormatError("the file is damaged: bytes are missing before its zip directory")
+        raise FormatError(
+            f"the file has {start:,} bytes before its zip archive, so it is damaged or is several "
+            "archives in a row; for a .distcp file, load the folder that holds it"
+        )
+    archive = _Archive(stored, folder, members)
     pickle = yield from archive.read("data.pkl")
     if f"{folder}byteorder" in members:
         archive.is_big_endian = (yield from archive.read("byteorder")) == b"big"
     machine = PickleMachine()
-    root = machine.run(io.BytesIO(pickle))
+    root = machine.run(stream := io.BytesIO(pickle))
     builder = TreeBuilder(archive.extent_of, machine.steps)
-    return Manifest(
-        "pytorch",
-        builder.build(root),
-        unverifiable=None if archive.has_crcs else "it was saved without CRCs",
-        omitted=builder.omitted(machine.references),
-    )
+    structure = builder.build(root)
+    skipped = builder.skipped(structure, machine.references)
+    keys = {storage.key for storage in map(Storage.of, machine.references) if storage}
+    skipped += _unexplained(directory, folder, keys, len(pickle) - stream.tell())
+    return Manifest("pytorch", structure, unverifiable=archive.unverifiable, skipped=skipped)
+
+
+@dataclass(frozen=True)
+class _Directory:
+    members: list[zipfile.ZipInfo]
+    offset: int
+    trailing: range
+    """The offsets of the bytes after the archive's end record."""
+
+
+def _unexplained(
+    directory: _Directory, folder: str, storage_keys: set[str], after_pickle_nbytes: int
+) -> Iterator[Skipped]:
+    """Describe what the file has besides the checkpoint. `torch.load` ignores all of it."""
+    advice = "load and save the checkpoint to be rid of that"
+    known = {folder + name for name in _OWN_ENTRIES}
+    known.update(f"{folder}data/{key}" for key in storage_keys)
+    others = [m.filename for m in directory.members if m.file_size and m.filename not in known]
+    if others:
+        what = f"the zip entries {list_names(others)}, to which the pickle does not refer"
+        yield Skipped(what, "read them with a zip tool")
+    if after_pickle_nbytes:
+        yield Skipped(f"{after_pickle_nbytes:,} bytes after the pickle in data.pkl", advice)
+    # The directory does not give the size of a local header, so only a larger gap shows.
+    members = sorted(directory.members, key=lambda member: member.header_offset)
+    ends = [*(member.header_offset for member in members[1:]), directory.offset]
+    for member, end in zip(members, ends, strict=True):
+        if end - member.header_offset - member.compress_size > _MAX_ENTRY_OVERHEAD_NBYTES:
+            yield Skipped(f"the bytes after the zip entry {member.filename[:200]!r}", advice)
+            break
+    if trailing := directory.trailing:
+        advice = f"truncate the file to {trailing.start} bytes to be rid of them"
+        yield Skipped(f"{len(trailing):,} bytes after the zip archive", advice)
 
 
 class _NotFetchedError(Exception):
@@ -83,8 +145,8 @@ class _PartialFile(io.RawIOBase):
         return data
 
 
-def _read_directory(stored: ObjectInfo) -> ParseSteps[dict[str, zipfile.ZipInfo]]:
-    """Return the archive's entries by name.
+def _read_directory(stored: ObjectInfo) -> ParseSteps[_Directory]:
+    """Return the archive's directory.
 
     `zipfile` cannot wait for bytes. It is given the end of the file, and is run again with more
     whenever that turns out to be too little.
@@ -95,11 +157,30 @@ def _read_directory(stored: ObjectInfo) -> ParseSteps[dict[str, zipfile.ZipInfo]
         tail = (yield Span(stored.size - len(tail) - missing, missing)) + tail
         try:
             with zipfile.ZipFile(_PartialFile(stored.size, tail)) as archive:
-                return {member.filename: member for member in archive.infolist()}
+                end = _end_of_archive(tail) + stored.size - len(tail)
+                return _Directory(archive.infolist(), archive.start_dir, range(end, stored.size))
         except _NotFetchedError as error:
             [missing] = error.args
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error):
-            raise FormatError("the file is cut short or damaged: it has no zip directory") from None
+            raise FormatError(
+                "the file is cut short or damaged: it has no zip directory in its last 64 KiB"
+            ) from None
+
+
+def _end_of_archive(tail: bytes) -> int:
+    """Return where the end record and its comment end in `tail`, in which `zipfile` found them."""
+    start = tail.rindex(_END_MAGIC, 0, len(tail) - _END_RECORD.size + len(_END_MAGIC))
+    _, comment_nbytes = _END_RECORD.unpack_from(tail, start)
+    return start + _END_RECORD.size + int(comment_nbytes)
+
+
+def _has_crc(member: zipfile.ZipInfo) -> bool:
+    """Return False if torch wrote zero in place of an entry's CRC.
+
+    It does so for every entry if it is told not to compute CRCs, and for the storages under
+    `skip_data`, which another program then fills.
+    """
+    return bool(member.CRC or not member.file_size)
 
 
 @dataclass
@@ -109,7 +190,8 @@ class _Archive:
     stored: ObjectInfo
     folder: str
     members: dict[str, zipfile.ZipInfo]
-    has_crcs: bool
+    unverifiable: str | None = None
+    """Set once an entry that has no CRC is used."""
     is_big_endian: bool = False
 
     def __post_init__(self) -> None:
@@ -150,7 +232,7 @@ class _Archive:
             # Only the entry's local header says how much padding precedes the data.
             extent_from = partial(self._extent_from_header, member, byte_swapper)
             header = RecordHeader(
-                member.header_offset, _LOCAL_HEADER.size, extent_from, self.has_crcs
+                member.header_offset, _LOCAL_HEADER.size, extent_from, _has_crc(member)
             )
             self._extents[key] = Extent(
                 self.stored.name, member.header_offset, member.file_size, header=header
@@ -172,6 +254,8 @@ class _Archive:
         is_header_in_file = 0 <= member.header_offset <= self.stored.size - _LOCAL_HEADER.size
         if not (is_header_in_file and is_size_possible):
             raise FormatError(f"the directory's figures for {name[:200]!r} cannot be right")
+        if not _has_crc(member):
+            self.unverifiable = "it was saved without CRCs, or under torch's skip_data"
         return member
 
     def _extent_from_header(
@@ -194,7 +278,7 @@ class _Archive:
             self.stored.name,
             offset,
             member.compress_size,
-            whole_checksum=checksum if self.has_crcs else None,
+            whole_checksum=checksum if _has_crc(member) else None,
             decoder=decoder,
         )
 

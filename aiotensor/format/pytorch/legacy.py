@@ -10,10 +10,12 @@ from typing import Any
 
 from aiotensor.core.errors import FormatError
 from aiotensor.format import limits
-from aiotensor.format.manifest import Extent, Manifest
-from aiotensor.format.parsing import ObjectInfo, Parser, Span
+from aiotensor.format.dtypes import ITEMSIZE
+from aiotensor.format.manifest import Extent, Manifest, Skipped
+from aiotensor.format.parsing import ObjectInfo, Parser, ParseSteps, Span
 from aiotensor.format.pytorch.pickles import CutShortError, PickleMachine
-from aiotensor.format.pytorch.values import Storage, TreeBuilder
+from aiotensor.format.pytorch.tensors import Storage
+from aiotensor.format.pytorch.values import TreeBuilder
 
 # torch's magic number, as pickle protocol 2 and later encode it.
 _MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -41,10 +43,11 @@ def parse(stored: ObjectInfo) -> Parser:
             limits.check("the size of the pickles", len(data), limits.PICKLE_NBYTES)
             data += yield Span(len(data), min(7 * len(data), stored.size - len(data)))
     extents = _storage_extents(machine, keys, stream.tell(), stored)
-    builder = TreeBuilder(partial(_extent_of, extents), machine.steps)
+    trailing = yield from _trailing_bytes(machine, extents, stream.tell(), stored)
+    builder = TreeBuilder(partial(extent_of, extents), machine.steps)
     structure = builder.build(root)
-    omitted = builder.omitted(machine.references)
-    return Manifest("pytorch", structure, unverifiable="it has no checksums", omitted=omitted)
+    skipped = builder.skipped(structure, machine.references) + trailing
+    return Manifest("pytorch", structure, unverifiable="it has no checksums", skipped=skipped)
 
 
 def _storage_extents(
@@ -59,13 +62,39 @@ def _storage_extents(
     for key in keys:
         extents[key] = Extent(stored.name, position + _COUNT_NBYTES, sizes[key])
         position += _COUNT_NBYTES + sizes[key]
-    if position != stored.size:
-        cause = "is cut short" if position > stored.size else "has bytes after its last storage"
-        raise FormatError(f"the file {cause}: expected {position:,} bytes, found {stored.size:,}")
+    if position > stored.size:
+        raise FormatError(
+            f"the file is cut short: expected {position:,} bytes, found {stored.size:,}"
+        )
     return extents
 
 
-def _extent_of(extents: dict[str, Extent], storage: Storage, dtype: str) -> Extent:
+def _trailing_bytes(
+    machine: PickleMachine, extents: dict[str, Extent], pickles_end: int, stored: ObjectInfo
+) -> ParseSteps[list[Skipped]]:
+    """Describe the bytes after the last storage, which `torch.load` ignores, if there are any."""
+    key, last = max(extents.items(), key=lambda item: item[1].offset, default=(None, None))
+    end = last.offset + last.nbytes if last else pickles_end
+    if end == stored.size:
+        return []
+    if last:
+        # Bytes that were inserted earlier would have moved the data, and nothing else shows that.
+        storages = filter(None, map(Storage.of, machine.references))
+        width = next(ITEMSIZE[storage.dtype] for storage in storages if storage.key == key)
+        count = yield Span(last.offset - _COUNT_NBYTES, _COUNT_NBYTES)
+        if int.from_bytes(count, "little") * width != last.nbytes:
+            raise FormatError(
+                f"the file is damaged: it has {stored.size - end:,} bytes too many, and its last "
+                "storage is not in its place"
+            )
+    advice = (
+        f"if they are another checkpoint, copy them to a file of their own; otherwise check where "
+        f"they came from, and truncate the file to {end} bytes"
+    )
+    return [Skipped(f"{stored.size - end:,} bytes after the last storage", advice)]
+
+
+def extent_of(extents: dict[str, Extent], storage: Storage, dtype: str) -> Extent:
     """Return a storage's extent. `dtype` is unused, because this layout is always little-endian."""
     if storage.key not in extents or storage.nbytes > extents[storage.key].nbytes:
         raise FormatError(f"the file lacks the storage {storage.key!r}, or has less of it")

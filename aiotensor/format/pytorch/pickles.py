@@ -1,7 +1,7 @@
 """A pickle interpreter that describes objects instead of creating them.
 
-Nothing that a pickle names is imported or called. Numbers, strings, bytes, lists and tuples come
-out as themselves. Everything else, even a dict, comes out as a `Global`, `Call` or `Reference`.
+Nothing that a pickle names is imported or called. Numbers, strings, bytes, bytearrays, lists and
+tuples come out as themselves. Everything else, even a dict, is a `Global`, `Call` or `Reference`.
 
 `pickle.Unpickler` with stand-in classes would not be safe enough. A large memo index makes it
 allocate a table of that size, and hashing a deeply nested dict key overflows its stack.
@@ -34,6 +34,42 @@ class Call:
     """The value that would be passed to `__setstate__`."""
     items: list[Any] = field(default_factory=list)
     """The appended values of a list or set, or the alternating keys and values of a dict."""
+    is_mapping: bool = False
+    """True if `items` are keys and values."""
+    is_new: bool = False
+    """True if `function` is a class, of which only `__new__` would be called."""
+
+    @property
+    def name(self) -> str | None:
+        """The name of the function, or None if the function is itself the result of a call."""
+        function = self.function
+        if isinstance(function, Reference):
+            function = function.target
+        return function.name if isinstance(function, Global) else None
+
+    def all_items(self) -> list[Any]:
+        """Return the alternating keys and values of a dict, including those of its argument."""
+        # A Counter, and an OrderedDict from Python 2, pass their items as the only argument.
+        match self.arguments:
+            case (Call() as initial,) if self.name != "collections.defaultdict":
+                return initial.items + self.items
+            case (list(pairs) | tuple(pairs),):
+                return [item for key, value in pairs for item in (key, value)] + self.items
+        return self.items
+
+    @property
+    def has_only_names(self) -> bool:
+        """True if this is a dict whose keys are all strings."""
+        return self.function == DICT and all(isinstance(key, str) for key in self.items[::2])
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the items of a dict whose keys are strings, leaving out any others."""
+        items = self.all_items()
+        return {
+            key.text() if isinstance(key, Python2String) else key: value
+            for key, value in zip(items[::2], items[1::2], strict=False)
+            if isinstance(key, str)
+        }
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +77,20 @@ class Reference:
     """A persistent id, which is how torch's pickles refer to a storage."""
 
     fields: Any
+    target: Any = None
+    """The node that the reference stands for, if the file's layout says so."""
+
+
+class Python2String(str):
+    """A string from Python 2 that is not ASCII, and may be text or bytes. It is read as Latin-1."""
+
+    def text(self) -> str:
+        """Decode the string as UTF-8, as `torch.load` does, or else as Latin-1."""
+        data = self.encode("latin1")
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return data.decode("latin1")
 
 
 class CutShortError(FormatError):
@@ -56,6 +106,20 @@ _LITERALS = frozenset(
     if opcode.arg
     and any(word in opcode.name for word in ("INT", "FLOAT", "UNICODE", "STRING", "BYTE"))
 ) | {"LONG", "LONG1", "LONG4"}
+_MAX_NAME_CHARS = 1000
+# Protocols 0 to 2 use the names that these modules had in Python 2.
+_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+
+
+def _global(module_and_name: str) -> Global:
+    module, _, name = module_and_name.partition(" ")
+    return Global(f"{_RENAMED_MODULES.get(module, module)}.{name}"[:_MAX_NAME_CHARS])
+
+
+def _tuple(arguments: Any) -> Any:
+    if not isinstance(arguments, tuple):
+        raise TypeError
+    return arguments
 
 
 class PickleMachine:
@@ -98,7 +162,8 @@ class PickleMachine:
         """Run the opcode `name`."""
         stack = self._stack
         if name in _LITERALS:
-            stack.append(bytes(argument) if isinstance(argument, bytearray) else argument)
+            is_old = name.endswith("BINSTRING") and not argument.isascii()
+            stack.append(Python2String(argument) if is_old else argument)
         elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
             self._memo[len(self._memo) if argument is None else argument] = stack[-1]
         elif name in ("BINGET", "LONG_BINGET", "GET"):
@@ -118,6 +183,8 @@ class PickleMachine:
             container = self._stack[-1]
             items = container if isinstance(container, list) else container.items
             items.extend(values)
+            if name.startswith("SETITEM"):
+                container.is_mapping = True
         elif name == "BUILD":
             state = stack.pop()
             stack[-1].state = state
@@ -140,26 +207,37 @@ class PickleMachine:
             case "EMPTY_LIST" | "LIST":
                 return self._pop_mark() if name == "LIST" else []
             case "EMPTY_DICT" | "DICT":
-                return Call(DICT, items=self._pop_mark() if name == "DICT" else [])
-            case "EMPTY_SET" | "FROZENSET":
-                return Call(SET, items=self._pop_mark() if name == "FROZENSET" else [])
+                return Call(DICT, items=self._pop_mark() if name == "DICT" else [], is_mapping=True)
+            case "EMPTY_SET":
+                return Call(SET)
+            case "FROZENSET":
+                return Call(Global("builtins.frozenset"), items=self._pop_mark())
             case "GLOBAL":
-                return Global(argument.replace(" ", ".", 1))
+                return _global(argument)
             case "STACK_GLOBAL":
-                return Global(".".join(self._pop(2)))
+                module, attribute = self._pop(2)
+                return _global(module[:_MAX_NAME_CHARS] + " " + attribute[:_MAX_NAME_CHARS])
             case "REDUCE" | "NEWOBJ":
-                return Call(*self._pop(2))
+                function, arguments = self._pop(2)
+                return Call(function, _tuple(arguments), is_new=name == "NEWOBJ")
             case "NEWOBJ_EX":
                 function, arguments, _keywords = self._pop(3)
-                return Call(function, arguments)
+                return Call(function, _tuple(arguments))
             case "INST":
-                return Call(Global(argument.replace(" ", ".", 1)), tuple(self._pop_mark()))
+                return Call(_global(argument), tuple(self._pop_mark()))
             case "OBJ":
                 function, *arguments = self._pop_mark()
                 return Call(function, tuple(arguments))
             case "BINPERSID":
-                self.references.append(Reference(self._stack.pop()))
-                return self.references[-1]
+                reference = Reference(self._stack.pop())
+                match reference.fields:
+                    # The legacy and tar layouts store a module's class together with its source.
+                    case ("module", Global() as cls, *_) | (Global() as cls, *_):
+                        reference.target = cls
+                self.references.append(reference)
+                return reference
+            case "READONLY_BUFFER":
+                return self._stack.pop()
             case "DUP":
                 return self._stack[-1]
         raise FormatError(f"the pickle has the opcode {name}, which torch.save does not write")

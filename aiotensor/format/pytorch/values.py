@@ -1,81 +1,34 @@
 """Converting the description of a pickle into a tree.
 
-This module recognizes the calls with which torch rebuilds tensors, and a few standard types. Every
-other object becomes a `Placeholder`.
+Tensors, containers and plain data become nodes of their own kinds. Every other object becomes an
+`Opaque` node, which keeps what the pickle shows of it, and so the names of the tensors inside.
+
+A tensor that is described wrongly is an error. Any other value that is described wrongly only
+becomes opaque, because it should not keep the weights from loading.
 """
 
-import struct
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from aiotensor.core.errors import FormatError
-from aiotensor.format import limits, tree
-from aiotensor.format.dtypes import ITEMSIZE
-from aiotensor.format.manifest import Extent, Placeholder, TensorEntry, Tile, Tree, tensor_nbytes
-from aiotensor.format.pytorch.pickles import Call, Global, Reference
-from aiotensor.format.view import View
+from aiotensor.format import limits, plain_values, tree
+from aiotensor.format.composite import Composite, Opaque, check_keys, holds_tensors
+from aiotensor.format.manifest import Extent, Skipped, Tree
+from aiotensor.format.pytorch import numpy_values, standard_values, unreached
+from aiotensor.format.pytorch.pickles import Call, Global, Python2String, Reference
+from aiotensor.format.pytorch.tensors import Storage, TensorReader
 
-_STORAGE_DTYPES = {
-    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
-    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
-    "Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8",
-    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
-}  # fmt: skip
-# The `struct` format character for each NumPy type code.
-_NUMPY_SCALARS = {
-    "f2": "e", "f4": "f", "f8": "d", "b1": "?",
-    "i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q",
-}  # fmt: skip
-_DICTS = (
-    "builtins.dict",
-    "collections.OrderedDict",
-    "collections.defaultdict",
-    "collections.Counter",
-)
-_SIMPLE_TYPES = (type(None), bool, int, float, str, bytes)
-# The conversion assumes well-formed arguments. `build` turns these errors into a `FormatError`.
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
-
-
-@dataclass(frozen=True)
-class Storage:
-    """A storage that the pickle refers to: a flat array that one or more tensors are views of."""
-
-    key: str
-    """The name under which the file stores the bytes."""
-    dtype: str
-    nbytes: int
-    window: range | None
-    """The byte range that the reference is restricted to. Only very old files have one."""
-
-    @classmethod
-    def of(cls, reference: Reference) -> "Storage | None":
-        """Return the storage that a persistent id refers to, or None if it is not a storage."""
-        match reference.fields:
-            case ("storage", Global(name), str(key) | int(key), _, int(count), *rest) if count >= 0:
-                kind = name.rpartition(".")[2].removesuffix("Storage")
-                dtype = _STORAGE_DTYPES.get(kind)
-                if dtype is None:
-                    raise FormatError(
-                        f"the pickle has a storage of the unknown class {name[:80]!r}"
-                    )
-                width = ITEMSIZE[dtype]
-                return cls(str(key), dtype, count * width, _storage_window(rest, count, width))
-            case ("TensorizerPickler", *_):
-                raise FormatError("its tensors are in the file beside it that ends in .tensors")
-        return None
-
-
-def _storage_window(fields: list[Any], count: int, width: int) -> range | None:
-    """Return the byte range that a reference's last field selects from its storage, if any."""
-    match fields:
-        case [(_, int(first), int(length))] if 0 <= first <= first + length <= count:
-            return range(first * width, (first + length) * width)
-        case [tuple()]:
-            raise FormatError("a view of a storage lies outside it")
-    return None
+_DICTS: dict[str, type[dict[Any, Any]]] = {
+    "builtins.dict": dict,
+    "collections.OrderedDict": OrderedDict,
+    "collections.defaultdict": dict,
+    "collections.Counter": Counter,
+}
+_SIMPLE_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+# The conversion assumes well-formed arguments, and these errors say that they were not.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class TreeBuilder:
@@ -87,115 +40,153 @@ class TreeBuilder:
     """
 
     def __init__(self, extent_of: Callable[[Storage, str], Extent], steps: int) -> None:
-        self._extent_of = extent_of
-        self._entries: dict[object, TensorEntry] = {}
+        self._tensors = TensorReader(extent_of)
         # A pickle can refer to the same list many times at every level, so a small pickle can
         # describe an exponentially large tree.
         self._max_nodes = 4 * steps + 100_000
         self._node_count = 0
-
-    def omitted(self, references: list[Reference]) -> list[str]:
-        """After `build`, describe the storages that no tensor in the tree uses.
-
-        Their tensors are inside objects that became placeholders.
-        """
-        used = {key[0] for key in self._entries if isinstance(key, tuple)}
-        storages = filter(None, map(Storage.of, references))
-        unused = {storage.key for storage in storages} - used
-        return [f"the data of {len(unused)} tensors within placeholders"] if unused else []
+        # Ordinary objects can refer to each other as densely as that. So the repeats of objects
+        # have an allowance of their own, and lose their contents when it is spent.
+        self._repeated_node_count = 0
+        self._is_in_repeat = False
+        self._is_in_object = False
+        self._seen_objects: set[Call] = set()
+        self._open: set[int] = set()
+        """The ids of the nodes around the one that is being converted."""
+        self._root: Any = None
+        self._bytes: dict[int, tuple[object, bytes]] = {}
+        """By its id, each text or buffer that has been used as bytes, and those bytes."""
 
     def build(self, root: Any) -> Tree:
         """Return the tree for the value that `PickleMachine.run` returned."""
-        try:
-            structure = self._convert(root, 0)
-        except _MALFORMED:
-            raise FormatError("the pickle describes a tensor or a value wrongly") from None
+        self._root = root
+        structure = self._convert(root, 0)
         tree.check_names(structure)
         return structure
 
+    def skipped(self, structure: Tree, references: Sequence[Reference]) -> list[Skipped]:
+        """Describe the tensors of the pickle that are not in the tree that `build` returned."""
+        missing = self._tensors.unused(structure, references)
+        if not missing:
+            return []
+        advice = (
+            "they are attributes that no state dict or container holds; to keep them, load the "
+            "file with torch.load and save them in a dict"
+        )
+        return [Skipped("the tensors", advice, unreached.names_of(missing, self._root))]
+
+    def _count(self, nodes: int) -> None:
+        if self._is_in_repeat:
+            self._repeated_node_count += nodes
+        else:
+            self._node_count += nodes
+            what = "the number of values, shared ones counted each time,"
+            limits.check(what, self._node_count, self._max_nodes)
+
     def _convert(self, node: Any, depth: int) -> Tree:
-        self._node_count += 1
-        limits.check(
-            "the number of values, shared ones counted each time,",
-            self._node_count,
-            self._max_nodes,
-        )
-        if isinstance(node, _SIMPLE_TYPES):
+        self._count(1)
+        if type(node) in _SIMPLE_TYPES:
             return node
+        if isinstance(node, Python2String):
+            return node.text()
+        if isinstance(node, bytearray):
+            return Composite.of("bytearray", {"data": self._bytes_of(node)})
+        if isinstance(node, Reference):
+            if node.target is not None:
+                return self._convert(node.target, depth)
+            return self._tensors.whole_storage(node) or Opaque.of("reference", {})
+        if isinstance(node, Global):
+            if kind := standard_values.CONSTANTS.get(node.name):
+                return Composite.of(kind, {"name": node.name.removeprefix("torch.")})
+            return Opaque.of(node.name, {})
+        if isinstance(node, Call) and (entry := self._tensors.dense(node)):
+            return entry
+        if self._must_stop_at(node, depth):
+            return Opaque.of(_name_of(node), {})
         limits.check("the nesting depth", depth + 1, limits.NESTING)
-        if isinstance(node, list | tuple):
+        self._open.add(id(node))
+        try:
+            if isinstance(node, Call):
+                return self._convert_call(node, depth)
+            if isinstance(node, dict):  # never from the pickle, but among the parts of a value
+                return {key: self._convert(value, depth + 1) for key, value in node.items()}
             return type(node)([self._convert(item, depth + 1) for item in node])
-        if isinstance(node, Call) and isinstance(node.function, Global):
-            return self._convert_call(node.function.name, node, depth)
-        return Placeholder(node.name if isinstance(node, Global) else type(node).__name__.lower())
+        finally:
+            self._open.discard(id(node))
 
-    def _convert_call(self, name: str, call: Call, depth: int) -> Tree:
-        """Return the value that calling the function `name` stands for, or a placeholder."""
-        arguments = call.arguments
-        if name in _DICTS:
-            return self._convert_dict(name, call, depth)
-        match name.removeprefix("torch._utils.").replace("numpy._core", "numpy.core"):
-            case "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return self._convert_tensor(arguments[:4], None, arguments[6:7])
-            case "_rebuild_tensor_v3":
-                return self._convert_tensor(
-                    arguments[:4], _dtype_name(arguments[6]), arguments[7:8]
-                )
-            case "_rebuild_meta_tensor_no_storage":
-                dtype, shape = _dtype_name(arguments[0]), self._counts(arguments[1])
-                nbytes = tensor_nbytes(dtype, shape)
-                entry = TensorEntry(dtype, shape, nbytes, is_meta=nbytes > 0)
-                return self._entries.setdefault(call, entry)
-            case "_rebuild_parameter" | "_rebuild_parameter_with_state":
-                return self._convert(arguments[0], depth + 1)
-            case "_rebuild_device_tensor_from_cpu_tensor":
-                inner = self._convert(arguments[0], depth + 1)
-                return inner if inner.dtype == _dtype_name(arguments[1]) else Placeholder(name)
-            case "torch._tensor._rebuild_from_type_v2":
-                return self._convert(Call(arguments[0], arguments[2]), depth + 1)
-            case "torch.Size":
-                return self._counts(call)
-            case "_codecs.encode" if arguments[1:] == ("latin1",):
-                # Protocols 0 to 2 store bytes this way. Each use copies them, so count the size.
-                self._node_count += len(arguments[0]) >> 10
-                return str.encode(arguments[0], "latin1")
-            case "builtins.bytes" | "__builtin__.bytes" if arguments == ():
+    def _must_stop_at(self, node: Any, depth: int) -> bool:
+        """Return True if `node` is to lose its contents, because they would have no end."""
+        if not self._is_in_object:
+            # A checkpoint that is its own item is not one odd value, and meets the nesting limit.
+            return id(node) in self._open and node is not self._root
+        is_spent = self._is_in_repeat and self._repeated_node_count > self._max_nodes
+        return id(node) in self._open or depth >= limits.NESTING or is_spent
+
+    def _convert_call(self, call: Call, depth: int) -> Tree:
+        name = _name_of(call)
+        try:
+            if name in _DICTS:
+                return self._convert_dict(_DICTS[name], call, depth)
+            if (value := self._convert_known(name, call, depth)) is not None:
+                return value
+        except FormatError:
+            raise
+        except _MALFORMED:
+            pass
+        return self._convert_object(name, call, depth)
+
+    def _convert_known(self, name: str, call: Call, depth: int) -> Tree:
+        """Return the tensor or the plain value that `call` stands for, or None."""
+        if (inner := self._tensors.unwrapped(call)) is not None:
+            return self._convert(inner, depth + 1)
+        match name, call.arguments:
+            case "_codecs.encode", _:
+                return self._bytes_of(call)
+            case "builtins.bytes", ():
                 return b""
-            case "torch.torch_version.TorchVersion" if isinstance(arguments[0], str):
-                return arguments[0]
-            case "numpy.core.multiarray.scalar" if code := _scalar_format(arguments[0]):
-                return struct.unpack(code, self._convert(arguments[1], depth + 1))[0]
-        return Placeholder("numpy.ndarray" if name.endswith("multiarray._reconstruct") else name)
+            case "torch.torch_version.TorchVersion", (str(version),):
+                return str(version)
+        if composite := self._tensors.composite(call, lambda node: self._convert(node, depth + 2)):
+            return composite
+        if name in standard_values.NAMESPACES:
+            return None
+        described = standard_values.describe(name, call) or numpy_values.describe(name, call)
+        if not described:
+            return None
+        kind, parts = described
+        if "data" in parts:
+            parts["data"] = self._bytes_of(parts["data"])
+        # A path's text and a dtype's fields took work in proportion to their number.
+        self._count(len(call.arguments) + (len(parts.get("text", "")) >> 6))
+        return Composite.of(kind, self._convert(parts, depth))
 
-    def _convert_dict(self, name: str, call: Call, depth: int) -> Tree:
-        mapping: dict[Any, Tree] = OrderedDict() if name.endswith("OrderedDict") else {}
-        pairs = list(zip(call.items[::2], call.items[1::2], strict=True))
-        # A Counter, and an OrderedDict from Python 2, pass their items as the only argument.
-        if call.arguments and not name.endswith("defaultdict"):
-            [initial] = call.arguments
-            if isinstance(initial, Call):
-                items = initial.items
-            else:
-                items = [item for pair in initial for item in pair]
-            pairs[:0] = zip(items[::2], items[1::2], strict=True)
-        unusual_key_count = sum(
-            type(key) is not str and not (type(key) is int and abs(key) < 1 << 60)
-            for key, _ in pairs
-        )
-        limits.check(
-            "the number of a dict's keys that are not text or integers",
-            unusual_key_count,
-            limits.ODD_KEYS,
-        )
-        for key, value in pairs:
-            mapping[self._convert_key(key, depth)] = self._convert(value, depth + 1)
-        if isinstance(mapping, OrderedDict) and call.state is not None:
-            state = self._convert(call.state, depth + 1)
-            versions = state.get("_metadata") if isinstance(state, dict) else None
-            has_only_simple_values = all(
-                isinstance(leaf, _SIMPLE_TYPES) for _, leaf in tree.leaves(versions)
-            )
-            if isinstance(versions, dict) and has_only_simple_values:
+    def _bytes_of(self, node: Any) -> bytes:
+        """Return the bytes that a node stands for. Python 2 and protocols 0 to 2 store text."""
+        match node:
+            case Call(Global("_codecs.encode"), (str(text), "latin1" | "latin-1")):
+                node = text
+        if id(node) in self._bytes:  # each use may be copied later, so count the size of a repeat
+            self._count(len(node) >> 10)
+        elif isinstance(node, str):
+            self._bytes[id(node)] = node, node.encode("latin1")
+        else:
+            self._bytes[id(node)] = node, node if type(node) is bytes else bytes(memoryview(node))
+        return self._bytes[id(node)][1]
+
+    def _convert_dict(self, kind: type[dict[Any, Any]], call: Call, depth: int) -> Tree:
+        items = call.all_items()
+        keys = [self._convert_key(key, depth) for key in items[::2]]
+        values = [self._convert(value, depth + 1) for value in items[1::2]]
+        if not set(map(type, keys)) <= {str, int} and holds_tensors(keys):
+            # A key cannot be a branch of the tree, so the keys get names of their own.
+            return Composite.of("mapping", {"keys": keys, "values": values, "empty": kind()})
+        check_keys(keys)
+        mapping = kind(dict(zip(keys, values, strict=True)))
+        if kind is OrderedDict and isinstance(call.state, Call):
+            self._count(len(call.state.items))
+            versions = self._convert(call.state.attributes().get("_metadata"), depth + 1)
+            is_plain = not holds_tensors(versions) and not tree.opaque_objects(versions)
+            if isinstance(versions, dict) and is_plain:
                 vars(mapping)["_metadata"] = versions
         return mapping
 
@@ -204,77 +195,130 @@ class TreeBuilder:
         converted = self._convert(key, depth + 1)
         if type(converted) is str:
             return converted
+        if isinstance(converted, dict | list):  # an instance of a hashable subclass
+            return Opaque.of(_name_of(key), {"items": converted})
+        if isinstance(converted, Composite) and converted.type == "numpy.scalar":
+            # An equal int or str finds the same item, and is a key that a native file can store.
+            with suppress(*plain_values.MALFORMED):
+                scalar: Any = plain_values.BUILDERS["numpy.scalar"](converted.parts)
+                converted = scalar.item() if scalar.dtype.kind in "iuU" else converted
         length = 0
         for _, leaf in tree.leaves(converted):
             length += len(leaf) if isinstance(leaf, str | bytes) else 1
-            limits.check("the length of a key that is not text", length, 1000)
             if isinstance(leaf, int):
                 limits.check("an integer key's size in bits", leaf.bit_length(), limits.KEY_BITS)
-            elif isinstance(leaf, TensorEntry):
-                return Placeholder("torch.Tensor")
+        self._count(length >> 10)
+        if isinstance(converted, tuple):
+            limits.check("the length of a tuple that is a key", length, limits.KEY_LENGTH)
         return converted
 
-    def _counts(self, node: Any) -> tuple[int, ...]:
-        """Return a shape or strides as a tuple, after checking that each number is in range."""
-        counts = node.arguments[0] if isinstance(node, Call) else node  # a Call is a torch.Size
-        limits.check("a tensor's rank", len(counts), limits.RANK)
-        if any(
-            type(count) is not int or not 0 <= count <= limits.TENSOR_NBYTES for count in counts
-        ):
-            raise ValueError
-        return tuple(counts)
+    def _convert_object(self, name: str, call: Call, depth: int) -> Tree:
+        """Convert an instance of a class that can refer to anything, even to what holds it."""
+        outer = self._is_in_object, self._is_in_repeat
+        self._count(len(call.state.items) >> 4 if isinstance(call.state, Call) else 0)
+        is_module = _is_module(call)
+        # A module that a checkpoint holds under two names always has its tensors under both.
+        if call in self._seen_objects and (self._is_in_object or not is_module):
+            self._is_in_repeat = True
+        self._seen_objects.add(call)
+        self._is_in_object = True
+        try:
+            if self._is_in_repeat and self._repeated_node_count > self._max_nodes:
+                return Opaque.of(name, {})
+            try:
+                if is_module:
+                    return Opaque.of(name, OrderedDict(self._state_dict("", call, depth)))
+                if (container := self._convert_subclass(name, call, depth)) is not None:
+                    return container
+            except FormatError:
+                raise
+            except _MALFORMED:
+                pass
+            return Opaque.of(_class_of(name, call), self._convert(_contents(name, call), depth))
+        finally:
+            self._is_in_object, self._is_in_repeat = outer
 
-    def _convert_tensor(self, arguments: Any, dtype: str | None, metadata: Any) -> TensorEntry:
-        """Return the entry for a call to one of torch's `_rebuild_tensor` functions.
+    def _convert_subclass(self, name: str, call: Call, depth: int) -> Tree:
+        """Return a namespace, or the base container for an instance of a subclass, or None."""
+        if name in standard_values.NAMESPACES and (found := standard_values.describe(name, call)):
+            return Composite.of(name, self._convert(found[1], depth))
+        if call.is_mapping:
+            # `OrderedDict` is pickled by calling its class, and `dict` through `__new__`.
+            kind = dict if call.is_new or call.arguments else OrderedDict
+            return self._convert_dict(kind, Call(None, (), call.state, call.items), depth)
+        if call.items:
+            return self._convert(call.items, depth)
+        if name == "copyreg._reconstructor":  # protocols 0 and 1
+            _, base, value = call.arguments
+            return None if base.name == "builtins.object" else self._convert(value, depth + 1)
+        if name.startswith("torch.return_types."):
+            return self._convert(call.arguments[0], depth)
+        if call.is_new and call.state is None:
+            match call.arguments:
+                case (tuple(items),):
+                    return self._convert(items, depth)
+                case (_, _, *_):  # a named tuple
+                    return self._convert(call.arguments, depth)
+        return None
 
-        Args:
-            arguments: The storage's reference, and the offset, shape and strides in elements.
-            dtype: The tensor's dtype, or None to use the storage's.
-            metadata: Empty, or a tuple with the dict of torch's conjugate and negative bits.
-        """
-        reference, offset, shape, strides = arguments
-        storage = Storage.of(reference)
-        if storage is None:
-            raise ValueError
-        dtype, shape = dtype or storage.dtype, self._counts(shape)
-        nbytes, width = tensor_nbytes(dtype, shape), ITEMSIZE[dtype]
-        window = range(storage.nbytes) if storage.window is None else storage.window
-        # The stride of an axis of length 1 has no effect. It is set to zero, so that views that
-        # differ only in such a stride are tied.
-        strides = tuple(
-            stride if length > 1 else 0
-            for length, stride in zip(shape, self._counts(strides), strict=True)
-        )
-        view = View(self._counts([offset])[0] + window.start // width, shape, strides)
-        if nbytes and (view.offset + view.span) * width > window.stop:
-            raise FormatError(f"a tensor reaches outside its storage {storage.key!r}")
-        bits = {}
-        if metadata and metadata[0]:
-            items = iter(metadata[0].items)  # alternating keys and values
-            bits = dict(zip(items, items, strict=True))
-        is_conj, is_neg = bits.get("conj") is True, bits.get("neg") is True
-        if (is_conj and "complex" not in dtype) or (is_neg and dtype == "bool"):
-            raise ValueError
-        extent = self._extent_of(storage, dtype)
-        needs_no_tile = view.is_dense and not (view.offset or is_conj or is_neg)
-        tile = Tile(extent, view, (0,) * len(shape), is_conj, is_neg)
-        tiles = () if needs_no_tile or not nbytes else (tile,)
-        key = (storage.key, dtype, view, is_conj, is_neg)
-        if key not in self._entries:
-            self._entries[key] = TensorEntry(dtype, shape, nbytes, extent, tiles=tiles)
-            limits.check("the tensor count", len(self._entries), limits.TENSORS)
-        return self._entries[key]
+    def _state_dict(self, prefix: str, module: Call, depth: int) -> Iterator[tuple[str, Tree]]:
+        """Yield the items that `module.state_dict()` would have, if the module has no hooks."""
+        attributes = module.state.attributes()
+        self._count(len(attributes) + (len(prefix) >> 6))
+        non_persistent = self._convert(attributes.get("_non_persistent_buffers_set"), depth + 1)
+        left_out = set()
+        if isinstance(non_persistent, Composite) and non_persistent.type == "set":
+            left_out = {name for name in non_persistent.parts["items"] if type(name) is str}
+        for group in ("_parameters", "_buffers", "_modules"):
+            for name, value in attributes[group].attributes().items():
+                self._count(1 + ((len(prefix) + len(name)) >> 6))
+                if value is None or (group == "_buffers" and name in left_out):
+                    continue
+                if group != "_modules" or not _is_module(value):
+                    yield prefix + name, self._convert(value, depth + 1)
+                elif not self._must_stop_at(value, depth + 1):
+                    self._open.add(id(value))
+                    try:
+                        yield from self._state_dict(f"{prefix}{name}.", value, depth + 1)
+                    finally:
+                        self._open.discard(id(value))
 
 
-def _dtype_name(node: Global) -> str:
-    return node.name.removeprefix("torch.")
+def _name_of(node: Any) -> str:
+    """Return the name of the class or function that creates a node's value."""
+    if not isinstance(node, Call):
+        return f"builtins.{type(node).__name__}"
+    return node.name or "call"
 
 
-def _scalar_format(dtype: Any) -> str | None:
-    """Return the `struct` format for a pickled NumPy dtype, or None if it is not supported."""
-    match dtype:
-        case Call(Global("numpy.dtype"), (str(code), *_), (_, str(order), *_)) if (
-            code in _NUMPY_SCALARS
-        ):
-            return (">" if order == ">" else "<") + _NUMPY_SCALARS[code]
-    return None
+def _class_of(name: str, call: Call) -> str:
+    """Return the class of an object, which some functions take as their first argument."""
+    match name, call.arguments:
+        case "copyreg._reconstructor" | "torch._utils._rebuild_wrapper_subclass", (Global(cls), *_):
+            return cls
+    return name
+
+
+def _is_module(node: Any) -> bool:
+    if not (isinstance(node, Call) and isinstance(node.state, Call)):
+        return False
+    keys = node.state.items[::2]
+    return all(group in keys for group in ("_parameters", "_buffers", "_modules"))
+
+
+def _contents(name: str, call: Call) -> dict[str, Any]:
+    """Return what the pickle shows of an object, unconverted, as `Placeholder.contents` has it."""
+    contents: dict[str, Any] = {}
+    state = call.state
+    # An object with `__slots__` has two dicts of attributes, either of which may be None.
+    dicts = state if isinstance(state, tuple) and len(state) == 2 else (state,)
+    if all(each is None or (isinstance(each, Call) and each.has_only_names) for each in dicts):
+        for each in filter(None, dicts):
+            contents |= each.attributes()
+    else:
+        contents["state"] = state
+    if call.items:
+        contents.setdefault("items", call.items)
+    if call.arguments and _class_of(name, call) == name:
+        contents.setdefault("args", call.arguments)
+    return contents
