@@ -165,7 +165,7 @@ class Catalog:
         """
         skipped.warn_of(group for group in manifest.skipped if not group.names)
         structure = manifest.tree
-        if root in manifest.extra_roots:
+        if root and root in manifest.extra_roots:
             structure, root = manifest.extra_roots[root], None
         catalog = cls(structure, root, u16_as_bfloat16)
         catalog._skipped = list(skipped.below_root(manifest.skipped, root))
