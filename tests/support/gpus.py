@@ -1,8 +1,8 @@
 """Simulated and real GPUs behind one interface, so that one test runs on both.
 
-A test that takes the `gpus` fixture runs once on `late_cuda`, and once, marked `cuda`, on the
+A test that is parametrized with `KINDS` runs once on `late_cuda`, and once, marked `cuda`, on the
 machine's GPUs. It selects devices and streams through `cuda.calls`, and moves tensors with
-`.cuda()`. Its caller is on the last GPU, so that work which strays to GPU 0 is noticed.
+`.cuda()`. It should work on the `last` GPU, so that work which strays to GPU 0 is noticed.
 """
 
 import threading
@@ -50,6 +50,10 @@ class SimulatedGpus:
         for stream in self._streams:
             stream.synchronize()
 
+    def used(self):
+        """Return the GPUs on which this process has a context."""
+        return self.fake.used_devices
+
     def close(self):
         assert not self.fake.has_pending_copies
 
@@ -84,6 +88,9 @@ class RealGpus:
     def synchronize(self):
         torch.cuda.synchronize(self.last)
 
+    def used(self):
+        return set(filter(torch._C._cuda_hasPrimaryContext, range(self.last + 1)))
+
     def close(self):
         self.synchronize()
         torch.cuda.set_stream(torch.cuda.default_stream(self.last))
@@ -92,14 +99,6 @@ class RealGpus:
 
 def start_gpus(kind, monkeypatch):
     return RealGpus() if kind == "real" else SimulatedGpus(monkeypatch)
-
-
-@pytest.fixture(params=KINDS)
-def gpus(request, monkeypatch):
-    started = start_gpus(request.param, monkeypatch)
-    cuda.calls.set_device(started.last)
-    yield started
-    started.close()
 
 
 def spy(monkeypatch, name):
