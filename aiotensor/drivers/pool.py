@@ -97,7 +97,9 @@ class DriverPool:
         try:
             driver = factory(**arguments)
         except TypeError as error:
-            unknown = re.search(r"unexpected keyword argument '(.*?)'", str(error), re.DOTALL)
+            unknown = re.search(
+                r"unexpected keyword argument '(.*?)'(?:$|\. Did)", str(error), re.DOTALL
+            )
             if unknown:
                 name = unknown[1]
             elif arguments and "takes no arguments" in str(error):  # a class without __init__
@@ -105,8 +107,10 @@ class DriverPool:
             else:
                 raise
             valid = ", ".join(sorted({"retries", *_option_names(factory)}))
+            # A name that is not a word may be a whole "name=secret".
+            shown = repr(name) if re.fullmatch(r"[\w-]{1,64}", name) else "of that name"
             raise TypeError(
-                f"{scheme}:// has no storage option {name!r}; its options are {valid}"
+                f"{scheme}:// has no storage option {shown}; its options are {valid}"
             ) from None
         return Store(driver, retries, self._counters)
 

@@ -30,6 +30,8 @@ def _translated(error: Exception, nbytes_done: int = 0) -> AiotensorError | Valu
         answer = f"the proxy answered {error.status}"
         if error.status in (401, 403, 407):
             return AccessError(answer)
+        if error.status == 429:  # a proxy's 503 usually means that it could not connect
+            return TransportError(answer, retryable=True, retry_after=0.0)
         return TransportError(answer, retryable=error.status >= 500)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return network_error(error.certificate_error)

@@ -39,7 +39,9 @@ def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError("headers must map strings to strings")
-        if not _HEADER_NAME.fullmatch(name) or name.lower() in _RESERVED_HEADERS:
+        if not _HEADER_NAME.fullmatch(name):  # not quoted, because it may be a whole header
+            raise ValueError("a header's name is not valid; pass headers as {'Name': 'value'}")
+        if name.lower() in _RESERVED_HEADERS:
             raise ValueError(f"the header {name!r} cannot be set")
         if not _HEADER_VALUE.fullmatch(value):
             raise ValueError(f"the header {name!r} has a line break or a non-ASCII character")

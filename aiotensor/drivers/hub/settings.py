@@ -6,7 +6,6 @@ can renew a login that is about to expire.
 """
 
 import os
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -49,11 +48,10 @@ def cache_folder() -> Path:
 def user_token() -> str:
     """Return the user's current token, or "" if there is none. This blocks."""
     path = _expanded(_first_set("HF_TOKEN_PATH") or f"{_home()}/token")
-    token = None
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        token = _token_from_library(path)
-        token = token or _first_set("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN") or path.read_text("utf-8")
-    return (token or "").removeprefix("\N{BYTE ORDER MARK}").strip()
+    token = _token_from_library(path) or _first_set("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+    if not token and os.access(path, os.R_OK):
+        token = path.read_text("utf-8")
+    return token.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 
 def _token_from_library(path: Path) -> str | None:
@@ -66,7 +64,7 @@ def _token_from_library(path: Path) -> str | None:
         return None
     try:
         return get_token()
-    except PermissionError:  # another user's login
+    except (PermissionError, NotADirectoryError):  # as for a service with no home of its own
         return None
     except Exception as error:
         # The original is not chained, because it may quote a token.

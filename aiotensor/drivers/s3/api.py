@@ -9,6 +9,7 @@ the loop that runs them for up to 0.2 s at a time, which is too long to block th
 
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -113,9 +114,20 @@ class S3Api:
 
     async def call(self, operation: str, **params: Any) -> Any:
         """Make one attempt at a botocore operation, such as "head_object", without retrying."""
-        return await self._with_client(
-            params["Bucket"], lambda client: getattr(client, operation)(**params)
-        )
+
+        async def send(client: Any) -> Any:
+            try:
+                return await getattr(client, operation)(**params)
+            except exceptions.ClientError as error:
+                if operation != "head_object" or error.response["Error"].get("Code") != "400":
+                    raise
+            # Garage names the right region only in an error's body, which a HEAD does not have.
+            # botocore learns the region from the refusal of a GET, and remembers it.
+            with suppress(exceptions.ClientError):
+                await client.get_bucket_location(Bucket=params["Bucket"])
+            return await client.head_object(**params)
+
+        return await self._with_client(params["Bucket"], send)
 
     async def sign(self, location: ObjectPath) -> str:
         """Return a presigned URL for reading the object."""

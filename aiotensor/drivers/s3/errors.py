@@ -104,10 +104,10 @@ def error_for_code(status: int, code: str, wait: float | None = None) -> Aiotens
         return TransportError(message, retryable=True, retry_after=wait or 0.0)
     if status == 404 and code != "NoSuchUpload":
         return NotFoundError(f"not found: {message}")
+    if status == 507 or "QuotaExceeded" in code:  # Ceph sends that code with a 403
+        return StoreFullError(f"the store is full: {message}")
     if status in (401, 403) or code in _CREDENTIAL_CODES:
         return AccessError(f"access denied: {message}")
-    if status == 507 or "QuotaExceeded" in code:
-        return StoreFullError(f"the store is full: {message}")
     if status in THROTTLING_STATUSES:
         wait = wait or 0.0
     retryable = status in RETRYABLE_STATUSES or code in _RETRYABLE_CODES

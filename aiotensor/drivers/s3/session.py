@@ -128,16 +128,22 @@ class Session:
 
     async def _create_client(self, region: str | None, config: AioConfig) -> Any:
         # Leaving the context closes only the client's own HTTP session, which is never used.
-        async with self._session.create_client(
-            "s3",
-            region,
-            config=config,
-            endpoint_url=self._options.endpoint_url,
-            aws_access_key_id=self._options.access_key_id,
-            aws_secret_access_key=self._options.secret_access_key,
-            aws_session_token=self._options.session_token,
-        ) as client:
-            return client
+        try:
+            async with self._session.create_client(
+                "s3",
+                region,
+                config=config,
+                endpoint_url=self._options.endpoint_url,
+                aws_access_key_id=self._options.access_key_id,
+                aws_secret_access_key=self._options.secret_access_key,
+                aws_session_token=self._options.session_token,
+            ) as client:
+                return client
+        except ValueError as error:
+            if "endpoint" not in str(error).lower():
+                raise
+            # botocore's message quotes the endpoint, with any password in it.
+            raise ValueError("the S3 endpoint must be a URL such as https://host:9000") from None
 
     async def _has_fixed_credentials(self) -> bool:
         if self._options.anonymous or self._options.access_key_id is not None:
