@@ -36,6 +36,9 @@ _OTHER_GRAPH_FIELDS = {2, 10, 11, 12, 13, 14, 16}
 _OTHER_FUNCTION_FIELDS = {4, 5, 6, 8, 9, 10, 12, 13, 14}
 _OTHER_NODE_FIELDS = {1, 6, 8, 9, 10}
 _OTHER_ATTRIBUTE_FIELDS = {13, 14, 15, 21}
+# The fields of a standard operator, which has no domain, and of an attribute with plain values.
+_PLAIN_NODE_FIELDS = _OTHER_NODE_FIELDS | {Node.OUTPUT, Node.NAME, Node.OP_TYPE}
+_SETTING_FIELDS = _OTHER_ATTRIBUTE_FIELDS | {1, 2, 3, 4, 7, 8, 9, Attribute.TYPE}
 _TRAINING_GRAPHS = {1: "initialization", 2: "algorithm"}
 _TRAINING_BINDINGS = {3, 4}
 
@@ -177,6 +180,11 @@ class ModelWalker:
             self._finish(attribute, (), name[0], is_constant=False, is_standard=False)
 
     def _node(self, end: int, scope: Scope) -> ParseSteps[None]:
+        start = self._cursor.position
+        if end - start <= MAX_OPERAND_NBYTES:
+            if _has_only_settings((yield from self._cursor.read(end - start))):
+                return
+            self._cursor.position = start
         found, attributes = None, []
         texts: dict[int, str] = {}
         while found := (yield from next_field(self._cursor, found, end)):
@@ -268,6 +276,22 @@ class ModelWalker:
         ):
             values.dims = values.dims if is_list else []
             self._add(FoundTensor(values, scope, name, len(values.typed)))
+
+
+def _has_only_settings(node: bytes) -> bool:
+    """Return True if a small node is sure to hold no tensor, and False if it has to be walked.
+
+    Almost all nodes hold none, and this test is several times faster than the walk.
+    """
+    fields = wire.split_fields(node)
+    for number, payload in fields or ():
+        if number == Node.ATTRIBUTE:
+            members = wire.split_fields(payload)
+            if members is None or not all(number in _SETTING_FIELDS for number, _ in members):
+                return False
+        elif number not in _PLAIN_NODE_FIELDS or payload == b"Constant":
+            return False
+    return fields is not None
 
 
 def _new_name(attribute: _Attribute, found: Field) -> NameParts:

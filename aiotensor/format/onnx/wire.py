@@ -102,6 +102,7 @@ PACKED_TYPES = {
 FLOAT, INT64, STRING = 1, 7, 8
 
 _MAX_VARINT_NBYTES = 10
+_FIXED_NBYTES = {FIXED64: 8, FIXED32: 4}
 
 
 class Field(NamedTuple):
@@ -145,8 +146,8 @@ def next_field(cursor: Cursor, previous: Field | None, end: int) -> ParseSteps[F
     number, wire_type = divmod(key, 8)
     if not number or wire_type not in (VARINT, FIXED64, SIZED, FIXED32):
         raise FormatError("the file is damaged, or is not ONNX: a field has no known type")
-    if wire_type in (FIXED64, FIXED32):
-        value = 8 if wire_type == FIXED64 else 4
+    if wire_type in _FIXED_NBYTES:
+        value = _FIXED_NBYTES[wire_type]
     else:
         value, head_nbytes = decode_varint(head, head_nbytes)
     cursor.position = start + head_nbytes
@@ -155,6 +156,31 @@ def next_field(cursor: Cursor, previous: Field | None, end: int) -> ParseSteps[F
     if field.end > end:
         raise FormatError("the file is cut short or damaged: a field runs past its message")
     return field
+
+
+def split_fields(message: bytes) -> list[tuple[int, bytes]] | None:
+    """Return the number of each field of a message in memory, with its payload if it is SIZED.
+
+    Returns None for a malformed message, and leaves it to `next_field` to say what is wrong.
+    """
+    fields, position, end = [], 0, len(message)
+    try:
+        while position < end:
+            key, payload = message[position], b""
+            key, position = (key, position + 1) if key < 0x80 else decode_varint(message, position)
+            if key & 7 in (VARINT, SIZED):
+                value = message[position]
+                value, position = (
+                    (value, position + 1) if value < 0x80 else decode_varint(message, position)
+                )
+                if key & 7 == SIZED:
+                    payload, position = message[position : position + value], position + value
+            else:
+                position += _FIXED_NBYTES[key & 7]
+            fields.append((key >> 3, payload))
+    except (LookupError, FormatError):
+        return None
+    return fields if position == end else None
 
 
 def read_text(cursor: Cursor, found: Field) -> ParseSteps[str]:
