@@ -208,11 +208,6 @@ class _StreamSource:
         is_flat = flat or select is not None or rename is not None
         selector = Selector(select, catalog.entries) if is_flat else None
         selected = apply_rename(catalog.select(selector), rename) if is_flat else catalog.tree
-        for name, leaf in tree.leaves(selected):
-            if not isinstance(leaf, TensorEntry | None | bool | int | float | str | bytes):
-                raise TypeError(
-                    f"{name!r} is {leaf!r}, which cannot be stored; flat=True leaves it out"
-                )
         omitted = self._session.opened.manifest.omitted
         may_omit = (flat or select is not None) and bool(catalog.entries)
         if omitted and not may_omit:

@@ -16,6 +16,7 @@ from aiotensor.format.encoding import (
     OutputFiles,
     SequentialEncoder,
     WriteSettings,
+    check_storable,
     flat_entries,
     unsupported_dtype_error,
 )
@@ -197,6 +198,7 @@ def _narrow_bools(data: memoryview) -> Any:
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     """Lay out a Burnpack file. Bools, integers and floats in the tree become Burn's scalars."""
+    check_storable(structure)
     scalars: dict[str, dict[str, bool | int | float]] = {}
     non_scalars = {}
     for name, leaf in tree.leaves(structure):

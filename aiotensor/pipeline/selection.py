@@ -184,7 +184,8 @@ class Catalog:
         def is_wanted(name: str) -> bool:
             return name not in self.entries and (not selector or selector.would_select(name))
 
-        return [*skipped.narrowed(self._skipped, is_wanted), *self._omitted]
+        groups = [*self._skipped, *(skipped.lost_by_flattening(self.tree) if selector else ())]
+        return [*skipped.narrowed(groups, is_wanted), *self._omitted]
 
     @cached_property
     def entries(self) -> dict[str, TensorEntry]:

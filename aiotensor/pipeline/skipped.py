@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from aiotensor.core.warnings import list_names, warn
-from aiotensor.format.manifest import Manifest, Skipped
+from aiotensor.format import tree
+from aiotensor.format.manifest import Manifest, Skipped, Tree
 
 
 def describe(skipped: Skipped) -> str:
@@ -35,6 +36,22 @@ def omitted_from(manifest: Manifest) -> Iterator[Skipped]:
         more = f" and {len(omitted) - 5:,} more" if len(omitted) > 5 else ""
         advice = "only the library that wrote the file can read that"
         yield Skipped(f"{', '.join(omitted[:5])}{more}", advice)
+
+
+def lost_by_flattening(structure: Tree) -> list[Skipped]:
+    """Describe the arrays and tensors that a tree has, but that are not plain tensor entries."""
+    arrays, compound = [], []
+    for name, node in tree.composites(structure):
+        if node.type == "numpy.ndarray":
+            arrays.append(name)
+        elif node.is_tensor:
+            compound.append(name)
+    advice = "only a load of the whole tree returns them"
+    parts_advice = f"their parts have flat names of their own, but {advice} whole"
+    return [
+        Skipped("the NumPy arrays", advice, arrays),
+        Skipped("the sparse, quantized or nested tensors", parts_advice, compound),
+    ]
 
 
 def below_root(groups: Iterable[Skipped], root: str | None) -> Iterator[Skipped]:

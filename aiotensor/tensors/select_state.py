@@ -13,8 +13,9 @@ import numpy
 import torch
 
 from aiotensor.format import tree
+from aiotensor.format.manifest import Skipped
 from aiotensor.pipeline.selection import Selection, Selector, apply_rename
-from aiotensor.pipeline.skipped import warn_of_dropped_values
+from aiotensor.pipeline.skipped import narrowed, warn_of, warn_of_dropped_values
 from aiotensor.tensors import allocation, devices, frameworks, ops
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import CudaContext, TensorOptions
@@ -55,10 +56,13 @@ def _selected_state(
         }
     if extra_state:
         state = {key: value for key, value in state.items() if key not in extra_state}
-    tensors, other_names = _flat_tensors(state)
-    if not selection.flat and selection.select is None:
-        warn_of_dropped_values(other_names, "transform" if tensor_options.transform else "rename")
+    tensors, others = _flat_tensors(state)
     is_selected = Selector(selection.select, tensors | extra_state)
+    holders = [name for name, value in others.items() if _holds_tensors(value)]
+    advice = "put their state dicts or their tensors in the state instead"
+    warn_of(narrowed([Skipped("the tensors inside", advice, holders)], is_selected.would_select))
+    if not selection.flat and selection.select is None:
+        warn_of_dropped_values(list(others), "transform" if tensor_options.transform else "rename")
 
     def select_and_rename(values: dict[str, Any]) -> dict[str, Any]:
         selected = {name: value for name, value in values.items() if is_selected(name)}
@@ -70,16 +74,16 @@ def _selected_state(
     return tensors | extra_state
 
 
-def _flat_tensors(state: object) -> tuple[dict[str, Any], list[str]]:
-    """Return the tensors of a tree by flat name, and the names of all its other values."""
+def _flat_tensors(state: object) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the tensors of a tree and all its other values, both by flat name."""
     tensors: dict[str, Any] = {}
-    other_names = []
+    others: dict[str, Any] = {}
     for name, value in _leaves(state):
         if not _is_tensor(value):
-            other_names.append(name)
+            others[name] = value
         elif tensors.setdefault(name, value) is not value:
             raise ValueError(f"several tensors have the flat name {name!r}")
-    return tensors, other_names
+    return tensors, others
 
 
 def _leaves(state: object) -> Iterator[tuple[str, Any]]:
@@ -87,6 +91,14 @@ def _leaves(state: object) -> Iterator[tuple[str, Any]]:
         # `tree.leaves` descends into dicts, but not into other mappings.
         for key, value in _leaves(dict(leaf)) if isinstance(leaf, Mapping) else [("", leaf)]:
             yield ".".join(filter(None, (name, key))), value
+
+
+def _holds_tensors(value: object) -> bool:
+    """Return True for a module, an optimizer, or an object with tensors among its attributes."""
+    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+        return True
+    # Only one level is searched, because an arbitrary object can refer to itself.
+    return any(map(_is_tensor, getattr(value, "__dict__", {}).values()))
 
 
 def _is_tensor(value: object) -> bool:
