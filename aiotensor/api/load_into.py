@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import threading
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING
 
 from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.commit_lock import Lock, check_lock, commit_with_lock
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, DeviceLike, DType, StorageOptions, Transform
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
-from aiotensor.core.errors import AiotensorError
+from aiotensor.core.errors import AiotensorError, error_context
 from aiotensor.core.threads import ThreadPool
+from aiotensor.core.warnings import worker_context
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Slices
 from aiotensor.pipeline.wanted import Wanted
-from aiotensor.tensors.options import TensorOptions
+from aiotensor.tensors.options import CudaContext, TensorOptions
 
 if TYPE_CHECKING:
     import torch
 
     from aiotensor.modules.filling import FillRequest
-
-Lock: TypeAlias = AbstractAsyncContextManager[Any] | AbstractContextManager[Any] | None
 
 _MAX_NAMES_IN_MESSAGE = 20
 
@@ -77,9 +77,12 @@ async def load_into(
     is needed. Tensors on the meta device (see `empty_weights`) are replaced by real tensors, so
     create the optimizer afterwards. Tied weights stay tied.
 
-    Names and shapes are checked before the module is touched. A later error can leave the module
-    partly written, unless `atomic` is true. Such an error names the changed tensors in its message,
-    and lists all of them in its `changed` attribute.
+    The result is that of `load_state_dict`. A submodule with load hooks, lazy parameters or tensor
+    subclasses loads itself, from a copy of its values on the CPU.
+
+    Except in such submodules, names and shapes are checked before the module is touched. A later
+    error can leave the module partly written, unless `atomic` is true. Such an error names the
+    changed tensors in its message, and lists all of them in its `changed` attribute.
 
     Args:
         module: The module to fill.
@@ -89,8 +92,8 @@ async def load_into(
             leaves the module untouched. The copy is then committed while `lock` is held.
             Without a lock, it is committed in one step that blocks the event loop.
         lock: A lock to hold during the commit, such as an `asyncio.Lock` or a
-            `threading.Lock`. Any context manager works. It needs `atomic=True`. Do not
-            pass an async lock to the blocking call, which runs on another event loop.
+            `threading.Lock`. Any context manager works. It needs `atomic=True`. The
+            blocking call refuses an `asyncio.Lock`, because it runs on another event loop.
         device: Where to create the tensors that are on the meta device. If there are any,
             the module's CPU buffers move there too. Other tensors stay where they are.
         dtype: As for `load`, but only for tensors that are on the meta device. By default,
@@ -100,16 +103,17 @@ async def load_into(
         A `LoadReport` of the names that were loaded, missing and unexpected.
 
     Raises:
-        MismatchError: The checkpoint does not fit the module. It lists every problem.
+        MismatchError: The checkpoint does not fit the module. Its attributes `missing` and
+            `unexpected` have all the names that its message summarizes.
         NotFoundError: Nothing is stored at the URL.
         AccessError: The store refused the credentials.
         TransportError: The store failed or was out of reach, after any retries.
-        SourceChangedError: The checkpoint was replaced while it was being read.
+        SourceChangedError: The checkpoint was replaced while it was being read, or the
+            application freed or replaced one of the module's tensors during the load.
         FormatError: The object is not a checkpoint that this release can read.
         IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
         WrongKeyError: None of the keys opens the checkpoint.
-        TypeError, ValueError: An argument is wrong, or the module cannot be filled in
-            place, for example because it has lazy parameters or load pre-hooks.
+        TypeError, ValueError: An argument is wrong, or a tensor's storage has been freed.
 
     Example:
         await aiotensor.save(torch.nn.Linear(8, 4), "model.aiot")
@@ -118,23 +122,22 @@ async def load_into(
         assert report.loaded == ["weight", "bias"]
     """
     check_flags(strict=strict, atomic=atomic)
-    if lock is not None and not atomic:
-        raise ValueError("lock is held for the commit of atomic=True, and has no use without it")
-    if not isinstance(lock, AbstractAsyncContextManager | AbstractContextManager | None):
-        raise TypeError(f"lock must be a context manager, not {type(lock).__name__}")
+    check_lock(lock, atomic)
     tensor_options = TensorOptions(
         device=device, dtype=dtype, transform=transform, progress=progress
     )
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
     selection, wanted = select_for_module(select, slices, rename)
     async with open_session(url, open_options, client, storage_options, wanted) as session:
-        filling = await session.run_in_worker(
-            _build_request, module, session.catalog, selection, tensor_options, strict, atomic
+        build = partial(
+            _build_request, module, session.catalog, selection, root, tensor_options, strict, atomic
         )
+        filling = await session.run_in_worker(tensor_options.cuda_context.run, build)
         await session.plan(filling)
         try:
             await session.transfer(filling, progress)
-            await _commit(filling, atomic, lock, session.resources.workers)
+            with error_context(session.opened.url):
+                await _commit(filling, atomic, lock, tensor_options.cuda_context)
         except BaseException as error:
             _report_changes(error, filling.changed_names())
             raise
@@ -157,6 +160,7 @@ def _build_request(
     module: torch.nn.Module,
     catalog: Catalog,
     selection: Selection,
+    root: str | None,
     options: TensorOptions,
     strict: bool,
     atomic: bool,
@@ -164,45 +168,33 @@ def _build_request(
     from aiotensor.modules.filling import FillRequest  # imports torch, so only in a worker
     from aiotensor.modules.matching import match_module
 
-    return FillRequest(
-        options, match_module(module, catalog, selection), strict=strict, atomic=atomic
-    )
+    matched = match_module(module, catalog, selection, root, delegating=True)
+    return FillRequest(options, matched, strict=strict, atomic=atomic)
 
 
-async def _commit(filling: FillRequest, atomic: bool, lock: Lock, workers: ThreadPool) -> None:
+async def _commit(
+    filling: FillRequest, atomic: bool, lock: Lock, cuda_context: CudaContext
+) -> None:
     """Apply what was staged to the module. A commit that has begun is not interrupted."""
-    await workers.run(filling.prepare_commit)
+    commit = partial(cuda_context.run, filling.commit)
     # A separate thread, so that the commit neither waits for other calls' jobs nor delays them.
     thread = ThreadPool("commit", 1)
     try:
+        await thread.run(cuda_context.run, filling.prepare_commit)
         if isinstance(lock, AbstractAsyncContextManager):
             async with lock:
-                await thread.run_shielded(filling.commit)
+                await thread.run_shielded(commit)
         elif lock is not None:
-            cancelled = threading.Event()
-            await thread.run(_commit_with_lock, lock, filling, cancelled, interrupt=cancelled.set)
+            await commit_with_lock(lock, commit)
         elif atomic:
             # Block the loop, so that no other task sees a half-written module. The commit still
             # runs on the thread, because selecting a CUDA device here would change the caller's.
-            thread.submit(filling.commit).result()
+            thread.submit(worker_context().run, commit).result()
         else:
-            await thread.run_shielded(filling.commit)
+            await thread.run_shielded(commit)
     finally:
         thread.shutdown()
-
-
-def _commit_with_lock(lock: Any, filling: FillRequest, cancelled: threading.Event) -> None:
-    """Take a blocking lock and commit, unless the call is cancelled first. Runs in a thread."""
-    with ExitStack() as stack:
-        if hasattr(lock, "acquire"):
-            while not lock.acquire(timeout=0.02):  # polls, in order to notice a cancellation
-                if cancelled.is_set():
-                    return
-            stack.callback(lock.release)
-        else:
-            stack.enter_context(lock)
-        if not cancelled.is_set():
-            filling.commit()
+    await cuda_context.catch_up()  # the module's own code may have queued kernels
 
 
 def _report_changes(error: BaseException, changed: list[str]) -> None:

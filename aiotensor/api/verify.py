@@ -68,7 +68,8 @@ async def verify(
 
     Args:
         module: If given, also check that this module holds, bit for bit, what `load_into`
-            would put there with the same options.
+            would put there with the same options. The module's load hooks are not run, so the
+            checkpoint must have the names and values of the module's state dict.
 
     Returns:
         A `VerifyReport` of the names that were checked and the names that could not be.
@@ -106,12 +107,13 @@ async def verify(
             await session.plan(request)
             await session.transfer(request, progress)
             return report
+        run = tensor_options.cuda_context.run
         comparison = await session.run_in_worker(
-            _comparison_request, module, session.catalog, selection, tensor_options
+            run, _comparison_request, module, session.catalog, selection, root, tensor_options
         )
         await session.plan(comparison)
         await session.transfer(comparison, progress)
-        return VerifyReport(*await session.run_in_worker(comparison.report))
+        return VerifyReport(*await session.run_in_worker(run, comparison.report))
 
 
 def _checksum_request(session: ReadSession, select: Select) -> tuple[ReadRequest, VerifyReport]:
@@ -135,13 +137,18 @@ def _checksum_request(session: ReadSession, select: Select) -> tuple[ReadRequest
             request.add(target, entry, None)
     if select is None:
         report.unchecked.extend(session.opened.manifest.omitted)
+        report.unchecked.extend(name for group in catalog.left_out() for name in group.names)
     return request, report
 
 
 def _comparison_request(
-    module: torch.nn.Module, catalog: Catalog, selection: Selection, options: TensorOptions
+    module: torch.nn.Module,
+    catalog: Catalog,
+    selection: Selection,
+    root: str | None,
+    options: TensorOptions,
 ) -> CompareRequest:
     from aiotensor.modules.comparing import CompareRequest  # imports torch, so only in a worker
     from aiotensor.modules.matching import match_module
 
-    return CompareRequest(options, match_module(module, catalog, selection))
+    return CompareRequest(options, match_module(module, catalog, selection, root, delegating=False))

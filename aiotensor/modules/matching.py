@@ -1,43 +1,31 @@
-"""Pairs the tensors of a checkpoint with those of a module by name, and reports what does not fit.
+"""Pairs the values of a checkpoint with those of a module by name, and finds what does not fit.
 
 Matching needs only the manifest, so it happens before any tensor is read or changed.
 """
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
 from torch import nn
 
-from aiotensor.core.errors import MismatchError
-from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.format.view import Ranges
-from aiotensor.modules import dtensor
-from aiotensor.modules.slots import Slot, find_slots
-from aiotensor.pipeline.selection import (
-    Catalog,
-    Rename,
-    Selection,
-    Selector,
-    apply_rename,
-    did_you_mean,
-)
+from aiotensor.modules import dtensor, hooks
+from aiotensor.modules.delegation import Delegate, choose_delegates
+from aiotensor.modules.mismatches import Explainer, warn_of_removed_submodules
+from aiotensor.modules.slots import ModuleSlots, Slot, Submodule, find_slots
+from aiotensor.modules.stored import StoredState, is_tensor_value
+from aiotensor.pipeline.selection import Catalog, SelectedTensors, Selection
 from aiotensor.tensors import ops
 from aiotensor.tensors.casting import can_cast
-
-# Matches a flat name up to and including its first "_extra_state" component.
-_EXTRA_STATE_PREFIX = re.compile(r"(.*?\.)??_extra_state(?=\.|$)")
-# Only this many missing names get a "did you mean" hint, because each hint is a slow search.
-_MAX_HINTS = 20
 
 
 @dataclass(frozen=True, eq=False)
 class TensorPair:
-    """A tensor of the module, and the stored tensor that belongs in it."""
+    """A plain tensor of the module, and the stored tensor that belongs in it."""
 
     name: str
     """The name in the module."""
@@ -55,10 +43,14 @@ class TensorPair:
     def module_dtype(self) -> str:
         return ops.dtype_name(self.slot.tensor.dtype)
 
+    def is_boxed_scalar(self, shape: Sequence[int]) -> bool:
+        """Return whether a value of this shape is a scalar as torch stored it before 0.4."""
+        return shape == (1,) and not self.slot.tensor.dim()
+
     def mismatch(self, shape: Sequence[int], dtype: str) -> str | None:
         """Say why a value of this shape and dtype cannot fill the slot, or return None."""
         shape, module_shape = tuple(shape), tuple(self.slot.tensor.shape)
-        if shape != module_shape:
+        if shape != module_shape and not self.is_boxed_scalar(shape):
             return (
                 f"{self.name!r} has shape {shape} in the checkpoint, {module_shape} in the module"
             )
@@ -73,40 +65,48 @@ def _is_castable(from_dtype: str, to_dtype: str) -> bool:
     return not drops_imaginary_part and can_cast(from_dtype, to_dtype)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModuleMatch:
-    """The result of matching a checkpoint with a module."""
+    """The result of matching a checkpoint with a module.
 
-    module: nn.Module
-    slots: list[Slot]
-    """Every distinct tensor of the module, whether or not the checkpoint has it."""
-    pairs: list[TensorPair]
-    extra_state: dict[str, tuple[nn.Module, Tree]]
+    The lists of names leave out the delegated submodules, whose own code decides about theirs.
+    """
+
+    found: ModuleSlots
+    stored: StoredState
+    explainer: Explainer
+    delegates: list[Delegate] = field(default_factory=list)
+    delegate_of: dict[Submodule, Delegate] = field(default_factory=dict)
+    """The delegate that each submodule belongs to, unless the submodule is streamed."""
+    pairs: list[TensorPair] = field(default_factory=list)
+    overridden: list[TensorPair] = field(default_factory=list)
+    """The earlier names of tied tensors, if the checkpoint stores them apart from the last name."""
+    extra_state: dict[str, tuple[nn.Module, Tree]] = field(default_factory=dict)
     """For each name of extra state, the submodule that takes it and its stored value."""
-    loaded: list[str]
+    other_tensors: SelectedTensors = field(default_factory=dict)
+    other_values: dict[str, Tree] = field(default_factory=dict)
+    """What the checkpoint has for values that are not plain, if nothing is delegated."""
+    loaded: list[str] = field(default_factory=list)
     """The module's names that get a value, including every name of a tied tensor."""
-    missing: list[str]
+    missing: list[str] = field(default_factory=list)
     """The names that the module needs and the checkpoint lacks."""
-    unexpected: list[str]
+    unexpected: list[str] = field(default_factory=list)
     """The selected names of the checkpoint that the module lacks."""
-    still_meta: list[str]
+    still_meta: list[str] = field(default_factory=list)
     """Optional buffers that the checkpoint lacks, and that therefore stay on the meta device."""
+    has_taken_values: bool = False
+    """True once a delegate has accepted a stored tensor, under whatever name."""
 
     def check(
         self, strict: bool, transform: Callable[[str, torch.Tensor], torch.Tensor] | None
     ) -> None:
-        """Raise one `MismatchError` that lists every shape and dtype that does not fit.
+        """Raise one `MismatchError` for all the shapes and dtypes that do not fit.
 
         With `strict`, missing and unexpected names are errors too. `transform` is tried on a meta
         tensor for each pair, to learn the shape and dtype that it returns.
         """
         problems: list[str | None] = []
-        if strict:
-            for number, name in enumerate(self.missing):
-                hint = did_you_mean(name, self.unexpected) if number < _MAX_HINTS else ""
-                problems.append(f"{name!r} is missing from the checkpoint{hint}")
-            problems += [f"{name!r} is not in the module" for name in self.unexpected]
-        for pair in self.pairs:
+        for pair in (*self.overridden, *self.pairs):
             if not transform:
                 problems.append(pair.mismatch(pair.stored_shape, pair.entry.dtype))
                 continue
@@ -116,97 +116,128 @@ class ModuleMatch:
                 meta = torch.empty(pair.stored_shape, dtype=dtype, device="meta")
                 result = transform(pair.name, meta)
                 problems.append(pair.mismatch(result.shape, ops.dtype_name(result.dtype)))
-        raise_mismatches(problems)
+        names = (self.missing, self.unexpected) if strict else ([], [])
+        self.explainer.raise_if_any(*names, problems)
+
+    def is_streamed(self, name: str) -> bool:
+        return not self.delegates or self.found.owner_of(name) not in self.delegate_of
 
 
-def raise_mismatches(problems: Iterable[str | None]) -> None:
-    """Raise a `MismatchError` that lists the problems, if there are any. None is skipped."""
-    if listed := "".join(f"\n  {problem}" for problem in problems if problem):
-        raise MismatchError(f"the checkpoint does not fit the module:{listed}")
-
-
-def match_module(module: nn.Module, catalog: Catalog, selection: Selection) -> ModuleMatch:
-    """Pair the selected tensors of a checkpoint with a module's tensors. Runs in a worker.
+def match_module(
+    module: nn.Module, catalog: Catalog, selection: Selection, root: str | None, *, delegating: bool
+) -> ModuleMatch:
+    """Pair the selected values of a checkpoint with a module's. Runs in a worker.
 
     Names, shapes and dtypes that do not fit are not errors here: `ModuleMatch.check` raises those.
+    Without `delegating`, every value is paired by its name, whatever code the module has.
     """
     found = find_slots(module)
-    selector = Selector(selection.select, catalog.entries)
-    stored = catalog.pick(selector, selection.slices, selection.rename)
-    # tensorizer puts a dot before the names of the root module's own tensors.
-    stored = apply_rename(stored, {f".{name}": name for name in found.slots})
-    is_expected = _expected_name_filter(catalog, selection, selector)
+    stored = StoredState(catalog, selection, found)
+    matched = ModuleMatch(found, stored, Explainer(found, stored, catalog, selection, root))
+    _reject_freed_tensors(found, stored)
+    if delegating:
+        matched.delegates = choose_delegates(found, stored)
+        matched.delegate_of = {
+            member: delegate for delegate in matched.delegates for member in delegate.members
+        }
+    for submodule in found.submodules:
+        if submodule.module._load_state_dict_pre_hooks and submodule not in matched.delegate_of:
+            hooks.update_old_names(submodule, stored.tensors)
+    _match_values_that_are_not_plain(matched)
+    _match_extra_state(matched)
+    _match_slots(matched)
+    return matched
 
-    stored_extra = _stored_extra_state(catalog, selector, selection.rename)
-    extra_state = {
-        name: (owner, stored_extra[name])
-        for name, owner in found.extra_state.items()
-        if name in stored_extra
-    }
-    missing = [name for name in found.extra_state if name not in extra_state and is_expected(name)]
-    unexpected = [
-        name for name in stored if name not in found.slots and not _EXTRA_STATE_PREFIX.match(name)
-    ]
-    unexpected += [name for name in stored_extra if name not in extra_state]
 
-    # If the checkpoint has several names of a tied tensor, the last one wins, as it does in torch.
-    pairs = {
-        slot: TensorPair(name, slot, *stored[name])
-        for name, slot in found.slots.items()
-        if name in stored
-    }
-    for pair in pairs.values():
-        if problem := ops.why_unsupported(dtensor.local_tensor(pair.slot.tensor)):
-            raise ValueError(f"the module's {pair.name!r} is {problem}, which cannot be filled")
-
-    has_module_versions = getattr(catalog.tree, "_metadata", None) is not None
-    still_meta = []
+def _reject_freed_tensors(found: ModuleSlots, stored: StoredState) -> None:
     for name, slot in found.slots.items():
-        if slot in pairs or not is_expected(name):
+        if slot.is_plain or name not in stored.tensors:
             continue
-        # torch takes a checkpoint without module versions to be older than this buffer.
-        is_optional = name.rpartition(".")[2] == "num_batches_tracked" and not has_module_versions
-        if slot.is_persistent and not is_optional:
-            missing.append(name)
+        if ops.why_unsupported(dtensor.local_tensor(slot.tensor)) == ops.FREED:
+            raise ValueError(f"the module's {name!r} is {ops.FREED}, which cannot be filled")
+
+
+def _match_values_that_are_not_plain(matched: ModuleMatch) -> None:
+    """Match what `load_into` would delegate. If it has, only unexpected tensors are left."""
+    found, stored = matched.found, matched.stored
+    for name, value in list(stored.whole_values.items()):
+        if name in found.derived or (name in found.slots and is_tensor_value(value)):
+            matched.other_values[name] = stored.take_whole(name)
+        elif is_tensor_value(value):
+            stored.take_whole(name)
+            matched.unexpected.append(name)
+    for name, (entry, _) in list(stored.tensors.items()):
+        slot = found.slots.get(name)
+        if name in found.derived or (slot and not (slot.is_plain and type(entry) is TensorEntry)):
+            matched.other_tensors[name] = stored.tensors.pop(name)
+    matched.missing += [
+        name
+        for name in found.derived
+        if name not in matched.other_tensors
+        and name not in matched.other_values
+        and name not in found.slots
+        and matched.is_streamed(name)
+        and stored.is_expected(name)
+    ]
+
+
+def _match_extra_state(matched: ModuleMatch) -> None:
+    stored = matched.stored
+    for name, owner in matched.found.extra_state.items():
+        if name in stored.extra_state:
+            matched.extra_state[name] = owner, stored.extra_state[name]
+        elif matched.is_streamed(name) and stored.is_expected(name):
+            matched.missing.append(name)
+
+
+def _match_slots(matched: ModuleMatch) -> None:
+    found, stored = matched.found, matched.stored
+    pairs: dict[Slot, TensorPair] = {}
+    earlier, used = [], set()
+    for name, slot in found.slots.items():
+        if name not in stored.tensors:
+            continue
+        pair = TensorPair(name, slot, *stored.tensors[name])
+        # torch ignores a non-persistent buffer, so one of another shape must not stop the load.
+        if slot.is_persistent or pair.stored_shape == slot.tensor.shape:
+            if slot in pairs:
+                earlier.append(pairs[slot])
+            pairs[slot] = pair  # the last name of a tied tensor wins, as it does in torch
+            used.add(name)
+    matched.pairs = list(pairs.values())
+    matched.overridden = [
+        pair
+        for pair in earlier
+        if (pair.entry, pair.ranges) != (pairs[pair.slot].entry, pairs[pair.slot].ranges)
+    ]
+    others = [*matched.other_tensors, *matched.other_values]
+    filled = {*pairs, *(found.slots[name] for name in others if name in found.slots)}
+    for name, slot in found.slots.items():
+        if slot in filled:
+            matched.loaded.append(name)
+        elif not (matched.is_streamed(name) and stored.is_expected(name)):
+            continue
+        elif slot.is_persistent and not _predates_buffer(matched, name):
+            matched.missing.append(name)
         elif slot.tensor.is_meta:
-            still_meta.append(name)
-
-    return ModuleMatch(
-        module=module,
-        slots=list(dict.fromkeys(found.slots.values())),
-        pairs=list(pairs.values()),
-        extra_state=extra_state,
-        loaded=[name for name, slot in found.slots.items() if slot in pairs] + list(extra_state),
-        missing=missing,
-        unexpected=unexpected,
-        still_meta=still_meta,
-    )
-
-
-def _expected_name_filter(
-    catalog: Catalog, selection: Selection, selector: Selector
-) -> Callable[[str], bool]:
-    """Return a test of whether a name of the module counts as missing if it gets no value.
-
-    A name that `select` leaves out does not count. But `select` applies to the checkpoint's names,
-    which are not the module's if there is a `rename`. In that case a name counts unless it is the
-    new name of a stored tensor that was left out.
-    """
-    if selection.rename is None:
-        return selector
-    deselected: set[str] = set()
-    if selection.select is not None:
-        for name in catalog.entries:
-            with suppress(Exception):  # a rename function need not handle unselected names
-                if not selector(name):
-                    deselected.update(apply_rename({name: None}, selection.rename))
-    return lambda name: name not in deselected
+            matched.still_meta.append(name)
+    matched.loaded += [name for name in others if name not in found.slots]
+    matched.loaded += matched.extra_state
+    unused = [
+        *(name for name in stored.tensors if name not in used),
+        *(name for name in stored.dataless if name not in found),
+        *(name for name in stored.extra_state if name not in matched.extra_state),
+    ]
+    ignored = dict.fromkeys(filter(found.is_below_removed_submodule, unused))
+    warn_of_removed_submodules(list(ignored))
+    matched.unexpected += [name for name in unused if name not in ignored]
 
 
-def _stored_extra_state(catalog: Catalog, selector: Selector, rename: Rename) -> dict[str, Tree]:
-    """Return the selected `_extra_state` subtrees of the checkpoint, by their renamed names."""
-    # The top-level keys are searched too, because extra state such as `{}` has no leaves.
-    keys = catalog.tree if isinstance(catalog.tree, dict) else ()
-    names = [*map(str, keys), *(name for name, _ in tree.leaves(catalog.tree))]
-    prefixes = dict.fromkeys(found[0] for found in map(_EXTRA_STATE_PREFIX.match, names) if found)
-    return apply_rename(tree.subtrees(catalog.tree, filter(selector, prefixes)), rename)
+def _predates_buffer(matched: ModuleMatch, name: str) -> bool:
+    """BatchNorm got `num_batches_tracked` in version 2. A module without a version is older."""
+    if name.rpartition(".")[2] != "num_batches_tracked" or name in matched.stored.dataless:
+        return False
+    owner = matched.found.owner_of(name)
+    version = matched.stored.metadata_of(owner).get("version")
+    is_norm = isinstance(owner.module, nn.modules.batchnorm._NormBase)
+    return not isinstance(version, int) or (is_norm and version < 2)

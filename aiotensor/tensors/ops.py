@@ -22,6 +22,7 @@ from aiotensor.core.errors import FormatError, SourceChangedError
 from aiotensor.core.memory import use_huge_pages
 from aiotensor.format import dtypes, limits
 from aiotensor.format.view import View
+from aiotensor.tensors import allocation
 from aiotensor.tensors.openmp import single_threaded
 
 if sys.byteorder != "little":
@@ -35,6 +36,9 @@ _MADV_POPULATE_WRITE = 23  # since Linux 5.14; older kernels reject it, which is
 
 SMALL_NBYTES = 64 << 10
 """A copy below this size keeps the GIL. It takes microseconds."""
+
+FREED = "a tensor whose storage was freed or shrunk"
+"""One of the answers of `why_unsupported`."""
 
 # A call through `PyDLL` keeps the GIL, and a call through `CDLL` releases it.
 _madvise = ctypes.PyDLL(None).madvise
@@ -63,7 +67,7 @@ def torch_dtype(name: str) -> torch.dtype:
 def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Allocate on the CPU, even if the application has set another default device."""
     if _empty_strided_cpu is None:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return allocation.empty(shape, dtype, "cpu")
     tensor: torch.Tensor = _empty_strided_cpu(shape, _contiguous_strides(shape), dtype)
     return tensor
 
@@ -133,7 +137,7 @@ def writable_alias(tensor: torch.Tensor) -> torch.Tensor:
 
     Writes through the alias do not change the original's version: call `bump_version` for that.
     """
-    alias: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    alias: Any = allocation.empty((0,), tensor.dtype, tensor.device)
     alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
     return cast(torch.Tensor, alias)
 
@@ -205,7 +209,7 @@ def why_unsupported(tensor: torch.Tensor) -> str | None:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}, with no data of its own"
     if not fits_its_storage(tensor):
-        return "a tensor whose storage was freed or shrunk"
+        return FREED
     if tensor.dim() > limits.RANK:
         return f"a tensor of rank over {limits.RANK}"
     return None
