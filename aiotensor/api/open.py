@@ -20,13 +20,16 @@ from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import (
+    Catalog,
     Index,
     Rename,
     Select,
     Selection,
+    Selector,
     Slices,
     ranges_for,
 )
+from aiotensor.pipeline.skipped import warn_of
 from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
@@ -52,8 +55,19 @@ class Checkpoint:
 
     @property
     def metadata(self) -> dict[str, str]:
-        """A copy of the strings that were saved with the checkpoint."""
+        """A copy of the strings that were saved with the checkpoint.
+
+        A value that the file stores as another type is given as JSON text: see `metadata_types`.
+        """
         return dict(self._manifest.metadata)
+
+    @property
+    def metadata_types(self) -> dict[str, str]:
+        """The stored type of each `metadata` value that is not a string, by key.
+
+        Examples are `"uint32"` and `"array[string]"`. Only GGUF files have such values.
+        """
+        return dict(self._manifest.metadata_types)
 
     @property
     def format(self) -> str:
@@ -163,6 +177,12 @@ class Checkpoint:
         return Stream(session, build, progress, session.resources.budget.limit // 2)
 
 
+def _list_tensors(catalog: Catalog) -> dict[str, TensorInfo]:
+    """Return the value of `Checkpoint.tensors`, and warn of what the file has besides."""
+    warn_of(catalog.left_out(Selector(None, ())))
+    return {name: TensorInfo.of(entry) for name, entry in catalog.entries.items()}
+
+
 def _single_tensor_request(
     options: TensorOptions, name: str, entry: TensorEntry, ranges: Ranges | None
 ) -> TensorRequest:
@@ -214,7 +234,4 @@ async def open(
         if session.opened.store.is_local:
             # An open file stays readable if a later save prunes it, and opening costs no request.
             await session.open_shards()
-        infos = await session.run_in_worker(
-            lambda: {name: TensorInfo.of(entry) for name, entry in session.catalog.entries.items()}
-        )
-        yield Checkpoint(session, infos)
+        yield Checkpoint(session, await session.run_in_worker(_list_tensors, session.catalog))

@@ -17,6 +17,6 @@ Shared by all formats:
 
 The formats:
 - `native` (`.aiot`), `safetensors`, `burnpack`, `onnx` and `tvm` are read and written.
-- `pytorch` and `tensorizer` are only read.
+- `pytorch`, `tensorizer`, `gguf` and `dcp` (torch's distributed checkpoints) are only read.
 - `shards` is the JSON index of a checkpoint that has several files.
 """

@@ -54,6 +54,10 @@ class Cursor:
             self._buffer_offset = start
         return self._buffer[start - self._buffer_offset : self.position - self._buffer_offset]
 
+    def buffered(self) -> tuple[bytes, int]:
+        """Return the read-ahead buffer, and the index in it of the current position."""
+        return self._buffer, self.position - self._buffer_offset
+
     def unpack(self, layout: str) -> ParseSteps[tuple[Any, ...]]:
         """Read the fields of a `struct` format string, little-endian and without padding."""
         return struct.unpack(f"<{layout}", (yield from self.read(struct.calcsize(f"<{layout}"))))

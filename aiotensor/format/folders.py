@@ -1,22 +1,54 @@
-"""Choosing which file to open when a URL names a folder."""
+"""Choosing which file to open when a URL names a folder.
+
+Trainers and hubs leave other files beside the weights: the optimizer's state, pickled arguments,
+the same weights in older formats or other precisions. Loading one of those in place of the weights
+would look like a success, so a choice that is in doubt is an error.
+"""
 
 import re
 from collections.abc import Collection
 
 from aiotensor.core.errors import FormatError, NotFoundError
-from aiotensor.format.registry import FORMATS
-from aiotensor.format.shards import INDEX_SUFFIX
+from aiotensor.core.warnings import list_names, warn
+from aiotensor.format.dcp.reader import FIRST_RANK_INDEX_NAME, INDEX_NAME
+from aiotensor.format.encoding import is_generated_name
 
-# A folder is searched by extension alone, so the suffix "pytorch_model.bin" matches any ".bin".
 _FORMAT_BY_EXTENSION = {
-    suffix.removesuffix(INDEX_SUFFIX).rpartition(".")[2]: format
-    for format in FORMATS.values()
-    for suffix in format.suffixes
-}
-# A weights file or shard index that is not hidden. The first group is the format's extension.
-_WEIGHTS_NAME = re.compile(rf"[^.].*\.({'|'.join(_FORMAT_BY_EXTENSION)})(\.index(\.\w+)?\.json)?")
+    "aiot": "aiot", "safetensors": "safetensors", "bpk": "burnpack", "onnx": "onnx",
+    "pt": "pytorch", "pth": "pytorch", "bin": "pytorch", "tensors": "tensorizer", "params": "tvm",
+    "ckpt": "pytorch", "pth.tar": "pytorch", "gguf": "gguf",
+}  # fmt: skip
+# A weights file or shard index that is not hidden. The groups are its stem and its extension.
+_WEIGHTS_NAME = re.compile(
+    rf"([^.].*)\.({'|'.join(map(re.escape, _FORMAT_BY_EXTENSION))})(?:\.index(?:\.\w+)?\.json)?"
+)
 # One shard of a checkpoint, such as "model-00001-of-00003.safetensors".
-_SHARD_NAME = re.compile(r".*-\d+-of-\d+\b.*")
+_SHARD_NAME = re.compile(r".*-(\d+)-of-(\d+)\b.*")
+# The stems of the files that are saved beside the weights, and are not the weights.
+_SIDE_FILE = re.compile(
+    r"""
+    (   training_args | args | (.*[._-])? (optimizer | optim | scheduler) (_states?)?
+      | scaler | sampler | rng_state | random_states | dl_state_dict | train(er|ing)?_state
+      | (.*[._-])? (de)?tokenizer
+    ) ([._-]? \d+)? ([._-]of[._-]\d+)?
+    | (rank\d+-of-\d+-)? (optimizer | rng_state) .* | (optim | extra_state)_world_size_.*
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+# llama.cpp keeps a model's vision projector and its importance matrix in files of their own.
+_GGUF_SIDE_FILE = re.compile(r"mmproj|(^|[._-])imatrix$", re.IGNORECASE)
+
+_MAIN_NAMES = ("model.safetensors.index.json", "model.safetensors", "model.aiot")
+_PYTORCH_NAMES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
+_DCP_NAMES = (INDEX_NAME, FIRST_RANK_INDEX_NAME)
+# What diffusers and PEFT call their weights.
+_LIBRARY_NAMES = (
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "adapter_model.safetensors",
+)
+_LIBRARY_PYTORCH_NAMES = ("diffusion_pytorch_model.bin", "adapter_model.bin")
+_CHECKPOINT_FOLDER = re.compile(r"(checkpoint|step|epoch|global_step|iter)[_-]?\d+")
 
 
 def usual_names(format_name: str | None) -> list[str]:
@@ -24,13 +56,16 @@ def usual_names(format_name: str | None) -> list[str]:
 
     If `format_name` is given, the result has only the names of that format.
     """
-    formats = sorted(FORMATS.values(), key=lambda format: format.usual_names_rank)
-    return [
-        name
-        for format in formats
-        if format_name in (None, format.name)
-        for name in format.usual_names
-    ]
+    names = (*_MAIN_NAMES, *_PYTORCH_NAMES, *_LIBRARY_NAMES, *_DCP_NAMES, *_LIBRARY_PYTORCH_NAMES)
+    return [name for name in names if format_name in (None, _format_of(name))]
+
+
+def _format_of(name: str) -> str | None:
+    """Return the format that a file's name suggests, or None if it is not a name for weights."""
+    if name in _DCP_NAMES:
+        return "dcp"
+    match = _WEIGHTS_NAME.fullmatch(name)
+    return _FORMAT_BY_EXTENSION[match[2]] if match else None
 
 
 def choose_file(names: Collection[str], format_name: str | None) -> str:
@@ -39,25 +74,101 @@ def choose_file(names: Collection[str], format_name: str | None) -> str:
     If `format_name` is given, files of other formats are ignored. Raises `NotFoundError` if
     there is no candidate, and `FormatError` if several are equally good.
     """
-    found = {}
+    files, shards, side_files = [], [], []
     for name in sorted(names):
         match = _WEIGHTS_NAME.fullmatch(name)
-        if match and not _SHARD_NAME.fullmatch(name.removesuffix(".json")):
-            format = _FORMAT_BY_EXTENSION[match[1]]
-            if format_name in (None, format.name):
-                found[name] = format
+        if not match or format_name not in (None, _FORMAT_BY_EXTENSION[match[2]]):
+            continue
+        stem, extension = match.groups()
+        if _SIDE_FILE.fullmatch(stem) or (extension == "gguf" and _GGUF_SIDE_FILE.search(stem)):
+            side_files.append(name)
+        elif _is_shard(name):
+            shards.append(name)
+        else:
+            files.append(name)
+    has_dcp_data = format_name in (None, "dcp") and any(n.endswith(".distcp") for n in names)
 
-    usual = usual_names(None)
-    candidates = list(found)
-    if preferred := [name for name in candidates if found[name].is_preferred_in_folder]:
-        candidates = preferred
-    elif FORMATS["onnx"] in found.values():
+    # A model repository often has the same weights in older formats too.
+    preferred = [name for name in files if _format_of(name) in ("safetensors", "aiot")]
+    for usual in (_MAIN_NAMES, _LIBRARY_NAMES):
+        if choices := [name for name in preferred if name in usual]:
+            return _only(choices)
+    orphans = _without_index(shards, files)
+    if preferred:
+        choice = _only(preferred)
+        if orphans:
+            warn(
+                f"the folder's {choice!r} was chosen over the shards {list_names(orphans)}, which "
+                "have no index; name the file that you mean"
+            )
+        return choice
+    if choices := [name for name in files if name in _PYTORCH_NAMES]:
+        return _only(choices)
+    if has_dcp_data:
+        return _dcp_index(names)
+    if orphans:  # whatever else is here, it is more likely to be a side file than the model
+        raise NotFoundError(
+            f"the folder holds no index of the shards {list_names(orphans)}; fetch the index or "
+            "the first shard, finish the save that was writing them, or load each shard by name"
+        )
+    if not files:
+        raise NotFoundError(_why_nothing(names, format_name, side_files))
+    return _only(_other_candidates(files))
+
+
+def _is_shard(name: str) -> bool:
+    """Return True for a numbered file that is not the one to open to get the whole checkpoint."""
+    match = _SHARD_NAME.fullmatch(name.removesuffix(".json"))
+    if not match:
+        return False
+    is_whole = int(match[2]) == 1 and not is_generated_name(name)
+    return not (is_whole or (name.endswith(".gguf") and int(match[1]) == 1))
+
+
+def _without_index(shards: list[str], files: list[str]) -> list[str]:
+    """Return the shards that none of `files` can stand for, except those of a killed save."""
+    indexed = {_format_of(n) for n in files if n.endswith(".json") or _SHARD_NAME.fullmatch(n)}
+    return [n for n in shards if _format_of(n) not in indexed and not is_generated_name(n)]
+
+
+def _dcp_index(names: Collection[str]) -> str:
+    for name in _DCP_NAMES:
+        if name in names:
+            return name
+    raise NotFoundError(
+        f"the folder has .distcp files but no {INDEX_NAME}; the save did not finish, or a copy "
+        "of the folder left out this hidden file"
+    )
+
+
+def _other_candidates(files: list[str]) -> list[str]:
+    """Return the best of the files, none of which has a preferred format."""
+    if any(_format_of(name) == "onnx" for name in files):
         # A ".bin" file beside an ONNX model may be the model's external data.
-        candidates = [name for name in candidates if name in usual or not name.endswith(".bin")]
-    choices = [name for name in candidates if name in usual] or candidates
+        files = [name for name in files if not name.endswith(".bin")]
+    if usual := [name for name in files if name in _LIBRARY_PYTORCH_NAMES]:
+        return usual
+    if any(re.search(r"zero_pp_rank_\d+_mp_rank_\d+_model_states", name) for name in files):
+        raise FormatError(
+            "the folder holds a DeepSpeed ZeRO-3 checkpoint, whose weights are spread over the "
+            "optimizer's files; join them with DeepSpeed's zero_to_fp32.py"
+        )
+    # These are usually a training state or a quantized copy, if there is anything else.
+    return [name for name in files if not name.endswith((".ckpt", ".tar", ".gguf"))] or files
 
-    if not choices:
-        raise NotFoundError(f"the folder holds no {format_name or 'weights'} file or shard index")
+
+def _only(choices: list[str]) -> str:
     if len(choices) > 1:
         raise FormatError(f"the folder holds several checkpoints; name one of {choices[:10]}")
     return choices[0]
+
+
+def _why_nothing(names: Collection[str], format_name: str | None, side_files: list[str]) -> str:
+    message = f"the folder holds no {format_name or 'weights'} file or shard index"
+    if "model_index.json" in names:
+        return f"{message}; it is a diffusers pipeline, so name a subfolder such as 'unet' or 'vae'"
+    if subfolders := sorted(filter(_CHECKPOINT_FOLDER.fullmatch, names)):
+        return f"{message}; name one of its subfolders {list_names(subfolders)}"
+    if side_files:
+        return f"{message}; to load one of {list_names(side_files)}, name the file"
+    return message

@@ -1,8 +1,8 @@
 """The protocol between a parser and its caller, and checks that several parsers share.
 
-A parser is a generator that does no I/O. It yields a request (`Span`, `Unlock`, `Shards` or
-`DataFiles`), the caller sends it the answer, and in the end it returns a `Manifest`. The pipeline
-resumes parsers on a worker thread, so they may compute for a long time.
+A parser is a generator that does no I/O. It yields a request (`Span`, `Unlock`, `Shards`,
+`DataFiles` or `FileSpans`), the caller sends it the answer, and in the end it returns a `Manifest`.
+The pipeline resumes parsers on a worker thread, so they may compute for a long time.
 """
 
 import json
@@ -28,6 +28,8 @@ class ObjectInfo:
     size: int
     head: bytes
     """The object's first `HEAD_NBYTES` bytes, or all of a smaller object."""
+    file_name: str = ""
+    """The last segment of the object's URL, for formats that find their other files by name."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,21 @@ class DataFiles:
     """
 
     names: Sequence[str]
+    are_optional: bool = False
+    """If true, a file that does not exist is left out of the answer instead of being an error."""
 
 
-ParserRequest: TypeAlias = Span | Unlock | Shards | DataFiles
+@dataclass(frozen=True)
+class FileSpans:
+    """A request for byte ranges of files that `DataFiles` has opened, to be fetched concurrently.
+
+    The caller answers with a list of the bytes. The parser must check the ranges against the sizes.
+    """
+
+    spans: Sequence[tuple[str, Span]]
+
+
+ParserRequest: TypeAlias = Span | Unlock | Shards | DataFiles | FileSpans
 ParseSteps: TypeAlias = Generator[ParserRequest, Any, T]
 """A parser, or a part of one to call with `yield from`, that returns a `T`."""
 Parser: TypeAlias = ParseSteps[Manifest]

@@ -1,7 +1,7 @@
 """The table of formats, and detecting a file's format from its content.
 
 To add a format, write a module with `looks_like` and `parse` (and `output`, if the format can be
-written), and add a row to `_TABLE`.
+written), add a row to `_TABLE`, and give its extension to `folders`.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from aiotensor.core.errors import FormatError
-from aiotensor.format import burnpack, safetensors, shards, tvm
+from aiotensor.format import burnpack, gguf, safetensors, shards, tvm
+from aiotensor.format.dcp import reader as dcp_reader
 from aiotensor.format.encoding import OutputFiles, WriteSettings
 from aiotensor.format.manifest import Tree
 from aiotensor.format.native import reader as native_reader
@@ -17,7 +18,7 @@ from aiotensor.format.native import writer as native_writer
 from aiotensor.format.onnx import reader as onnx_reader
 from aiotensor.format.onnx import writer as onnx_writer
 from aiotensor.format.parsing import ObjectInfo, Parser
-from aiotensor.format.pytorch import archive, legacy
+from aiotensor.format.pytorch import archive, legacy, tar
 from aiotensor.format.tensorizer import reader as tensorizer_reader
 
 
@@ -38,10 +39,7 @@ class Format:
     name: str
     """The value of the `format` option."""
     suffixes: tuple[str, ...]
-    """The endings of a destination's path that select this format when saving.
-
-    Their extensions also identify the format's files in a folder.
-    """
+    """The endings of a destination's path that select this format when saving."""
     readers: tuple[FormatReader, ...]
     detection_rank: int
     """Readers are tried in ascending order of rank.
@@ -53,15 +51,6 @@ class Format:
     """The writer, which lays out the files of a save. It is None for a format that is only read."""
     save_options: tuple[str, ...] = ()
     """Which of the options `key`, `checksum` and `max_shard_bytes` the writer supports."""
-    usual_names: tuple[str, ...] = ()
-    """Conventional file names. In a folder, they are chosen over other names."""
-    usual_names_rank: int = 0
-    """In a folder that cannot be listed, usual names are tried in ascending order of rank."""
-    is_preferred_in_folder: bool = False
-    """True if a file of this format is chosen over files of formats that are not preferred.
-
-    A model repository often has the same weights in older formats too, and unrelated pickles.
-    """
 
 
 # Messages and the command line list the writable formats in the order of these rows.
@@ -73,9 +62,6 @@ _TABLE = (
         detection_rank=1,
         output=native_writer.output,
         save_options=("key", "checksum", "max_shard_bytes"),
-        usual_names=("model.aiot",),
-        usual_names_rank=2,
-        is_preferred_in_folder=True,
     ),
     Format(
         name="safetensors",
@@ -84,9 +70,6 @@ _TABLE = (
         detection_rank=6,
         output=safetensors.output,
         save_options=("checksum", "max_shard_bytes"),
-        usual_names=("model.safetensors.index.json", "model.safetensors"),
-        usual_names_rank=1,
-        is_preferred_in_folder=True,
     ),
     Format(
         name="burnpack",
@@ -105,10 +88,8 @@ _TABLE = (
     Format(
         name="pytorch",
         suffixes=(".pt", ".pth", "pytorch_model.bin"),
-        readers=(archive, legacy),
+        readers=(archive, legacy, tar),
         detection_rank=5,
-        usual_names=("pytorch_model.bin.index.json", "pytorch_model.bin"),
-        usual_names_rank=3,
     ),
     Format(
         name="tensorizer",
@@ -123,6 +104,8 @@ _TABLE = (
         detection_rank=3,
         output=tvm.output,
     ),
+    Format(name="gguf", suffixes=(), readers=(gguf,), detection_rank=0),
+    Format(name="dcp", suffixes=(), readers=(dcp_reader,), detection_rank=0),
 )
 # The JSON shard index has no row, because it takes the format of its shards.
 _SHARD_INDEX_RANK = 7
@@ -147,7 +130,6 @@ _OTHER_CONTENT = {
     b"<!doctype html": "an HTML page, perhaps an error or a sign-in form",
     b"<html": "an HTML page, perhaps an error or a sign-in form",
     b"<?xml": "an XML document, perhaps a store's error message",
-    b"gguf": "a GGUF file, which aiotensor does not read",
     b"\x89hdf": "an HDF5 file, which aiotensor does not read",
     b"\x1f\x8b": "compressed with gzip; decompress it first",
     **{b"\x80%c" % protocol: "a pickle, but not one of torch.save" for protocol in (2, 3, 4, 5)},

@@ -33,6 +33,7 @@ from aiotensor.format.manifest import Manifest
 from aiotensor.format.parsing import (
     HEAD_NBYTES,
     DataFiles,
+    FileSpans,
     ObjectInfo,
     ParserRequest,
     ParseSteps,
@@ -44,6 +45,7 @@ from aiotensor.format.parsing import (
 from aiotensor.pipeline.keys import Key, Keys, checked_keys
 from aiotensor.pipeline.reopening import open_within_file_limit
 from aiotensor.pipeline.resources import Location, Resources
+from aiotensor.pipeline.spans import fetch_spans
 from aiotensor.pipeline.wanted import Wanted
 
 T = TypeVar("T")
@@ -260,7 +262,7 @@ class ManifestLoader:
         with error_context(reader.url):
             head = bytearray(min(size, HEAD_NBYTES))
             await reader.read_into(memoryview(head), 0)
-            parser = parse(ObjectInfo(name, size, bytes(head)))
+            parser = parse(ObjectInfo(name, size, bytes(head), urls.name_of(reader.url)))
             step = await self._workers.run(_resume_past_head, parser, None, head)
             while isinstance(step, ParserRequest):
                 answer: Any
@@ -271,6 +273,10 @@ class ManifestLoader:
                     answer = await self._keyring.unlock(step.key_slots, given)
                 elif name:
                     raise FormatError(f"the shard {name!r} itself refers to other files")
+                elif isinstance(step, FileSpans):
+                    answer = await fetch_spans(
+                        step.spans, self._readers, self._workers, self._store.concurrency
+                    )
                 else:
                     answer = await self._open_referenced(step)
                 step = await self._workers.run(_resume_past_head, parser, answer, head)
@@ -279,11 +285,14 @@ class ManifestLoader:
     async def _open_referenced(self, request: Shards | DataFiles) -> dict[str, Any]:
         """Open the files, and return by name each shard's manifest or each data file's size."""
         names = await self._workers.run(self._names_to_open, request)
-        open_file: Callable[[str], Awaitable[Manifest | int]] = self._open_data_file
+        open_file: Callable[[str], Awaitable[Manifest | int | None]] = self._open_data_file
         if isinstance(request, Shards):
             open_file, self._shard_keys = self._open_shard, request.keys
+        elif request.are_optional:
+            open_file = self._open_optional_file
         answers = await map_concurrently(names, open_file, MAX_CONCURRENT_OPENS)
-        return dict(zip(names, answers, strict=True))
+        pairs = zip(names, answers, strict=True)
+        return {name: answer for name, answer in pairs if answer is not None}
 
     def _names_to_open(self, request: Shards | DataFiles) -> list[str]:
         names = _checked_names(request)  # all are checked, because any may be opened later
@@ -303,6 +312,13 @@ class ManifestLoader:
     async def _open_data_file(self, name: str) -> int:
         await self._store.check_within_folder(self._readers[""], name)
         return (await self._open_beside_main(name)).source.size
+
+    async def _open_optional_file(self, name: str) -> int | None:
+        # A bucket that may not be listed denies access to a missing object.
+        absent = (NotFoundError,) if self._store.is_local else (NotFoundError, AccessError)
+        with suppress(*absent):
+            return await self._open_data_file(name)
+        return None
 
     async def _open_beside_main(self, name: str) -> Reader:
         if name not in self._readers:

@@ -166,7 +166,7 @@ async def test_mutated_indexes_with_a_valid_hash(changes):
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><title>Sign in</title>", "HTML page"),
-        (b"GGUF\x03\0\0\0\0\0\0\0", "GGUF"),
+        (b"\x89HDF\r\n\x1a\n\0\0\0\0", "HDF5"),
         (b'{"error": "no such model"}', "not a shard index"),
         (b"", "empty"),
         (b"\x89AIOT\r\n\x1a\x02" + bytes(99), "version 2"),

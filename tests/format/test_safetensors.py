@@ -231,7 +231,8 @@ async def test_choosing_within_a_folder(tmp_path):
     with pytest.raises(NotFoundError, match="holds no"):
         await aiotensor.load(tmp_path)
     await aiotensor.save({"adapter": torch.ones(1)}, tmp_path / "adapter.safetensors")
-    assert list(await aiotensor.load(tmp_path)) == ["adapter"]
+    with pytest.warns(aiotensor.AiotensorWarning, match="have no index"):
+        assert list(await aiotensor.load(tmp_path)) == ["adapter"]
     await aiotensor.save({"other": torch.ones(1)}, tmp_path / "other.safetensors")
     with pytest.raises(FormatError, match="several"):
         await aiotensor.load(tmp_path)

@@ -1,10 +1,11 @@
 """Fetches the headers that some formats keep next to each tensor's data, outside the index.
 
 For such a format the manifest has a provisional extent, whose `header` says where the header is
-and how to derive the real extent from it. Headers are fetched only for the tensors that a call
-wants, and neighbouring headers share one read.
+and how to derive the real extent from it. A header may have a trailer, after the data. Both are
+fetched only for the tensors that a call wants, and neighbouring ones share one read.
 """
 
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,57 +13,69 @@ from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import map_concurrently
 from aiotensor.core.threads import ThreadPool
 from aiotensor.format.manifest import Extent
+from aiotensor.format.parsing import Span
+from aiotensor.pipeline import spans
 from aiotensor.pipeline.open import OpenCheckpoint
-
-# A header joins the previous read if it starts within both of these distances.
-_MERGED_GAP_NBYTES = 16 << 10  # from the end of that read
-_MAX_READ_NBYTES = 1 << 20  # from the start of that read
 
 
 @dataclass
 class HeaderRead:
-    """A byte range of one object that contains the headers of `extents`."""
+    """A byte range of one object that contains headers and trailers."""
 
-    source: str
-    offset: int
-    end: int
-    extents: list[Extent]
+    merged: spans.MergedRead
+    owners: list[tuple[Extent, bool]]
+    """For each span of the range, its extent, and whether it is that extent's trailer."""
 
 
 def plan_reads(extents: Iterable[Extent]) -> list[HeaderRead]:
     """Group the extents' headers into few reads. Extents without a header are ignored."""
-    reads: list[HeaderRead] = []
-    locations = [(e.source, e.header.offset, e.header.nbytes, e) for e in set(extents) if e.header]
-    for source, offset, nbytes, extent in sorted(locations, key=lambda location: location[:2]):
-        last = reads[-1] if reads and reads[-1].source == source else None
-        if not last or offset > min(last.end + _MERGED_GAP_NBYTES, last.offset + _MAX_READ_NBYTES):
-            reads.append(HeaderRead(source, offset, offset, []))
-        reads[-1].end = max(reads[-1].end, offset + nbytes)
-        reads[-1].extents.append(extent)
-    return reads
+    wanted, owners = [], []
+    for extent in set(extents):
+        if header := extent.header:
+            wanted.append((extent.source, Span(header.offset, header.nbytes)))
+            owners.append((extent, False))
+            if header.trailer:
+                wanted.append((extent.source, Span(header.trailer.start, len(header.trailer))))
+                owners.append((extent, True))
+    return [
+        HeaderRead(merged, [owners[number] for number, _ in merged.spans])
+        for merged in spans.merge_spans(wanted)
+    ]
 
 
 async def resolve(
     reads: list[HeaderRead], opened: OpenCheckpoint, workers: ThreadPool
 ) -> dict[Extent, Extent]:
     """Fetch the headers, and return a map from each provisional extent to the real one."""
-    resolved: dict[Extent, Extent] = {}
+    resolver = _Resolver()
 
     async def fetch(read: HeaderRead) -> None:
-        reader = opened.readers[read.source]
-        data = memoryview(bytearray(read.end - read.offset))
-        await reader.read_into(data, read.offset)
+        reader = opened.readers[read.merged.source]
+        data = await spans.fetch(read.merged, reader, workers)
         with error_context(reader.url):
-            resolved.update(await workers.run(_decode, read, data))
+            await workers.run(resolver.add, read, data)
 
     await map_concurrently(reads, fetch, opened.store.concurrency)
-    return resolved
+    return resolver.resolved
 
 
-def _decode(read: HeaderRead, data: memoryview) -> dict[Extent, Extent]:
-    resolved = {}
-    for extent in read.extents:
-        if header := extent.header:
-            start = header.offset - read.offset
-            resolved[extent] = header.extent_from(bytes(data[start : start + header.nbytes]))
-    return resolved
+class _Resolver:
+    """Resolves each extent once its header and any trailer have arrived. Workers share it."""
+
+    def __init__(self) -> None:
+        self.resolved: dict[Extent, Extent] = {}
+        self._halves: dict[Extent, bytes] = {}
+        self._lock = threading.Lock()
+
+    def add(self, read: HeaderRead, data: memoryview) -> None:
+        contents = (content for _, content in read.merged.split(data))
+        for (extent, is_trailer), content in zip(read.owners, contents, strict=True):
+            assert extent.header
+            if extent.header.trailer:
+                with self._lock:
+                    other = self._halves.pop(extent, None)
+                    if other is None:
+                        self._halves[extent] = content
+                        continue
+                content = other + content if is_trailer else content + other
+            self.resolved[extent] = extent.header.extent_from(content)
