@@ -8,6 +8,7 @@
 - `latency`: a TCP proxy that delays each round trip.
 - `ranks`: runs a function on several `torch.distributed` ranks.
 - `soak`: a long run of random operations, cancellations and faults.
+- `fuzz`, `fuzz_samples`: a mutation fuzzer for the parsers, and the files that it starts from.
 
 These modules may import aiotensor, but not the tests or the benchmarks. The demo imports this file,
 `lag` and `models`, so those three may need nothing but aiotensor's own dependencies.
