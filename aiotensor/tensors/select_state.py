@@ -12,6 +12,7 @@ from typing import Any
 import numpy
 import torch
 
+from aiotensor.core.warnings import list_names, warn
 from aiotensor.format import tree
 from aiotensor.format.manifest import Skipped
 from aiotensor.pipeline.selection import Selection, Selector, apply_rename
@@ -26,15 +27,33 @@ def source_for(
     state: Any, selection: Selection, tensor_options: TensorOptions, non_persistent: bool
 ) -> StateSource:
     """Return the source for saving `state`, which is a module or a tree."""
+    is_module_state = isinstance(state, torch.nn.Module) or _has_state_dict(state)
     if isinstance(state, torch.nn.Module):
         state = _module_state(state, non_persistent)
     elif non_persistent:
         raise ValueError("non_persistent is about a module's buffers, so pass the module itself")
     if selection.is_flat or tensor_options.transform is not None:
         state = _selected_state(state, selection, tensor_options)
-    return StateSource(
+    source = StateSource(
         state, tensor_options.cuda_context, arrays_are_tensors=tensor_options.framework == "numpy"
     )
+    if is_module_state:
+        _warn_of_meta_tensors(source)
+    return source
+
+
+def _has_state_dict(state: object) -> bool:
+    """Return whether `state`, or one of its values, is what a module's `state_dict` returned."""
+    values = state.values() if isinstance(state, dict) else ()
+    return any(isinstance(v, dict) and hasattr(v, "_metadata") for v in (state, *values))
+
+
+def _warn_of_meta_tensors(source: StateSource) -> None:
+    if names := [n for n, leaf in tree.leaves(source.tree) if getattr(leaf, "is_meta", False)]:
+        warn(
+            f"saved {list_names(names)} without data, from the meta device, so load_into will "
+            "find them missing; if the module is offloaded, bring its weights back before saving"
+        )
 
 
 def _module_state(module: torch.nn.Module, non_persistent: bool) -> dict[str, Any]:
