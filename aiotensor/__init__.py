@@ -27,8 +27,9 @@ from aiotensor.api.load import load
 from aiotensor.api.load_into import LoadReport, load_into
 from aiotensor.api.module_helpers import empty_weights, from_burn, to_burn
 from aiotensor.api.open import Checkpoint, open
+from aiotensor.api.pending import PendingSave
 from aiotensor.api.rekey import rekey
-from aiotensor.api.save import PendingSave, save, start_save
+from aiotensor.api.save import save, start_save
 from aiotensor.api.verify import VerifyReport, verify
 from aiotensor.core.errors import (
     AccessError,

@@ -1,9 +1,9 @@
 """The bridge that lets blocking code use the async calls. `aiotensor.sync` applies it to each call.
 
-A blocking call runs the async call as a task on a `LoopThread`, an event loop on another thread,
+A blocking call runs the async call as a `Job` on a `BlockingLoop`, an event loop on another thread,
 and waits for the result. The calling thread never runs a loop itself, so blocking calls also work
-where a loop is already running, such as in a notebook. A call without a client starts a loop thread
-of its own. A call with a `sync.Client` shares that client's loop thread.
+where a loop is already running, such as in a notebook. A call without a client has a loop of its
+own, which ends with the call. A call with a `sync.Client` shares that client's loop.
 
 There is a wrapper for each shape of async API:
 
@@ -14,13 +14,13 @@ There is a wrapper for each shape of async API:
 
 Invariants:
 
-- Every `loop_for` is paired with one `close` of the loop thread. The thread counts its users and
-  ends with the last, so no thread outlives its call, `with` block or client.
+- Whatever needs clean-up is held by a job, and never by the calling thread. A `with` block is one
+  job from its start to its end. `core.blocking_loop` explains why that is safe against Ctrl-C.
 - Coroutines are created and awaited on the loop thread only. The caller passes a function that
   starts the work, so an interrupt cannot leave behind a coroutine that was never awaited.
-- Ctrl-C cancels the task, and is raised only after the task has cleaned up (`LoopThread.run`).
-- The current CUDA device and streams are per thread. `run_for_caller` carries the caller's over to
-  the task, so `device="cuda"` means the same as it does in an async call.
+- Ctrl-C cancels the job, and is raised only after the job has cleaned up.
+- The current CUDA device and streams are per thread. `as_blocking_call` carries the caller's over
+  to the job, so `device="cuda"` means the same as it does in an async call.
 - A forked child inherits loop objects but not their threads, so waiting on an inherited loop would
   hang. In a child, handles raise an error, and leaving a `with` block does not touch the loop.
 - A stored exception must not keep tensors or keys alive. The wrappers' frames are still running
@@ -28,72 +28,77 @@ Invariants:
 """
 
 import sys
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    closing,
-    contextmanager,
-)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aiotensor.api.client import BlockingClient
 from aiotensor.api.docstrings import blocking_docstring
 from aiotensor.api.stream import Stream
-from aiotensor.core.loop_thread import LoopThread
+from aiotensor.core.blocking_loop import BlockingLoop, Job, current_job
 from aiotensor.core.tracebacks import clear_frames
-from aiotensor.tensors.options import (
-    bridged_cuda_context,
-    thread_cuda_context,
-)
+from aiotensor.core.warnings import gather_warnings
+from aiotensor.tensors.options import bridged_cuda_context, thread_cuda_context
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Inner = TypeVar("_Inner")
 
 
-def loop_for(options: dict[str, Any]) -> LoopThread:
-    """Return the loop thread for a call with these keyword arguments. The caller must close it.
+def as_blocking_call(function: Callable[..., _T], *args: object) -> _T:
+    """Call `function`, which runs a job, as the body of a public blocking call.
 
-    If `options` has a blocking client, this replaces it with the async client that it wraps.
+    It gets a copy of the context variables, so an interrupt cannot leave the caller's changed.
     """
+    already_handling = sys.exception()
+    try:
+        return copy_context().run(_with_caller_state, function, *args)
+    except BaseException as error:
+        clear_frames(error, up_to=already_handling)
+        del function, args
+        raise
+
+
+def _with_caller_state(function: Callable[..., _T], *args: object) -> _T:
+    bridged_cuda_context.set(thread_cuda_context())
+    with gather_warnings():
+        return function(*args)
+
+
+def job_for(function: Callable[..., Awaitable[_T]], options: dict[str, Any]) -> Job[_T]:
+    """Return a job for `function(**options)`, on the loop of their client or on a new one."""
     client = options.get("client")
     if client is None:
-        return LoopThread()
+        return Job(BlockingLoop(), partial(function, **options), closes_loop=True)
     if not isinstance(client, BlockingClient):
         raise TypeError("a blocking call takes an aiotensor.sync.Client")
-    loop, options["client"] = client._borrow()
-    return loop
+    loop, async_client, _ = client._loop_and_client()
+    return Job(loop, partial(function, **options | {"client": async_client}))
 
 
-def run_for_caller(loop: LoopThread, start: Callable[[], Awaitable[_T]]) -> _T:
-    """Run `start()` on the loop thread, with this thread's CUDA device and streams, and wait.
-
-    The task inherits this thread's context variables, one of which carries the CUDA context.
-    """
-    token = bridged_cuda_context.set(thread_cuda_context())
+def _run_to_end(job: Job[_T]) -> _T:
     try:
-        return loop.run(start)
-    finally:
-        bridged_cuda_context.reset(token)
+        return job.run()  # type: ignore[no-any-return]
+    except BaseException:
+        job.stop()
+        raise
 
 
 def blocking(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
     """Turn a coroutine function into a blocking function with the same arguments."""
 
+    def run(args: tuple[Any, ...], options: dict[str, Any]) -> _T:
+        return _run_to_end(job_for(partial(function, *args), options))
+
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        already_handling = sys.exception()
-        start = None
         try:
-            with closing(loop_for(kwargs)) as loop:
-                start = partial(function, *args, **kwargs)
-                return run_for_caller(loop, start)
-        except BaseException as error:
-            clear_frames(error, up_to=already_handling)
-            del args, kwargs, start
-            raise
+            return as_blocking_call(run, args, kwargs)
+        finally:
+            del args, kwargs
 
     call.__doc__ = blocking_docstring(function.__doc__)
     return call
@@ -105,20 +110,82 @@ class Handle:
     A handle works only inside its `with` block, and only in the process that opened it.
     """
 
-    def __init__(self, loop: LoopThread, inner: Any) -> None:
-        self._loop: LoopThread | None = loop  # None once the `with` block has ended
+    def __init__(self, loop: BlockingLoop, inner: Any) -> None:
+        self._loop: BlockingLoop | None = loop  # None once the `with` block has ended
         self._inner = inner
 
     def _run(self, start: Callable[[], Awaitable[_T]]) -> _T:
-        name = type(self).__name__.lower()
-        if self._loop is None:
+        name, loop = type(self).__name__.lower(), self._loop
+        if loop is None:
             raise ValueError(f"the {name} is closed")
-        if self._loop.is_inherited:
+        if loop.is_inherited:
             raise ValueError(f"the {name} was opened before a fork; open it again here")
-        return run_for_caller(self._loop, start)
+        try:
+            return as_blocking_call(_run_on, loop, start)
+        finally:
+            del start
+
+
+def _run_on(loop: BlockingLoop, start: Callable[[], Awaitable[_T]]) -> _T:
+    return _run_to_end(Job(loop, start))
 
 
 _H = TypeVar("_H", bound=Handle)
+
+
+class _BlockingContext(AbstractContextManager[_H]):
+    """Keeps an async context manager open in a job. Dropping it cancels the job."""
+
+    def __init__(
+        self,
+        function: Callable[..., AbstractAsyncContextManager[Any]],
+        options: dict[str, Any],
+        handle_type: type[_H],
+    ) -> None:
+        self._calls = [(function, options)]  # popped on entering, because the options may be keys
+        self._handle_type = handle_type
+        self._job: Job[None] | None = None
+
+    def __enter__(self) -> _H:
+        if not self._calls:
+            raise RuntimeError("the context manager can be entered only once")
+        try:
+            return as_blocking_call(self._enter)
+        except BaseException:
+            if self._job:
+                self._job.stop()
+            raise
+
+    def _enter(self) -> _H:
+        function, options = self._calls.pop()
+        job = self._job = job_for(partial(_hold_open, function), options)
+        # Ctrl-C can land before the first line of `__exit__`.
+        self._finalizer = weakref.finalize(self, job.cancel)
+        self._finalizer.atexit = False  # an exit handler may still use the handle
+        self._handle = self._handle_type(job.loop, job.run())
+        return self._handle
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        assert self._job
+        try:
+            self._handle._loop = None
+            if error_type is None and not self._job.loop.is_inherited:
+                as_blocking_call(self._job.resume)
+            self._job.stop()
+            self._finalizer.detach()
+        except BaseException:
+            self._job.stop()
+            raise
+
+
+async def _hold_open(
+    function: Callable[..., AbstractAsyncContextManager[Any]], /, **options: Any
+) -> None:
+    context = function(**options)
+    del function, options
+    async with context as inner:
+        current_job().answer(inner)
+        await current_job().pause()
 
 
 def blocking_context(
@@ -126,33 +193,12 @@ def blocking_context(
 ) -> Callable[_P, AbstractContextManager[_H]]:
     """Turn an async context manager into a blocking one that yields a `handle_type`.
 
-    An exception from the block is passed to the async exit, but is never suppressed.
+    If the block raises, the async context manager sees a cancellation.
     """
-
-    @contextmanager
-    def enter(
-        create_context: Callable[..., AbstractAsyncContextManager[Any]], client: object
-    ) -> Iterator[_H]:
-        options = {"client": client}
-        loop = loop_for(options)
-        try:
-            context = create_context(**options)
-            # Its arguments may be keys, and this frame is in the traceback of any error.
-            del create_context
-            handle = handle_type(loop, loop.run(context.__aenter__))
-            try:
-                yield handle
-            finally:
-                handle._loop = None
-                if not loop.is_inherited:
-                    loop.run(partial(context.__aexit__, *sys.exc_info()))
-        finally:
-            if not loop.is_inherited:
-                loop.close()
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> AbstractContextManager[_H]:
-        return enter(partial(function, *args, **kwargs), kwargs.get("client"))
+        return _BlockingContext(partial(function, *args), kwargs, handle_type)
 
     call.__doc__ = blocking_docstring(function.__doc__)
     return call
@@ -180,18 +226,26 @@ class _BlockingStream(Iterator[tuple[str, Any]]):
     def __init__(self, handle: Handle, inner: Stream) -> None:
         self._handle = handle
         self._inner = inner
+        self._is_broken = False
 
     def __next__(self) -> tuple[str, Any]:
+        if self._is_broken:
+            raise ValueError("the stream was closed by an error or a cancellation")
         try:
             return self._handle._run(self._inner.__anext__)
         except StopAsyncIteration:
             raise StopIteration from None
+        except BaseException:
+            # A tensor may have been on its way to the caller, and going on would skip it.
+            self._is_broken = True
+            self.close()
+            raise
 
     def close(self) -> None:
         """Stop the transfer and wait for it to end."""
         loop = self._handle._loop
         if loop and not loop.is_inherited:
-            loop.run(self._inner.aclose)
+            as_blocking_call(_run_on, loop, self._inner.aclose)
 
 
 def blocking_stream(

@@ -9,19 +9,20 @@ from __future__ import annotations
 import asyncio
 import io
 import os
-import threading
+import weakref
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, TypeAlias, cast
 
 from aiotensor.api.options import URL, StorageOptions
+from aiotensor.core.blocking_loop import BlockingLoop, Job
 from aiotensor.core.checks import checked_count
-from aiotensor.core.loop_thread import LoopThread
 from aiotensor.core.stats import Stats
+from aiotensor.core.stray_errors import translate_stray_errors
 from aiotensor.core.tasks import run_shielded
-from aiotensor.core.urls import check_url, is_under, scheme_of
+from aiotensor.core.urls import check_url, is_under, redact, scheme_of
 from aiotensor.drivers.fileobj import FileObjectDriver
 from aiotensor.drivers.pool import DriverPool
 from aiotensor.drivers.store import Store
@@ -141,8 +142,15 @@ class Client:
 
 
 class _LoopAndClient(NamedTuple):
-    loop: LoopThread
+    loop: BlockingLoop
     client: Client
+    closing: Job[None]
+    """Closes the client, and the loop once it is idle. It is submitted by `close`."""
+
+
+def _close_without_waiting(by_process: dict[int, _LoopAndClient]) -> None:
+    if running := by_process.get(os.getpid()):
+        running.closing.submit()
 
 
 class BlockingClient:
@@ -172,9 +180,11 @@ class BlockingClient:
         # This client never runs a call. Creating it validates the arguments, and it supplies the
         # empty statistics until the first call.
         self._idle_client = self._new_client()
-        self._locks: dict[int, threading.Lock] = {}
         self._by_process: dict[int, _LoopAndClient] = {}
         self._closed = False
+        # Ctrl-C can land before the first line of `__exit__` or `close`.
+        self._finalizer = weakref.finalize(self, _close_without_waiting, self._by_process)
+        self._finalizer.atexit = False  # an exit handler may still use the client
 
     def __enter__(self) -> Self:
         return self
@@ -188,19 +198,15 @@ class BlockingClient:
         running = self._by_process.get(os.getpid())
         return (running.client if running else self._idle_client).stats
 
-    def _lock(self) -> threading.Lock:
-        # Each process has its own lock, because a fork may have copied a lock while it was held.
-        return self._locks.setdefault(os.getpid(), threading.Lock())
-
-    def _borrow(self) -> tuple[LoopThread, Client]:
-        """Return this process's loop thread and client. The caller must close the loop thread."""
-        with self._lock():
-            if self._closed:
-                raise ValueError("the Client is closed")
-            if os.getpid() not in self._by_process:
-                self._by_process[os.getpid()] = _LoopAndClient(LoopThread(), self._new_client())
-            loop, client = self._by_process[os.getpid()]
-            return loop.share(), client
+    def _loop_and_client(self) -> _LoopAndClient:
+        """Return this process's pair. There is no lock, which Ctrl-C or a fork could leave held."""
+        if os.getpid() not in self._by_process:  # a pair that loses the race has acquired nothing
+            loop, client = BlockingLoop(), self._new_client()
+            closing = Job(loop, client.aclose, closes_loop=True)
+            self._by_process.setdefault(os.getpid(), _LoopAndClient(loop, client, closing))
+        if self._closed:  # checked last, so that `close` sees every pair that is used
+            raise ValueError("the Client is closed")
+        return self._by_process[os.getpid()]
 
     def close(self) -> None:
         """Close the client, so that it refuses new calls.
@@ -208,12 +214,20 @@ class BlockingClient:
         Calls that are running can finish. The connections and threads are released when the last
         of them ends, or at once if there are none.
         """
-        with self._lock():
-            was_closed, self._closed = self._closed, True
-            running = None if was_closed else self._by_process.get(os.getpid())
-        if running:
-            with closing(running.loop) as loop:
-                loop.run(running.client.aclose)
+        try:
+            self._close()
+        except BaseException:  # closing is the clean-up, so Ctrl-C does not cancel it
+            self._close()
+            raise
+
+    def _close(self) -> None:
+        self._closed = True
+        if running := self._by_process.get(os.getpid()):
+            running.closing.submit()
+            running.closing.wait()
+            if running.closing.was_started:  # otherwise the loop never ran, and holds nothing
+                running.closing.take_result()
+        self._finalizer.detach()
 
 
 AnyClient: TypeAlias = Client | BlockingClient | None
@@ -245,6 +259,8 @@ async def locate(url: URL, client: AnyClient, options: StorageOptions) -> AsyncI
     if not isinstance(options, Mapping | None):
         raise TypeError(f"storage_options must be a mapping, not {type(options).__name__}")
     async with AsyncExitStack() as stack:
+        if isinstance(url, str | os.PathLike):
+            stack.enter_context(translate_stray_errors(os.fsdecode(url)))
         client = client or await stack.enter_async_context(Client())
         await stack.enter_async_context(client._in_use())
         if isinstance(url, str | os.PathLike):
@@ -282,6 +298,12 @@ async def open_session(
         catalog = await resources.workers.run(build) if walks_tree else build()
         async with aclosing(ReadSession(opened, catalog, resources, options)) as session:
             yield session
+
+
+def describe_url(url: URL) -> str:
+    """Return the name of a URL, a path or a file object for a message."""
+    is_path = isinstance(url, str | os.PathLike)
+    return redact(os.fsdecode(url) if is_path else _describe_file_object(url))  # type: ignore[arg-type]
 
 
 def _describe_file_object(file: object) -> str:

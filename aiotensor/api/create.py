@@ -4,23 +4,26 @@ A driver writes an object by pulling chunks from a generator, but the caller pus
 connects the two. One task runs the driver's write for the whole life of the writer. `Writer.write`
 queues a tensor and waits until the task has consumed it. None on the queue ends the data: the task
 then writes the index, and the driver publishes the file. Cancelling the task publishes nothing.
+
+The file is published only if every call of `write` has either succeeded or been refused.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from aiotensor.api.client import AnyClient, locate
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, Framework, StorageOptions
 from aiotensor.core.calls import public_call, public_context_manager
-from aiotensor.core.errors import error_context
+from aiotensor.core.errors import LimitError, error_context
 from aiotensor.core.tasks import cancel_and_wait
-from aiotensor.core.urls import redact
+from aiotensor.core.urls import without_secrets
 from aiotensor.drivers.base import Buffers
 from aiotensor.format import registry, tree
 from aiotensor.format.encoding import Placement
@@ -36,6 +39,11 @@ from aiotensor.tensors.options import TensorOptions
 if TYPE_CHECKING:
     from aiotensor.tensors.source import StateSource
 
+_P = ParamSpec("_P")
+
+REFUSALS = (TypeError, ValueError, LimitError)
+"""The errors with which `write` refuses a name or a value, and leaves the writer usable."""
+
 
 @dataclass
 class _PendingWrite:
@@ -46,6 +54,27 @@ class _PendingWrite:
     written: asyncio.Future[None] = field(
         default_factory=lambda: asyncio.get_running_loop().create_future()
     )
+
+
+def _counts_until_started(
+    method: Callable[Concatenate[Writer, _P], Coroutine[Any, Any, None]],
+) -> Callable[Concatenate[Writer, _P], Coroutine[Any, Any, None]]:
+    """Count a call from the moment it is made, not from its first step.
+
+    A task that is cancelled before its first step runs none of its coroutine's code.
+    """
+
+    @public_call
+    async def write(writer: Writer, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        writer._unstarted_writes -= 1
+        await method(writer, *args, **kwargs)
+
+    @wraps(method)
+    def call(writer: Writer, /, *args: _P.args, **kwargs: _P.kwargs) -> Coroutine[Any, Any, None]:
+        writer._unstarted_writes += 1
+        return write(writer, *args, **kwargs)
+
+    return call
 
 
 class Writer:
@@ -65,6 +94,8 @@ class Writer:
         self._lock = asyncio.Lock()
         self._started = asyncio.get_running_loop().create_future()
         self._receipt: Receipt | None = None
+        self._unstarted_writes = self._meta_nbytes = 0
+        self._has_failed = False
         self._task = asyncio.create_task(
             write_object(
                 location,
@@ -87,7 +118,7 @@ class Writer:
             raise ValueError("the file has not been published")
         return self._receipt
 
-    @public_call
+    @_counts_until_started
     async def write(self, name: str, tensor: object) -> None:
         """Add a tensor to the file.
 
@@ -112,21 +143,43 @@ class Writer:
         """
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
-        tensor_options = TensorOptions(framework=self._framework)
+        try:
+            async with self._lock:
+                self._check_running()
+                if name in self._tree:
+                    raise ValueError(f"{name!r} has already been written")
+                with error_context(self._location.url):
+                    await self._write(name, tensor)
+        except BaseException as error:
+            self._has_failed |= not isinstance(error, REFUSALS)
+            if self._has_failed:
+                await cancel_and_wait([self._task])
+            raise
+
+    async def _write(self, name: str, tensor: object) -> None:
         workers = self._location.resources.workers
-        async with self._lock:
-            self._check_running()
-            if name in self._tree:
-                raise ValueError(f"{name!r} has already been written")
-            with error_context(self._location.url):
-                state = await workers.run(_source_for, {name: tensor}, tensor_options)
-                try:
-                    pending = _PendingWrite(await workers.run(self._place, state), state)
-                    self._queue.put_nowait(pending)
-                    await self._wait_for(pending.written)
-                except BaseException:
-                    await cancel_and_wait([self._task])
-                    raise
+        tensor_options = TensorOptions(framework=self._framework)
+        state = await workers.run(self._source_for, {name: tensor}, tensor_options)
+        try:
+            pending = _PendingWrite(await workers.run(self._place, state), state)
+            self._queue.put_nowait(pending)
+            await self._wait_for(pending.written)
+        except BaseException:  # the index may already list the tensor
+            self._has_failed = True
+            raise
+
+    def _source_for(self, value: object, tensor_options: TensorOptions) -> StateSource:
+        """Describe the value, or refuse it. Runs in a worker, because it imports torch."""
+        from aiotensor.tensors.source import StateSource
+        from aiotensor.tensors.state_limits import check_meta_nbytes
+
+        is_numpy = tensor_options.framework == "numpy"
+        state = StateSource(value, tensor_options.cuda_context, arrays_are_tensors=is_numpy)
+        entries = {leaf for _, leaf in tree.leaves(state.tree) if isinstance(leaf, TensorEntry)}
+        meta_nbytes = self._meta_nbytes + sum(entry.nbytes for entry in entries if entry.is_meta)
+        check_meta_nbytes(meta_nbytes)
+        self._meta_nbytes = meta_nbytes
+        return state
 
     def _place(self, state: StateSource) -> list[Placement]:
         """Add the values to the tree, and place their tensors in the file. Runs in a worker."""
@@ -135,12 +188,12 @@ class Writer:
         return [placement for entry in entries for placement in self._encoder.add(entry)]
 
     def _check_running(self) -> None:
-        """Raise if the writing task has ended: its own error if it failed, otherwise ValueError."""
-        if self._task.done():
-            if not self._task.cancelled():
-                self._task.result()
-            if self._receipt:
-                raise ValueError("the writer is closed")
+        """Raise if writing has ended: the task's own error if it failed, otherwise ValueError."""
+        if self._task.done() and not self._task.cancelled():
+            self._task.result()
+        if self._receipt:
+            raise ValueError("the writer is closed")
+        if self._task.done() or self._has_failed:
             raise ValueError("the writer is closed, and nothing was published")
 
     async def _wait_for(self, step: asyncio.Future[None]) -> None:
@@ -164,21 +217,19 @@ class Writer:
         yield await producer.tail()
 
     async def _publish(self) -> None:
+        await asyncio.sleep(0)  # a write that was only just made a task takes its place in line
         async with self._lock:
             self._check_running()
+            if self._unstarted_writes:
+                raise ValueError("a write was cancelled or never awaited, so nothing was published")
             self._queue.put_nowait(None)
-            await asyncio.shield(self._task)
+            await asyncio.wait([self._task])
+            if self._task.cancelled():
+                self._check_running()
+            self._task.result()
             self._receipt = Receipt(
-                redact(self._location.url), self._encoder.size, self._encoder.digest
+                without_secrets(self._location.url), self._encoder.size, self._encoder.digest
             )
-
-
-def _source_for(value: object, tensor_options: TensorOptions) -> StateSource:
-    from aiotensor.tensors.source import StateSource  # imports torch, so only in a worker
-
-    return StateSource(
-        value, tensor_options.cuda_context, arrays_are_tensors=tensor_options.framework == "numpy"
-    )
 
 
 @with_option_docs

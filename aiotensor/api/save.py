@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from aiotensor.api.client import AnyClient, locate
+from aiotensor.api.client import AnyClient, describe_url, locate
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, Framework, StorageOptions, Transform
+from aiotensor.api.pending import PendingSave
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import error_context
@@ -23,9 +24,6 @@ from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
     from aiotensor.tensors.source import StateSource
-
-# An event loop holds only weak references to its tasks, so this set keeps the saves alive.
-_background_saves: set[asyncio.Task[Receipt]] = set()
 
 
 @with_option_docs
@@ -89,46 +87,6 @@ async def save(
     return await _save(save_input, url, save_options, client, storage_options)
 
 
-def receipt_of(task: asyncio.Task[Receipt]) -> Receipt:
-    """Return the receipt of a background save that has ended, or raise its error."""
-    if task.cancelled():
-        # A CancelledError would look as if the waiting task had been cancelled.
-        raise ValueError("the save was cancelled")
-    return task.result()
-
-
-class PendingSave:
-    """A save that runs in the background, from `start_save`.
-
-    Call `wait` to learn whether the save succeeded. Async code must do so before its event loop
-    ends.
-    """
-
-    def __init__(self, task: asyncio.Task[Receipt]) -> None:
-        self._task = task
-
-    def done(self) -> bool:
-        """Return True if the save has ended, whether it succeeded, failed or was cancelled."""
-        return self._task.done()
-
-    async def wait(self) -> Receipt:
-        """Wait for the save to end. Interrupting the wait leaves the save running.
-
-        Returns:
-            The `Receipt` of the save.
-
-        Raises:
-            AiotensorError: The save failed. `save` lists the errors.
-            ValueError: The save was cancelled.
-        """
-        await asyncio.wait([self._task])
-        return receipt_of(self._task)
-
-    async def cancel(self) -> None:
-        """Stop the save, unless it has already ended, and wait until it has cleaned up."""
-        await cancel_and_wait([self._task])
-
-
 @with_option_docs
 @public_call
 async def start_save(
@@ -159,7 +117,8 @@ async def start_save(
     copy does not count against the client's budget. In all other ways, this is like `save`.
 
     Wait for one save before starting the next to the same URL. Otherwise the older save may finish
-    last.
+    last. A save that fails while nobody calls `wait`, or that the end of the event loop cuts short,
+    issues an `AiotensorWarning`.
 
     Returns:
         A `PendingSave`. Its `wait` method returns the receipt, or raises the errors that
@@ -186,8 +145,6 @@ async def start_save(
     task = asyncio.create_task(
         _save(save_input, url, save_options, client, storage_options, snapshot_taken)
     )
-    _background_saves.add(task)
-    task.add_done_callback(_background_saves.discard)
     try:
         await asyncio.wait([task, snapshot_taken], return_when=asyncio.FIRST_COMPLETED)
     except BaseException:
@@ -195,7 +152,7 @@ async def start_save(
         raise
     if not snapshot_taken.done():
         task.result()  # the save failed before the snapshot, so this raises its error
-    return PendingSave(task)
+    return PendingSave(task, describe_url(url))
 
 
 @dataclass
@@ -237,7 +194,9 @@ async def _save(
         save_options.format_for(location)
         workers = location.resources.workers
         with error_context(location.url):
-            state = await workers.run(save_input.take_source)
+            state = await workers.run(
+                save_input.tensor_options.cuda_context.run, save_input.take_source
+            )
             if snapshot_taken:
                 await run_all(
                     workers.run(state.snapshot, group) for group in state.snapshot_groups()

@@ -2,12 +2,15 @@
 
 This is the lowest layer: every other package may import it, and it imports none of them.
 
+- `blocking_loop`: the event loop behind the blocking calls, which is safe against Ctrl-C.
 - `checks`: validation of numeric and boolean options.
 - `errors`: the public error classes, and helpers that add a URL to them or translate `OSError`.
 - `fileio`: positional reads and writes on a file descriptor, and the state of the page cache.
-- `loop_thread`: an event loop that runs on its own thread.
+- `loop_thread`: an event loop that runs on its own thread, for a driver's client library.
+- `loops`: the classes of the event loops in `blocking_loop` and `loop_thread`.
 - `memory`: buffer addresses, anonymous memory maps and huge pages.
 - `stats`: the counters behind `Client.stats`.
+- `stray_errors`: translates the errors that any line can raise, such as `MemoryError`.
 - `tasks`: running and cancelling asyncio tasks without leaving any behind.
 - `threads`: the worker pool and the number of usable cores.
 - `tracebacks`: stops a stored exception from keeping tensors and keys alive.

@@ -1,7 +1,7 @@
 """The decorators that every public call has.
 
-They issue the call's warnings on the caller's side, and keep its exceptions from holding on to
-tensors and keys.
+They issue the call's warnings on the caller's side, translate its stray errors, and keep its
+exceptions from holding on to tensors and keys.
 """
 
 import sys
@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from aiotensor.core.stray_errors import translate_stray_errors
 from aiotensor.core.tracebacks import clear_frames
 from aiotensor.core.warnings import gather_warnings
 
@@ -26,7 +27,7 @@ def public_call(
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         already_handling = sys.exception()
         try:
-            with gather_warnings():
+            with gather_warnings(), translate_stray_errors():
                 return await function(*args, **kwargs)
         except BaseException as error:
             clear_frames(error, up_to=already_handling)

@@ -67,13 +67,16 @@ class AlreadyExistsError(AiotensorError, FileExistsError):
 class TransportError(AiotensorError):
     """The store failed or could not be reached, and any retries failed too.
 
+    The error is also raised if the process runs out of file descriptors.
+
     An application needs only the message. The other arguments are for drivers, which raise this
     error to tell aiotensor whether and how to retry.
 
     Args:
         message: What went wrong. aiotensor adds the URL.
         retryable: True if another attempt may succeed.
-        retry_after: The seconds that the store asked clients to wait before another attempt.
+        retry_after: The seconds that the store asked clients to wait before another attempt. Pass 0
+            if the store is busy but names no time. By default, a busy store is tried for a minute.
         nbytes_done: How many bytes at the start of the buffer were filled before the read failed.
             The next attempt fetches only the rest.
 
@@ -131,7 +134,7 @@ class LimitError(FormatError):
     """The checkpoint exceeds a limit, such as the size of its index or its number of tensors.
 
     The limits, which docs/formats.md lists, bound the memory and time that an untrusted file can
-    demand. The error is also raised if host memory cannot be allocated for a tensor, or if an
+    demand. The error is also raised if the process runs out of host memory or of threads, or if an
     object is too large for its store. This is a `FormatError`.
     """
 

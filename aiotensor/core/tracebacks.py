@@ -20,6 +20,17 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 
 
+def is_raised_by_aiotensor(error: BaseException) -> bool:
+    """Return False if the error came from or through the application's own code."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "importlib":  # any package may run below an import
+            break
+        if package != "aiotensor" and package not in _LIBRARIES:
+            return False
+    return True
+
+
 def clear_frames(error: BaseException, *, up_to: BaseException | None = None) -> None:
     """Clear aiotensor's finished frames in the tracebacks of `error` and its causes.
 

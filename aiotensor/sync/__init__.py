@@ -17,14 +17,13 @@ Example:
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing, suppress
 from functools import partial, wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from aiotensor.api import blocking as _blocking
+from aiotensor.api import blocking_save as _blocking_save
 from aiotensor.api import client as _client
 from aiotensor.api import convert as _convert
 from aiotensor.api import create as _create
@@ -32,11 +31,13 @@ from aiotensor.api import docstrings as _docstrings
 from aiotensor.api import load as _load
 from aiotensor.api import load_into as _load_into
 from aiotensor.api import open as _open
+from aiotensor.api import pending as _pending
 from aiotensor.api import rekey as _rekey
 from aiotensor.api import save as _save
 from aiotensor.api import verify as _verify
 from aiotensor.api.module_helpers import empty_weights
-from aiotensor.core.loop_thread import LoopThread
+from aiotensor.core.blocking_loop import Job, Latch, current_job
+from aiotensor.core.stray_errors import translate_stray_errors
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline.save.commit import Receipt
 from aiotensor.sync import distributed
@@ -58,7 +59,6 @@ __all__ = [
     "start_save",
     "verify",
 ]
-_P = ParamSpec("_P")
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -101,6 +101,11 @@ class Checkpoint(_blocking.Handle):
         return self._inner.metadata
 
     @property
+    def metadata_types(self) -> dict[str, str]:
+        """The stored type of each metadata value that is not a string, such as "uint32"."""
+        return self._inner.metadata_types
+
+    @property
     def format(self) -> str:
         return self._inner.format
 
@@ -122,63 +127,38 @@ class Writer(_blocking.Handle):
     def receipt(self) -> Receipt:
         return self._inner.receipt
 
-    write = _blocking.blocking_method(_create.Writer.write)
+    def write(self, name: str, tensor: object) -> None:
+        try:
+            self._run(partial(self._inner.write, name, tensor))
+        except _create.REFUSALS:
+            raise
+        except BaseException:  # Ctrl-C may have come before the async writer heard of the call
+            self._inner._has_failed = True
+            raise
+        finally:
+            del tensor
+
+    write.__doc__ = _docstrings.blocking_docstring(_create.Writer.write.__doc__)
 
 
-@_documented_like(_save.PendingSave)
-class PendingSave:
+@_documented_like(_pending.PendingSave)
+class PendingSave(_blocking_save.SaveHandle):
     """In this version, `wait` and `cancel` block the calling thread. The interpreter waits for the
     save before it exits.
     """
 
-    def __init__(self, loop: LoopThread, inner: _save.PendingSave) -> None:
-        self._task = inner._task
-        self._pid = os.getpid()
-        # The loop thread is a daemon. This thread is not, so the interpreter waits for the save.
-        self._thread = threading.Thread(
-            target=self._close_loop_when_done, args=(loop,), name="aiotensor-save", daemon=False
-        )
-        self._thread.start()
-
-    def _close_loop_when_done(self, loop: LoopThread) -> None:
-        with closing(loop):
-            loop.run(partial(asyncio.wait, [self._task]))
-
     def done(self) -> bool:
-        return self._task.done()
-
-    def _join(self) -> None:
-        if self._pid != os.getpid():
-            raise ValueError("the save belongs to the process that started it")
-        self._thread.join()
+        return self._job.has_ended
 
     def wait(self) -> Receipt:
-        self._join()
-        return _save.receipt_of(self._task)
+        return self._wait()
 
     def cancel(self) -> None:
-        with suppress(RuntimeError):  # the save has ended, and its loop is closed
-            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
-        self._join()
-
-
-def _blocking_start_save(
-    function: Callable[_P, Awaitable[_save.PendingSave]],
-) -> Callable[_P, PendingSave]:
-    """Like `blocking`, but the returned `PendingSave` keeps the loop thread running."""
-
-    @wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> PendingSave:
-        with closing(_blocking.loop_for(kwargs)) as loop:
-            # This frame is in the traceback of any error, so it must not hold the state or the
-            # keys. The loop thread takes them out of the list when it starts the save.
-            starts = [partial(function, *args, **kwargs)]
-            del args, kwargs
-            pending = _blocking.run_for_caller(loop, lambda: starts.pop()())
-            return PendingSave(loop.share(), pending)
-
-    call.__doc__ = _docstrings.blocking_docstring(function.__doc__)
-    return call
+        try:
+            self._stop()
+        except BaseException:  # Ctrl-C is raised once the save has cleaned up
+            self._stop()
+            raise
 
 
 convert = _blocking.blocking(_convert.convert)
@@ -188,7 +168,7 @@ load_into = _blocking.blocking(_load_into.load_into)
 open = _blocking.blocking_context(_open.open, Checkpoint)
 rekey = _blocking.blocking(_rekey.rekey)
 save = _blocking.blocking(_save.save)
-start_save = _blocking_start_save(_save.start_save)
+start_save = _blocking_save.blocking_start_save(_save.start_save, PendingSave)
 verify = _blocking.blocking(_verify.verify)
 
 # `empty_weights` is the same function as `aiotensor.empty_weights`, so it keeps that module name.
