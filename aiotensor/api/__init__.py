@@ -7,7 +7,8 @@ Each call checks its arguments, opens a store through a client, and drives the l
     module_helpers                  `empty_weights`, `from_burn` and `to_burn`.
     client                          `Client`, and the steps from a URL to an open checkpoint.
     stream                          The iterator behind `Checkpoint.stream` and `convert`.
-    blocking                        The bridge that runs the calls for blocking callers.
+    pending                         `PendingSave`, and the warning for a lost background save.
+    blocking, blocking_save         The bridge that runs the calls for blocking callers.
     options, docstrings             The types and the descriptions of the shared options.
 
 This package may import `modules`, `tensors`, `pipeline`, `cache`, `drivers`, `format` and `core`.

@@ -114,7 +114,8 @@ async def start_save(
     """Copy the state to host memory, and then save the copy in the background.
 
     The call returns as soon as the copy is complete, and the caller may then change the state. The
-    copy does not count against the client's budget. In all other ways, this is like `save`.
+    copy does not count against the client's budget. GPU tensors are copied to pinned memory, which
+    torch keeps for reuse after the save. In all other ways, this is like `save`.
 
     Wait for one save before starting the next to the same URL. Otherwise the older save may finish
     last. A save that fails while nobody calls `wait`, or that the end of the event loop cuts short,
@@ -198,6 +199,7 @@ async def _save(
                 save_input.tensor_options.cuda_context.run, save_input.take_source
             )
             if snapshot_taken:
+                await state.snapshot_gpus(workers)
                 await run_all(
                     workers.run(state.snapshot, group) for group in state.snapshot_groups()
                 )

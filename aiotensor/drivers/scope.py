@@ -13,15 +13,14 @@ from dataclasses import dataclass, field
 from aiotensor.core.errors import error_context
 from aiotensor.core.stats import Counters
 
-DEFAULT_RETRIES = 5
-
 
 @dataclass(frozen=True)
 class Scope:
     """The URL, retry limit and counters of one operation on a store, such as a read."""
 
     url: str = ""
-    retries: int = DEFAULT_RETRIES
+    retries: int | None = None
+    """The storage option `retries`. None if it is not set: `retrying` then sets the limits."""
     counters: Counters = field(default_factory=Counters)
 
     @contextmanager

@@ -16,11 +16,9 @@ Example:
 
 from __future__ import annotations
 
-import asyncio
-import threading
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
 
 from aiotensor.api import blocking as _blocking
 from aiotensor.api import blocking_save as _blocking_save
@@ -36,8 +34,6 @@ from aiotensor.api import rekey as _rekey
 from aiotensor.api import save as _save
 from aiotensor.api import verify as _verify
 from aiotensor.api.module_helpers import empty_weights
-from aiotensor.core.blocking_loop import Job, Latch, current_job
-from aiotensor.core.stray_errors import translate_stray_errors
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline.save.commit import Receipt
 from aiotensor.sync import distributed
