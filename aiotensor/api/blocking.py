@@ -121,7 +121,7 @@ class Handle:
         if loop.is_inherited:
             raise ValueError(f"the {name} was opened before a fork; open it again here")
         try:
-            return as_blocking_call(_run_on, loop, start)
+            return as_blocking_call(partial(_run_on, loop, start))
         finally:
             del start
 

@@ -97,8 +97,9 @@ class OwnTaskContext(Generic[T]):
     async def __aenter__(self) -> T:
         entered: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._hold(entered))
+        either: list[asyncio.Future[Any]] = [entered, self._task]
         try:
-            await asyncio.wait([entered, self._task], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             self._leaving.set()
             await (wait_all if entered.done() else cancel_and_wait)([self._task])
