@@ -165,7 +165,7 @@ class S3Api:
 
         if self._is_closed:  # the session may already serve another driver
             raise ValueError("the Client is closed")
-        self._loop = self._loop or LoopThread(in_background=True)
+        self._loop = self._loop or LoopThread()
         self._running_calls += 1
         try:
             return await self._loop.call(on_background_loop)
