@@ -42,19 +42,24 @@ def _format_size(nbytes: float) -> str:
 def inspect(arguments: Namespace) -> None:
     """List the tensors of a checkpoint, reading only its index."""
     with sync.open(arguments.url, root=arguments.root, **_access_options(arguments)) as checkpoint:
+        metadata, types = checkpoint.metadata, checkpoint.metadata_types
         summary = {
             "format": checkpoint.format,
             "digest": checkpoint.digest,
             "count": len(checkpoint.tensors),
             "nbytes": sum(info.nbytes for info in checkpoint.tensors.values()),
-            "metadata": checkpoint.metadata,
+            "metadata": metadata,
         }
     if arguments.json:
+        if types:
+            # NaN and the infinities stay text, because JSON has no numbers for them.
+            typed = {key: json.loads(metadata[key], parse_constant=str) for key in types}
+            summary |= {"metadata": metadata | typed, "metadata_types": types}
         tensors = {name: _fields_of(info) for name, info in checkpoint.tensors.items()}
         print(json.dumps(summary | {"tensors": tensors}, indent=2))
     else:
         _print_table(checkpoint.tensors)
-        _print_summary(summary)
+        _print_summary(summary, types)
 
 
 def _fields_of(info: TensorInfo) -> dict[str, Any]:
@@ -63,11 +68,12 @@ def _fields_of(info: TensorInfo) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _print_summary(summary: dict[str, Any]) -> None:
+def _print_summary(summary: dict[str, Any], types: Mapping[str, str]) -> None:
     nbytes = summary["nbytes"]
     print(f"\n{summary['count']:,} tensors, {_format_size(nbytes)} ({nbytes:,} bytes)")
     lines = {"format": summary["format"], "digest": summary["digest"]}
-    lines |= {f"metadata {key}": text for key, text in summary["metadata"].items()}
+    for key, text in summary["metadata"].items():
+        lines[f"metadata {key} ({types[key]})" if key in types else f"metadata {key}"] = text
     for label, text in lines.items():
         if text is not None:
             ellipsis = "..." if len(text) > _MAX_METADATA_CHARS else ""
@@ -84,7 +90,8 @@ def _print_table(infos: Mapping[str, TensorInfo]) -> None:
 
 def _table_row(name: str, info: TensorInfo) -> tuple[str, str, str, str]:
     dtype = f"{info.dtype} (raw {printable(info.raw_dtype)})" if info.raw_dtype else info.dtype
-    return printable(name), dtype, str(list(info.shape)), _format_size(info.nbytes)
+    raw_shape = "" if info.raw_shape is None else f" (raw {list(info.raw_shape)})"
+    return printable(name), dtype, f"{list(info.shape)}{raw_shape}", _format_size(info.nbytes)
 
 
 def verify(arguments: Namespace) -> None:

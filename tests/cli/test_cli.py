@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import gguf
+import numpy
 import pytest
 import torch
 
@@ -45,6 +47,29 @@ def test_inspect(run, store):
         "nbytes": 24,
     }
     assert (table + listed).replace("\n", "").isprintable() and store.read_nbytes <= 4 * 65536
+
+
+def test_inspect_shows_typed_metadata_and_raw_shapes(run, tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
+    writer.add_block_count(32)
+    writer.add_float32("odd", float("inf"))
+    writer.add_array("words", ["a", "b"])
+    writer.add_tensor("q", numpy.zeros((2, 34), "u1"), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    table = run("inspect", path)[1]
+    assert "metadata llama.block_count (uint32): 32\n" in table
+    assert "uint8 (raw Q8_0)  [2, 34] (raw [2, 32])" in table
+    listed = json.loads(run("inspect", "--json", path)[1])
+    assert listed["metadata_types"]["words"] == "array[string]"
+    assert listed["metadata"] == {
+        "general.architecture": "llama",
+        "llama.block_count": 32,
+        "odd": "Infinity",
+        "words": ["a", "b"],
+    }
 
 
 def test_inspect_loads_no_heavy_library(tmp_path):
