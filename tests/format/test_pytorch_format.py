@@ -16,14 +16,10 @@ import torch
 import aiotensor
 from tests.support.compare import assert_same
 from tests.support.samples import MIB, flipped, model, noise
+from tests.support.torch_files import torch_saved
 
 URL = "test://model"
 LAYOUTS = pytest.mark.parametrize("is_zip", [True, False])
-
-
-def torch_saved(state, is_zip=True, **options):
-    torch.save(state, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip, **options)
-    return file.getvalue()
 
 
 def load(data, **options):
