@@ -1,6 +1,5 @@
 """Creating the value that a `Composite` describes, once its parts have been loaded."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from aiotensor.format import plain_values
 from aiotensor.format.composite import Composite, Opaque
 from aiotensor.format.manifest import Placeholder
 from aiotensor.format.plain_values import Parts, counts, expect
+from aiotensor.format.pytorch.tensors import packed_count
 from aiotensor.tensors import frameworks
 from aiotensor.tensors.openmp import single_threaded
 
@@ -85,7 +85,7 @@ def _sparse(parts: Parts) -> torch.Tensor:
 def _quantized(parts: Parts) -> torch.Tensor:
     data, shape, dtype = parts["data"], counts(parts["shape"]), parts["dtype"]
     stored_dtype, per_element = _QUANTIZED[dtype]
-    if data.dtype != stored_dtype or data.numel() != -(-math.prod(shape) // per_element):
+    if data.dtype != stored_dtype or data.numel() != packed_count(shape, per_element):
         raise ValueError("the data does not fit the shape")
     # torch has no public way to create a quantized tensor from integers that are quantized already.
     if "axis" in parts:

@@ -60,12 +60,12 @@ def test_random_trees_survive_save_and_convert(seed):
 def test_a_scheduler_resumes(write):
     def scheduler():
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
-        optimizer.step()
         return torch.optim.lr_scheduler.MultiStepLR(optimizer, [1.0, 2, numpy.int64(3), 3], 0.5)
 
     resumed = scheduler()
     resumed.load_state_dict(load(write(scheduler().state_dict())))
     for _ in range(4):
+        resumed.optimizer.step()
         resumed.step()
     assert type(resumed.milestones) is collections.Counter
     assert resumed.get_last_lr() == [0.5**4]

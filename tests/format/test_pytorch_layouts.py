@@ -6,6 +6,7 @@ import zipfile
 from contextlib import suppress
 
 import pytest
+import safetensors.torch
 import torch
 
 from aiotensor import AiotensorWarning, FormatError, IntegrityError, LimitError, sync
@@ -55,12 +56,8 @@ def test_other_tar_archives_are_named():
 
 
 def test_a_name_in_another_format_does_not_look_like_tar():
-    for padding in range(235, 255):
-        data = saved({"x" * padding + "ustar": STATE["w"]}, format="safetensors")
-        if data[257:262] == b"ustar":
-            assert len(load(data)) == 1
-            return
-    pytest.fail("no name put the magic in its place")
+    data = safetensors.torch.save({"x" * 247 + "ustar": STATE["w"]})
+    assert data[257:262] == b"ustar" and len(load(data)) == 1
 
 
 def test_truncation_at_every_byte_of_the_zip_and_legacy_layouts():

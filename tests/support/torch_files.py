@@ -1,4 +1,4 @@
-"""Writes files in the layouts of `torch.save`, including those that torch itself no longer writes."""
+"""Writes files in the layouts of `torch.save`, including those of old versions."""
 
 import io
 import pickle

@@ -1,5 +1,6 @@
 """Recognizing the calls with which torch rebuilds tensors, in the description of a pickle."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -189,7 +190,7 @@ class TensorReader:
         if dtype in _PACKED:
             if offset or not View(0, shape, _counts(strides)).is_dense:
                 raise ValueError
-            count = -(-tensor_nbytes("uint8", shape) // _PACKED[dtype])
+            count = packed_count(shape, _PACKED[dtype])
             data = self._entry((reference, 0, (count,), (1,)), None, ())
         else:
             data = self._entry((reference, offset, shape, strides), None, ())
@@ -241,6 +242,11 @@ class TensorReader:
             limits.check("the tensor count", len(self._entries), limits.TENSORS)
         self._entry_of[reference] = self._entries[key]
         return self._entries[key]
+
+
+def packed_count(shape: Sequence[int], per_element: int) -> int:
+    """Return how many elements store a quantized tensor. Each row starts a new element."""
+    return math.prod(shape[:-1]) * -(-shape[-1] // per_element) if shape else 1
 
 
 def _dtype_name(node: Global) -> str:

@@ -29,6 +29,7 @@ _DICTS: dict[str, type[dict[Any, Any]]] = {
 _SIMPLE_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 # The conversion assumes well-formed arguments, and these errors say that they were not.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_OBJECT_COST = 10  # about how many simple values take as long to convert as one object
 
 
 class TreeBuilder:
@@ -220,6 +221,7 @@ class TreeBuilder:
         # A module that a checkpoint holds under two names always has its tensors under both.
         if call in self._seen_objects and (self._is_in_object or not is_module):
             self._is_in_repeat = True
+            self._count(_OBJECT_COST)
         self._seen_objects.add(call)
         self._is_in_object = True
         try:
