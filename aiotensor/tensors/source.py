@@ -86,7 +86,7 @@ class StateSource:
         try:
             return self._convert_value(node, name, depth)
         except _RefusedError as refusal:
-            self._refused.append(refusal.args)  # type: ignore[arg-type]
+            self._refused.append(refusal.args)
             return None
 
     def _convert_value(self, node: Any, name: str, depth: int) -> Tree:
@@ -137,7 +137,7 @@ class StateSource:
                 else:
                     key = _to_key(key, name)
             except _RefusedError as refusal:
-                self._refused.append(refusal.args)  # type: ignore[arg-type]
+                self._refused.append(refusal.args)
                 key = "?"
             mapping[key] = self._convert(value, f"{prefix}{key}", depth + 1)
         return mapping

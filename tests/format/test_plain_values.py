@@ -38,8 +38,11 @@ def random_trees(seed, **options):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_trees_load_as_torch_loads_them_with_weights_only(seed):
-    data = torch_saved(random_trees(seed, weights_only=True), is_zip=seed % 2 == 0)
-    assert_same_values(load(data), torch.load(io.BytesIO(data), weights_only=True))
+    state = random_trees(seed, weights_only=True)
+    # torch cannot read a nested tensor back from the legacy layout, so zip is the reference.
+    expected = torch.load(io.BytesIO(torch_saved(state)), weights_only=True)
+    for is_zip in (True, False):
+        assert_same_values(load(torch_saved(state, is_zip)), expected)
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])

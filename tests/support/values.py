@@ -144,7 +144,7 @@ def _array(random):
 
 def assert_same_values(found, expected, where="state"):
     """Like `assert_same`, for every type of `random_tree`."""
-    assert type(found) is type(expected), where
+    assert type(found) is type(expected), (where, found, expected)
     match expected:
         case torch.Tensor():
             assert (found.layout, found.dtype) == (expected.layout, expected.dtype), where

@@ -42,8 +42,9 @@ def describe(name: str, call: Call) -> tuple[str, dict[Any, Any]] | None:
             return short_name, {"items": call.items}
         case "builtins.set" | "builtins.frozenset", (list(items),):
             return short_name, {"items": items}
-        case "collections.deque", () | (list() | tuple(), *_):
-            initial, maxlen = [*call.arguments, *[(), None][len(call.arguments) :]]
+        case "collections.deque", ():
+            return "deque", {"items": call.items, "maxlen": None}
+        case "collections.deque", (list(initial) | tuple(initial), maxlen):
             return "deque", {"items": [*initial, *call.items], "maxlen": maxlen}
         case "torch.Size", (tuple(items) | list(items),):
             return "torch.Size", {"items": list(items)}
