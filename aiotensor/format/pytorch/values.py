@@ -141,10 +141,8 @@ class TreeBuilder:
         if (inner := self._tensors.unwrapped(call)) is not None:
             return self._convert(inner, depth + 1)
         match name, call.arguments:
-            case "_codecs.encode", _:
+            case "_codecs.encode" | "builtins.bytes", _:
                 return self._bytes_of(call)
-            case "builtins.bytes", ():
-                return b""
             case "torch.torch_version.TorchVersion", (str(version),):
                 return str(version)
         if composite := self._tensors.composite(call, lambda node: self._convert(node, depth + 2)):
@@ -166,6 +164,8 @@ class TreeBuilder:
         match node:
             case Call(Global("_codecs.encode"), (str(text), "latin1" | "latin-1")):
                 node = text
+            case Call(Global("builtins.bytes"), ()):
+                return b""
         if id(node) in self._bytes:  # each use may be copied later, so count the size of a repeat
             self._count(len(node) >> 10)
         elif isinstance(node, str):
