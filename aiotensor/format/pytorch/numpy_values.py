@@ -42,6 +42,10 @@ def _dtype(node: Any, fields_seen: list[None] | None = None) -> Any:
         case Call(Global("numpy.dtype"), _, (_, _, (element, shape), *_)):
             return _dtype(element, fields_seen), shape
         case Call(Global("numpy.dtype"), _, (_, _, None, tuple(names), Call() as fields, size, *_)):
+            if fields.arguments or len(fields.items) > 4 * len(names):  # a title is a second key
+                raise ValueError
+            if len(names) > limits.DTYPE_FIELDS:
+                raise ValueError
             by_name = fields.attributes()
             return {
                 "names": list(names),

@@ -10,6 +10,7 @@ allocate a table of that size, and hashing a deeply nested dict key overflows it
 import io
 import pickletools
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from aiotensor.core.errors import FormatError
@@ -66,7 +67,7 @@ class Call:
         """Return the items of a dict whose keys are strings, leaving out any others."""
         items = self.all_items()
         return {
-            key.text() if isinstance(key, Python2String) else key: value
+            key.text if isinstance(key, Python2String) else key: value
             for key, value in zip(items[::2], items[1::2], strict=False)
             if isinstance(key, str)
         }
@@ -84,8 +85,9 @@ class Reference:
 class Python2String(str):
     """A string from Python 2 that is not ASCII, and may be text or bytes. It is read as Latin-1."""
 
+    @cached_property
     def text(self) -> str:
-        """Decode the string as UTF-8, as `torch.load` does, or else as Latin-1."""
+        """The string decoded as UTF-8, as `torch.load` does it, or else as Latin-1."""
         data = self.encode("latin1")
         try:
             return data.decode()

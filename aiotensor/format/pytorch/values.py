@@ -87,9 +87,11 @@ class TreeBuilder:
     def _convert(self, node: Any, depth: int) -> Tree:
         self._count(1)
         if type(node) in _SIMPLE_TYPES:
+            if type(node) is int and node.bit_length() > limits.KEY_BITS:
+                self._count(node.bit_length() >> 13)  # a set would hash it anew each time
             return node
         if isinstance(node, Python2String):
-            return node.text()
+            return node.text
         if isinstance(node, bytearray):
             return Composite.of("bytearray", {"data": self._bytes_of(node)})
         if isinstance(node, Reference):
@@ -125,6 +127,10 @@ class TreeBuilder:
 
     def _convert_call(self, call: Call, depth: int) -> Tree:
         name = _name_of(call)
+        if call in self._seen_objects:
+            return self._convert_object(name, call, depth)
+        # Arguments can be shared, and are looked through even if they turn out to be wrong.
+        self._count(sum(map(_width, (call.arguments, call.state, *call.arguments[:2]))) >> 3)
         try:
             if name in _DICTS:
                 return self._convert_dict(_DICTS[name], call, depth)
@@ -133,7 +139,7 @@ class TreeBuilder:
         except FormatError:
             raise
         except _MALFORMED:
-            pass
+            self._count(_OBJECT_COST)
         return self._convert_object(name, call, depth)
 
     def _convert_known(self, name: str, call: Call, depth: int) -> Tree:
@@ -155,8 +161,10 @@ class TreeBuilder:
         kind, parts = described
         if "data" in parts:
             parts["data"] = self._bytes_of(parts["data"])
-        # A path's text and a dtype's fields took work in proportion to their number.
-        self._count(len(call.arguments) + (len(parts.get("text", "")) >> 6))
+        # A path and an array of strings each have their own copy of text that may be shared.
+        self._count(len(parts.get("text", "")) >> 6)
+        if parts.get("dtype") == "T":
+            self._count(sum(map(len, parts["items"])) >> 10)
         return Composite.of(kind, self._convert(parts, depth))
 
     def _bytes_of(self, node: Any) -> bytes:
@@ -184,8 +192,7 @@ class TreeBuilder:
         check_keys(keys)
         mapping = kind(dict(zip(keys, values, strict=True)))
         if kind is OrderedDict and isinstance(call.state, Call):
-            self._count(len(call.state.items))
-            versions = self._convert(call.state.attributes().get("_metadata"), depth + 1)
+            versions = self._convert(self._attributes(call.state).get("_metadata"), depth + 1)
             is_plain = not holds_tensors(versions) and not tree.opaque_objects(versions)
             if isinstance(versions, dict) and is_plain:
                 vars(mapping)["_metadata"] = versions
@@ -216,7 +223,7 @@ class TreeBuilder:
     def _convert_object(self, name: str, call: Call, depth: int) -> Tree:
         """Convert an instance of a class that can refer to anything, even to what holds it."""
         outer = self._is_in_object, self._is_in_repeat
-        self._count(len(call.state.items) >> 4 if isinstance(call.state, Call) else 0)
+        self._count(_width(call.state) >> 3)
         is_module = _is_module(call)
         # A module that a checkpoint holds under two names always has its tensors under both.
         if call in self._seen_objects and (self._is_in_object or not is_module):
@@ -263,17 +270,20 @@ class TreeBuilder:
                     return self._convert(call.arguments, depth)
         return None
 
+    def _attributes(self, mapping: Call) -> dict[str, Any]:
+        self._count(len(mapping.all_items()) // 2)
+        return mapping.attributes()
+
     def _state_dict(self, prefix: str, module: Call, depth: int) -> Iterator[tuple[str, Tree]]:
         """Yield the items that `module.state_dict()` would have, if the module has no hooks."""
-        attributes = module.state.attributes()
-        self._count(len(attributes) + (len(prefix) >> 6))
+        attributes = self._attributes(module.state)
         non_persistent = self._convert(attributes.get("_non_persistent_buffers_set"), depth + 1)
         left_out = set()
         if isinstance(non_persistent, Composite) and non_persistent.type == "set":
             left_out = {name for name in non_persistent.parts["items"] if type(name) is str}
         for group in ("_parameters", "_buffers", "_modules"):
-            for name, value in attributes[group].attributes().items():
-                self._count(1 + ((len(prefix) + len(name)) >> 6))
+            for name, value in self._attributes(attributes[group]).items():
+                self._count((len(prefix) + len(name)) >> 6)
                 if value is None or (group == "_buffers" and name in left_out):
                     continue
                 if group != "_modules" or not _is_module(value):
@@ -284,6 +294,13 @@ class TreeBuilder:
                         yield from self._state_dict(f"{prefix}{name}.", value, depth + 1)
                     finally:
                         self._open.discard(id(value))
+
+
+def _width(node: Any) -> int:
+    """Return the number of items of a container."""
+    if isinstance(node, Call):
+        return len(node.items)
+    return len(node) if isinstance(node, list | tuple) else 0
 
 
 def _name_of(node: Any) -> str:
