@@ -89,10 +89,15 @@ def test_a_whole_module_fills_a_module_and_converts():
     assert_same(load(converted.getvalue()), dict(module.state_dict()))
 
 
+def test_a_traced_module_has_the_names_of_its_state_dict():
+    module = torch.fx.symbolic_trace(network())
+    assert_same(load(torch_saved(module), flat=True), dict(module.state_dict()))
+
+
 def test_tensors_outside_a_state_dict_are_named_in_a_warning():
     module = network()
     module[1].stride = torch.ones(3)
-    module.register_buffer("cache", torch.ones(2), persistent=False)
+    module.register_buffer("cache", nn.Buffer(torch.ones(2)), persistent=False)
     tagged = torch.ones(1)
     tagged.scale = torch.ones(5)
     with pytest.warns(AiotensorWarning) as caught:

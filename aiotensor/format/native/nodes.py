@@ -67,17 +67,21 @@ def _check_key_types(mapping: dict[Any, Tree]) -> None:
             raise TypeError(f"the key {key!r} is not a string or an integer, so cannot be stored")
 
 
-class NodeDecoder:
-    """Turns untrusted nodes into a tree.
+def decode(
+    node: Any, entries: Sequence[TensorEntry], features: Collection[str]
+) -> tuple[Tree, int]:
+    """Return the tree for an untrusted node, and the number of `entries` that it leaves out.
 
     Args:
+        node: The root node.
         entries: The index's tensors, in order.
         features: The features that the index requires. Nodes of other features are malformed.
-
-    Attributes:
-        used: The positions of the tensors that the nodes so far refer to.
     """
+    decoder = _NodeDecoder(entries, features)
+    return decoder.decode(node), len(entries) - len(decoder.used)
 
+
+class _NodeDecoder:
     def __init__(self, entries: Sequence[TensorEntry], features: Collection[str]) -> None:
         self._entries = entries
         self._features = frozenset(features)

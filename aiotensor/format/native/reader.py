@@ -106,10 +106,9 @@ def parse(stored: ObjectInfo) -> Parser:
     index = _decode_index(envelope.plain_index)
     entries = _tensor_entries(index, stored, envelope)
     shards = (yield from sharded.assemble(index, entries)) if index.shards else {}
-    decoder = nodes.NodeDecoder(entries, index.requires)
-    structure = decoder.decode(index.tree)
+    structure, unused = nodes.decode(index.tree, entries, index.requires)
     skipped = []
-    if unused := len(entries) - len(decoder.used):
+    if unused:
         what = f"{unused:,} tensors that the index lists outside its tree"
         skipped.append(Skipped(what, "they have no names, so the file's writer is at fault"))
     tree.check_names(structure)

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from aiotensor.format.pytorch.pickles import Call, Global, Reference
+from aiotensor.format.pytorch.pickles import Call, Reference
 
 _MAX_NAME_CHARS = 200
-# A module's attributes are in these dicts, which are no part of their names.
-_MODULE_DICTS = ("_parameters", "_buffers", "_modules")
+MODULE_DICTS = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps its tensors and submodules. They are no part of the names."""
 
 
 def names_of(references: Collection[Reference], root: Any) -> list[str]:
@@ -37,15 +37,17 @@ def _children(node: Any) -> Iterator[tuple[str | int | None, Any]]:
         for key, value in zip(node.items[::2], node.items[1::2], strict=False):
             yield None, key
             if isinstance(key, str):
-                yield None if key in _MODULE_DICTS else key[:_MAX_NAME_CHARS], value
+                yield None if key in MODULE_DICTS else key[:_MAX_NAME_CHARS], value
             else:
                 yield key if type(key) is int and key.bit_length() < 64 else "?", value
     else:
         yield from enumerate(node.items)
     yield None, node.function
     yield None, node.state
-    is_tensor = isinstance(node.function, Global) and "._rebuild_" in node.function.name
-    if is_tensor and isinstance(node.arguments, tuple) and len(node.arguments) < 10:
-        yield from ((None, argument) for argument in node.arguments)
-    else:
-        yield "args", node.arguments
+    match node.name, node.arguments:
+        case "torch._tensor._rebuild_from_type_v2", (_, _, tuple(arguments), state):
+            yield from ((None, child) for child in (*arguments[:10], state))
+        case str(name), arguments if "._rebuild_" in name and len(arguments) < 10:
+            yield from ((None, argument) for argument in arguments)
+        case _:
+            yield "args", node.arguments

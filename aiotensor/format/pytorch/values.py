@@ -223,10 +223,10 @@ class TreeBuilder:
     def _convert_object(self, name: str, call: Call, depth: int) -> Tree:
         """Convert an instance of a class that can refer to anything, even to what holds it."""
         outer = self._is_in_object, self._is_in_repeat
-        self._count(_width(call.state) >> 3)
-        is_module = _is_module(call)
+        self._count(sum(map(_width, (call.state, *call.arguments[:1]))) >> 3)
+        module = _module_attributes(call)
         # A module that a checkpoint holds under two names always has its tensors under both.
-        if call in self._seen_objects and (self._is_in_object or not is_module):
+        if call in self._seen_objects and (self._is_in_object or not module):
             self._is_in_repeat = True
             self._count(_OBJECT_COST)
         self._seen_objects.add(call)
@@ -235,8 +235,8 @@ class TreeBuilder:
             if self._is_in_repeat and self._repeated_node_count > self._max_nodes:
                 return Opaque.of(name, {})
             try:
-                if is_module:
-                    return Opaque.of(name, OrderedDict(self._state_dict("", call, depth)))
+                if module:
+                    return Opaque.of(name, OrderedDict(self._state_dict("", module, depth)))
                 if (container := self._convert_subclass(name, call, depth)) is not None:
                     return container
             except FormatError:
@@ -275,23 +275,24 @@ class TreeBuilder:
         return mapping.attributes()
 
     def _state_dict(self, prefix: str, module: Call, depth: int) -> Iterator[tuple[str, Tree]]:
-        """Yield the items that `module.state_dict()` would have, if the module has no hooks."""
-        attributes = self._attributes(module.state)
+        """Yield the items of the state dict of a module without hooks, given its attributes."""
+        attributes = self._attributes(module)
         non_persistent = self._convert(attributes.get("_non_persistent_buffers_set"), depth + 1)
         left_out = set()
         if isinstance(non_persistent, Composite) and non_persistent.type == "set":
             left_out = {name for name in non_persistent.parts["items"] if type(name) is str}
-        for group in ("_parameters", "_buffers", "_modules"):
+        for group in unreached.MODULE_DICTS:
             for name, value in self._attributes(attributes[group]).items():
                 self._count((len(prefix) + len(name)) >> 6)
                 if value is None or (group == "_buffers" and name in left_out):
                     continue
-                if group != "_modules" or not _is_module(value):
+                child = _module_attributes(value) if group == "_modules" else None
+                if child is None:
                     yield prefix + name, self._convert(value, depth + 1)
                 elif not self._must_stop_at(value, depth + 1):
                     self._open.add(id(value))
                     try:
-                        yield from self._state_dict(f"{prefix}{name}.", value, depth + 1)
+                        yield from self._state_dict(f"{prefix}{name}.", child, depth + 1)
                     finally:
                         self._open.discard(id(value))
 
@@ -318,11 +319,17 @@ def _class_of(name: str, call: Call) -> str:
     return name
 
 
-def _is_module(node: Any) -> bool:
-    if not (isinstance(node, Call) and isinstance(node.state, Call)):
-        return False
-    keys = node.state.items[::2]
-    return all(group in keys for group in ("_parameters", "_buffers", "_modules"))
+def _module_attributes(node: Any) -> Call | None:
+    """Return the dict of a module's attributes, or None if `node` is not a module."""
+    if not isinstance(node, Call):
+        return None
+    # A `torch.fx.GraphModule` has its attributes in its first argument.
+    for attributes in (node.state, *node.arguments[:1]):
+        if isinstance(attributes, Call):
+            keys = attributes.items[::2]
+            if all(name in keys for name in unreached.MODULE_DICTS):
+                return attributes
+    return None
 
 
 def _contents(name: str, call: Call) -> dict[str, Any]:
