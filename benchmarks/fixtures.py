@@ -14,7 +14,7 @@ import torch
 
 import aiotensor
 from benchmarks.scenario import Params, Scenario
-from harness import latency, models, servers, stores
+from harness import latency, models, ranks, servers, stores
 
 T = TypeVar("T")
 
@@ -74,6 +74,46 @@ def write_flashpack(state: dict[str, torch.Tensor], path: Path) -> None:
     pack_to_file(state, str(path), target_dtype=None)
 
 
+def write_gguf(state: dict[str, torch.Tensor], path: Path) -> None:
+    """Write a bfloat16 model, without the vocabulary that would make `gguf` slow to open it."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "llama")
+    for name, tensor in state.items():
+        assert tensor.dtype == torch.bfloat16
+        bits = tensor.view(torch.int16).numpy()
+        writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_dcp(count: int, state: dict[str, torch.Tensor], path: Path) -> None:
+    """Write a `torch.distributed.checkpoint` folder from `count` ranks, each with some rows."""
+    source = path.with_suffix(".source")
+    torch.save(state, source)
+    try:
+        results = ranks.run_ranks(count, _save_rows, source, path, timeout=600)
+    finally:
+        source.unlink()
+    if results != [True] * count:
+        raise RuntimeError(f"writing {path} failed: {results}")
+
+
+def _save_rows(rank: int, source: Path, path: Path) -> bool:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    state = {
+        name: distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
+        for name, tensor in torch.load(source, mmap=True).items()
+    }
+    dcp.save(state, checkpoint_id=path)
+    return True
+
+
 # How to write a model, by file suffix. "ours.safetensors" is a safetensors file written by
 # aiotensor, which adds checksums.
 WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
@@ -87,6 +127,9 @@ WRITERS: dict[str, Callable[[dict[str, torch.Tensor], Path], Any]] = {
     "legacy.pt": partial(torch.save, _use_new_zipfile_serialization=False),
     **dict.fromkeys(("params", "onnx", "bpk"), aiotensor.sync.save),
     "pt": torch.save,
+    "gguf": write_gguf,
+    "1.dcp": partial(write_dcp, 1),
+    "4.dcp": partial(write_dcp, 4),
 }
 
 
@@ -136,6 +179,9 @@ class Fixtures:
                 "fingerprint": models.fingerprint(state),
             }
         paths = [f"{stem}.{suffix}" for suffix in suffixes]
+        for folder in list(filter(os.path.isdir, paths)):
+            paths.remove(folder)
+            paths += map(str, Path(folder).iterdir())
         if "onnx" in suffixes:  # the tensors are in external data files
             paths += map(str, self.folder.glob(f"{model}-*.data"))
         return self._model_params[model] | {"cached_paths": paths}

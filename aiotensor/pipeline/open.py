@@ -200,7 +200,9 @@ class ManifestLoader:
                 with suppress(NotFoundError):
                     return await self.open_object(self._store.sibling(url, name))
             except AccessError:  # a bucket that may not be listed says this for missing objects
-                error = AccessError
+                # Many web servers deny all hidden names, which says nothing about the folder.
+                if format_name or not name.startswith("."):
+                    error = AccessError
         with suppress(NotFoundError, AccessError):
             return await self.open_object(url)
         cause = "access denied to" if error is AccessError else "the folder has none of"

@@ -6,9 +6,11 @@ measured here too.
 
 import subprocess
 import sys
+import warnings
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 
 import aiotensor
@@ -42,6 +44,48 @@ def _prepare_onnx(params: Params) -> TimedCall:
     import onnx
 
     return lambda: [onnx.load(f"{params['stem']}.onnx")]
+
+
+def _prepare_gguf(params: Params) -> TimedCall:
+    import gguf
+
+    def load() -> dict[str, torch.Tensor]:
+        # The reader maps the file, so each tensor is copied out to make it own its memory.
+        tensors = gguf.GGUFReader(f"{params['stem']}.gguf").tensors
+        return {t.name: torch.from_numpy(numpy.array(t.data)).view(torch.bfloat16) for t in tensors}
+
+    return load
+
+
+def _prepare_gguf_with_torch(params: Params) -> TimedCall:
+    import gguf
+
+    def load() -> dict[str, torch.Tensor]:
+        # torch copies on several threads. The mode "c" gives it the writable arrays that it needs.
+        tensors = gguf.GGUFReader(f"{params['stem']}.gguf", "c").tensors
+        return {t.name: torch.from_numpy(t.data).view(torch.bfloat16).clone() for t in tensors}
+
+    return load
+
+
+def _dcp_load(suffix: str) -> Case:
+    """Return the case for `dcp.load`. It fills new tensors, and their shapes are given for free."""
+
+    def prepare(params: Params) -> TimedCall:
+        import torch.distributed.checkpoint as dcp
+
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        folder = f"{params['stem']}.{suffix}"
+        records = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+
+        def load() -> dict[str, torch.Tensor]:
+            state = {n: torch.empty(r.size, dtype=r.properties.dtype) for n, r in records.items()}
+            dcp.load(state, checkpoint_id=folder, no_dist=True)
+            return state
+
+        return load
+
+    return Case("dcp.load", "peer", prepare)
 
 
 def _format_scenario(name: str, title: str, suffix: str, *peers: Case, **options: Any) -> Scenario:
@@ -85,6 +129,25 @@ SCENARIOS = [
     _format_scenario("tvm", "TVM file", "params", Case("TVM", "peer", _prepare_tvm)),
     _format_scenario(
         "onnx", "ONNX model with external data", "onnx", Case("onnx.load", "peer", _prepare_onnx)
+    ),
+    _format_scenario(
+        "gguf",
+        "GGUF file",
+        "gguf",
+        Case("gguf, copied by NumPy", "peer", _prepare_gguf),
+        Case("gguf, copied by torch", "peer", _prepare_gguf_with_torch),
+    ),
+    _format_scenario(
+        "dcp",
+        "DCP folder of 1 rank, its CRCs checked by aiotensor only",
+        "1.dcp",
+        _dcp_load("1.dcp"),
+    ),
+    _format_scenario(
+        "dcp-sharded",
+        "DCP folder of 4 ranks, its CRCs checked by aiotensor only",
+        "4.dcp",
+        _dcp_load("4.dcp"),
     ),
     _format_scenario("burnpack", "Burnpack file", "bpk"),
     Scenario(

@@ -116,6 +116,7 @@ async def test_the_reading_options(root, tmp_path):
         )
         assert_same(found, {"0.weight": weights["0.weight"][where].half()})
     assert_same_tree(await aiotensor.load(folder, mmap=True, verify="required"), full_state())
+    assert not (await aiotensor.verify(folder)).unchecked
     async with aiotensor.open(folder / ".metadata", root="model", format="dcp") as checkpoint:
         assert checkpoint.format == "dcp"
         assert_same_tree({name: tensor async for name, tensor in checkpoint.stream()}, weights)

@@ -84,3 +84,9 @@ async def test_a_side_file_is_loaded_only_by_name(tmp_path):
 async def test_an_adapter_is_found_without_a_listing(web):
     web.files["/lora/adapter_model.safetensors"] = saved({"a": torch.ones(1)}, format="safetensors")
     assert list(await aiotensor.load(f"{web.url}/lora/")) == ["a"]
+
+
+async def test_a_server_that_denies_hidden_names(web):
+    web.handler = lambda request: request.reply(403 if "/." in request.path else 404)
+    with pytest.raises(NotFoundError, match="none of"):
+        await aiotensor.load(f"{web.url}/run/")

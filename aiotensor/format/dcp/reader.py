@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from aiotensor.core.errors import FormatError, IntegrityError
 from aiotensor.core.warnings import list_names
 from aiotensor.format import limits, safetensors, tree
+from aiotensor.format.checksums import ExpectedHashes
 from aiotensor.format.dcp import index, items
 from aiotensor.format.dcp.index import Chunk, Location, Path, TensorRecord, ValueRecord
 from aiotensor.format.dtypes import ITEMSIZE
@@ -45,6 +46,8 @@ class _Contents:
     repeated: dict[str, None] = field(default_factory=dict)
     """The names that more than one rank has saved the same part of."""
 
+    _corners: set[tuple[str, str]] = field(default_factory=set)
+
     def add(self, data: bytes) -> None:
         """Add one rank's index. Where ranks saved the same thing, the lowest rank's is kept."""
         decoded = index.decode(data, index.MAX_STEPS - self.steps)
@@ -52,15 +55,20 @@ class _Contents:
         self.locations += decoded.locations
         for name, record in decoded.records.items():
             first = self.records.setdefault(name, record)
-            if first is record:
-                continue
             if isinstance(first, TensorRecord) and isinstance(record, TensorRecord):
-                known = {chunk.corner for chunk in first.chunks}
-                is_alike = (first.dtype, first.shape) == (record.dtype, record.shape)
-                if is_alike and known.isdisjoint(chunk.corner for chunk in record.chunks):
-                    first.chunks += record.chunks
-                    continue
+                self._add_chunks(name, first, record)
+            elif first is not record:
+                self.repeated[name] = None
+
+    def _add_chunks(self, name: str, first: TensorRecord, record: TensorRecord) -> None:
+        corners = {(name, str(chunk.corner)) for chunk in record.chunks}
+        is_alike = (first.dtype, first.shape) == (record.dtype, record.shape)
+        if not is_alike or not self._corners.isdisjoint(corners):
             self.repeated[name] = None
+            return
+        self._corners |= corners
+        if first is not record:
+            first.chunks += record.chunks
 
 
 def parse(stored: ObjectInfo) -> Parser:
@@ -227,7 +235,8 @@ def _entry(
         Tile(extent_of(chunk), View.row_major(chunk.shape), chunk.corner) for chunk in record.chunks
     )
     if not tiles:
-        return TensorEntry(record.dtype, record.shape, nbytes)
+        checksum = ExpectedHashes() if has_crcs else None  # there are no bytes to be wrong
+        return TensorEntry(record.dtype, record.shape, 0, Extent("", 0, 0, whole_checksum=checksum))
     kept_tiles = tiles if len(tiles) > 1 else ()
     return TensorEntry(record.dtype, record.shape, nbytes, tiles[0].extent, tiles=kept_tiles)
 
