@@ -9,6 +9,8 @@ from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from aiotensor.api.client import AnyClient, Client, locate, open_session
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.options import URL, Checksum, DType, StorageOptions
@@ -20,7 +22,7 @@ from aiotensor.core.warnings import warn
 from aiotensor.format import dtypes, tree
 from aiotensor.format.checksums import BLAKE3
 from aiotensor.format.encoding import Placement
-from aiotensor.format.manifest import Notes, TensorEntry, Tree
+from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.keys import Keys, checked_keys
 from aiotensor.pipeline.load.session import ReadSession
@@ -227,7 +229,7 @@ class _StreamSource:
             nbytes = entry.nbytes // dtypes.ITEMSIZE[entry.dtype] * dtypes.ITEMSIZE[dtype]
             notes = entry.notes
             if notes and not self._keep_ids:
-                notes = Notes(notes.raw_dtype, notes.raw_shape) if notes.raw_dtype else None
+                notes = replace(notes, param_id=None) if notes.raw_dtype or notes.torchao else None
             output = TensorEntry(
                 dtype, entry.shape, nbytes, kind=entry.kind, is_meta=entry.is_meta, notes=notes
             )

@@ -113,7 +113,12 @@ async def load_from(
 
 def build_request(catalog: Catalog, selection: Selection, options: TensorOptions) -> TensorRequest:
     """List the tensors to read, and the form to give each. Runs in a worker: it imports torch."""
+    from aiotensor.tensors import quantized
+
     request = options.new_request()
+    wants_parts = selection.flat or selection.slices is not None or options.transform is not None
+    if options.framework == "torch" and not wants_parts:
+        catalog = quantized.group_parts(catalog)
     if selection.is_flat:
         selector = Selector(selection.select, catalog.entries)
         warn_of(catalog.left_out(selector))

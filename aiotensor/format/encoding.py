@@ -10,7 +10,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-from aiotensor.format import limits, tree
+from aiotensor.core.warnings import list_names, warn
+from aiotensor.format import limits, torchao, tree
 from aiotensor.format.checksums import XXH3, Algorithm
 from aiotensor.format.composite import FEATURES, Composite, Opaque
 from aiotensor.format.manifest import TensorEntry, Tree
@@ -189,6 +190,11 @@ def flat_entries(structure: Tree, format_name: str) -> dict[str, TensorEntry]:
             raise ValueError(f"{name!r} is a meta tensor, which {format_name} cannot hold")
         entries[name] = leaf
     limits.check("the tensor count", len(entries), limits.TENSORS)
+    if format_name != "safetensors" and (weights := torchao.find_weights(entries)):
+        warn(
+            f"{format_name} holds only the parts of the quantized weights {list_names([*weights])}"
+            ", which will load as plain tensors; .aiot and safetensors keep such weights whole"
+        )
     return entries
 
 

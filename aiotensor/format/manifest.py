@@ -130,6 +130,15 @@ class Tile(Struct, frozen=True, gc=False):
     """True if the values are the negatives of the stored ones (torch's negative bit)."""
 
 
+class TorchaoPart(Struct, frozen=True, array_like=True, gc=False):
+    """Says that a tensor is one part of a quantized weight. See `aiotensor.format.torchao`."""
+
+    name: str
+    """The attribute of the weight that holds this part, such as "qdata"."""
+    description: str
+    """torchao's JSON for the whole weight."""
+
+
 class Notes(Struct, frozen=True, omit_defaults=True, gc=False):
     """Facts about a tensor that torch cannot represent. `TensorInfo` describes the fields.
 
@@ -139,6 +148,7 @@ class Notes(Struct, frozen=True, omit_defaults=True, gc=False):
     raw_dtype: str | None = None
     raw_shape: tuple[int, ...] | None = None
     param_id: int | None = None
+    torchao: TorchaoPart | None = None
 
 
 class TensorEntry(Struct, frozen=True, eq=False, gc=False):
@@ -259,6 +269,8 @@ class Manifest:
     """The stored type of each `metadata` value that is not a string. Its text is JSON."""
     skipped: Sequence[Skipped] = ()
     """What reading calls warn about. Unlike `omitted`, it does not stop a conversion."""
+    has_torchao_parts: bool = False
+    """True if some entries may be parts of quantized weights. It spares other loads a search."""
     extra_roots: Mapping[str, Tree] = field(default_factory=dict)
     """Trees that are not part of `tree`, by the value of the `root` option that selects each."""
 

@@ -10,6 +10,7 @@ metadata onto weights that they have changed. The entry therefore includes a has
 import math
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,7 @@ import msgspec
 import xxhash
 
 from aiotensor.core.errors import FormatError
-from aiotensor.format import checksums, limits, shards
+from aiotensor.format import checksums, limits, shards, torchao
 from aiotensor.format.checksums import ALGORITHMS, Checksums, count_chunks
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.encoding import (
@@ -126,7 +127,10 @@ def parse(stored: ObjectInfo) -> Parser:
     if chunk_checksums is not None and chunk != len(chunk_checksums):
         raise FormatError("the header does not have one checksum per chunk")
     move_notes_to_entries(metadata, records)
-    return Manifest("safetensors", records, metadata, unverifiable=unverifiable)
+    has_parts = torchao.note_parts(metadata, records)
+    return Manifest(
+        "safetensors", records, metadata, unverifiable=unverifiable, has_torchao_parts=has_parts
+    )
 
 
 def _as_record(members: dict[str, Any]) -> Any:
@@ -227,6 +231,8 @@ def _pop_checksums(
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     """Lay out one file, or shards and their JSON index if the settings have a shard size."""
     entries = flat_entries(structure, "safetensors")
+    # Every shard describes all weights, because transformers merges the shards' metadata.
+    settings = replace(settings, metadata=torchao.safetensors_metadata(settings.metadata, entries))
     if _CHECKSUMS_KEY in settings.metadata:
         raise ValueError(f"the metadata key {_CHECKSUMS_KEY!r} is reserved")
     if _METADATA_KEY in entries:
@@ -247,7 +253,11 @@ class _SafetensorsEncoder(Encoder):
     head_has_checksums = True
 
     def __init__(self, entries: Mapping[str, TensorEntry], settings: WriteSettings) -> None:
-        notes = {name: e.notes for name, e in entries.items() if not _packed_dtype_and_shape(e)}
+        notes = {
+            name: torchao.without_part(entry.notes)
+            for name, entry in entries.items()
+            if entry.notes and not _packed_dtype_and_shape(entry)
+        }
         metadata = metadata_with_notes(settings.metadata, notes)
         self.algorithm = algorithm = settings.algorithm
         self.chunk_nbytes = checksums.CHUNK_NBYTES

@@ -93,7 +93,7 @@ def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     for name, entry in entries.items():
         if entry.dtype not in _CODES or (entry.notes and entry.notes.raw_dtype):
             raise unsupported_dtype_error(name, entry, "TVM")
-        if entry.notes:
+        if entry.notes and entry.notes.param_id is not None:
             raise ValueError(f"TVM cannot hold the id of {name!r}; metadata={{}} leaves ids out")
         if not entry.nbytes and entry.shape[0]:
             raise ValueError(

@@ -19,7 +19,7 @@ from aiotensor.modules.mismatches import Explainer, warn_of_removed_submodules
 from aiotensor.modules.slots import ModuleSlots, Slot, Submodule, find_slots
 from aiotensor.modules.stored import StoredState, is_tensor_value
 from aiotensor.pipeline.selection import Catalog, SelectedTensors, Selection
-from aiotensor.tensors import ops
+from aiotensor.tensors import ops, quantized
 from aiotensor.tensors.casting import can_cast
 
 
@@ -116,11 +116,24 @@ class ModuleMatch:
                 meta = torch.empty(pair.stored_shape, dtype=dtype, device="meta")
                 result = transform(pair.name, meta)
                 problems.append(pair.mismatch(result.shape, ops.dtype_name(result.dtype)))
+        for delegate in self.delegates:
+            problems += _quantization_mismatches(delegate)
         names = (self.missing, self.unexpected) if strict else ([], [])
         self.explainer.raise_if_any(*names, problems)
 
     def is_streamed(self, name: str) -> bool:
         return not self.delegates or self.found.owner_of(name) not in self.delegate_of
+
+
+def _quantization_mismatches(delegate: Delegate) -> list[str | None]:
+    """Find these before anything is read, unless the module's code may convert the weights."""
+    if any(hooks.has_custom_loading(member, delegate.tensors) for member in delegate.members):
+        return []
+    return [
+        quantized.why_not_copyable(name, delegate.tensors[name][0], slot.tensor)
+        for name, slot in delegate.slots.items()
+        if name in delegate.tensors and not slot.tensor.is_meta
+    ]
 
 
 def match_module(
@@ -131,7 +144,7 @@ def match_module(
     Names, shapes and dtypes that do not fit are not errors here: `ModuleMatch.check` raises those.
     Without `delegating`, every value is paired by its name, whatever code the module has.
     """
-    found = find_slots(module)
+    found, catalog = find_slots(module), quantized.group_parts(catalog)
     stored = StoredState(catalog, selection, found)
     matched = ModuleMatch(found, stored, Explainer(found, stored, catalog, selection, root))
     _reject_freed_tensors(found, stored)

@@ -11,7 +11,7 @@ from aiotensor.modules import dtensor
 from aiotensor.modules.matching import ModuleMatch, TensorPair
 from aiotensor.modules.mismatches import raise_mismatches
 from aiotensor.pipeline.selection import SelectedTensors
-from aiotensor.tensors import devices, ops
+from aiotensor.tensors import devices, ops, quantized
 from aiotensor.tensors.options import TensorOptions
 from aiotensor.tensors.request import TensorRequest
 
@@ -70,7 +70,10 @@ class ModuleRequest(TensorRequest):
         pending = self._pending_values.pop(name)
         if name in self._received:
             return self._received.pop(name)
-        return self.resolve({name: pending})[name]
+        value = self.resolve({name: pending})[name]
+        if slot := self.matched.found.slots.get(name):
+            quantized.conform(value, slot.tensor)
+        return value
 
     def _consume_tensor(self, name: str, tensor: torch.Tensor) -> None:
         if name in self._pending_values:

@@ -153,6 +153,7 @@ class Catalog:
         if u16_as_bfloat16:
             structure = tree.replace_leaves(structure, TensorEntry, partial(_as_bfloat16, {}))
         self.tree = tree.subtree(structure, root) if root else structure
+        self.has_torchao_parts = False
         self._ambiguous: set[str] = set()  # flat names that several different tensors have
         self._skipped: list[Skipped] = []  # the named tensors below `root` that the tree lacks
         self._omitted: list[Skipped] = []  # unreadable weights, which may be below any root
@@ -168,8 +169,15 @@ class Catalog:
         if root and root in manifest.extra_roots:
             structure, root = manifest.extra_roots[root], None
         catalog = cls(structure, root, u16_as_bfloat16)
+        catalog.has_torchao_parts = manifest.has_torchao_parts
         catalog._skipped = list(skipped.below_root(manifest.skipped, root))
         catalog._omitted = list(skipped.omitted_from(manifest))
+        return catalog
+
+    def with_tree(self, structure: Tree) -> "Catalog":
+        """Return a catalog of the same checkpoint, whose tensors are arranged as `structure`."""
+        catalog = Catalog(structure, None, False)
+        catalog._skipped, catalog._omitted = self._skipped, self._omitted
         return catalog
 
     def left_out(self, selector: Selector | None = None) -> list[Skipped]:

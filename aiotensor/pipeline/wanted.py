@@ -12,6 +12,7 @@ from functools import cache
 from aiotensor.pipeline.selection import Select, Selector, Slices
 
 _WILDCARD = re.compile(r"[*?[]")
+_PART_KEY = re.compile(r"(^|\.)_[^._]*_[^.]*$")
 
 
 class Wanted:
@@ -61,8 +62,9 @@ class Wanted:
         if not all(name in files for name in self._sliced):
             return set(files.values())
         keys = {*filter(is_selected, files), *self._sliced}
-        # A module's extra state is selected as a whole, by a name that need not be a key.
-        keys.update(key for key in files if "_extra_state" in key)
+        # A module's extra state is selected as a whole, by a name that need not be a key. So is a
+        # quantized weight, whose parts have names like "0._weight_scale".
+        keys.update(key for key in files if "_extra_state" in key or _PART_KEY.search(key))
         if not is_flat:
             keys.update(_possible_subtrees(files, [str(pattern) for pattern in patterns]))
         return {files[key] for key in keys}

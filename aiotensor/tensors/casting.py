@@ -2,7 +2,7 @@
 
 import torch
 
-from aiotensor.format import dtypes
+from aiotensor.format import dtypes, torchao
 from aiotensor.format.manifest import TensorEntry, TensorInfo
 from aiotensor.tensors import ops
 
@@ -11,8 +11,9 @@ class DtypeRule:
     """The validated form of a `dtype` option.
 
     None keeps every dtype. A single dtype applies only to the floating-point tensors whose dtype
-    is in `dtypes.CASTABLE`. A function of (name, info) chooses for each tensor: it may return any
-    dtype that torch can cast to, or None to keep the stored dtype.
+    is in `dtypes.CASTABLE`, and never to the scales of a quantized weight. A function of (name,
+    info) chooses for each tensor: it may return any dtype that torch can cast to, or None to keep
+    the stored dtype.
     """
 
     def __init__(self, option: object) -> None:
@@ -25,7 +26,8 @@ class DtypeRule:
     def dtype_for(self, name: str, stored: TensorEntry | TensorInfo) -> str:
         """Return the name of the dtype that the tensor `name` should have."""
         if not self._choose:
-            return self._dtype if self._dtype and stored.dtype in dtypes.CASTABLE else stored.dtype
+            is_cast = stored.dtype in dtypes.CASTABLE and not torchao.part_of(stored)
+            return self._dtype if self._dtype and is_cast else stored.dtype
         info = stored if isinstance(stored, TensorInfo) else TensorInfo.of(stored)
         choice = self._choose(name, info)
         dtype = stored.dtype if choice is None else _name_of(choice)

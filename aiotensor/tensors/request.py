@@ -11,19 +11,26 @@ from typing import Any
 
 import torch
 
-from aiotensor.format import dtypes, limits, tree
+from aiotensor.format import dtypes, limits, torchao, tree
 from aiotensor.format.composite import Composite
 from aiotensor.format.manifest import Extent, TensorEntry, TensorInfo, Tree
 from aiotensor.format.view import Ranges
 from aiotensor.pipeline.budget import allocate_pageable
 from aiotensor.pipeline.load.request import ReadRequest, Target
-from aiotensor.tensors import allocation, devices, frameworks, ops
+from aiotensor.tensors import allocation, devices, frameworks, ops, quantized
 from aiotensor.tensors.casting import DtypeRule
 from aiotensor.tensors.devices import Device
 from aiotensor.tensors.materialize import TorchMaterializer
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import TensorOptions
 from aiotensor.tensors.rebuild import rebuild
+
+
+class _QuantizedTarget(Target, eq=False, gc=False, kw_only=True):
+    """A quantized weight. The pipeline fills its parts, and `result` then puts them together."""
+
+    description: str
+    parts: dict[str, Target]
 
 
 class TensorRequest(ReadRequest):
@@ -48,6 +55,7 @@ class TensorRequest(ReadRequest):
         """The other names of each target that has more than one."""
         self._finished: dict[Target, dict[str, Any]] = {}
         """The transformed or converted tensor for each name of a target."""
+        self._quantized: list[Target] = []
         self._counted_extents: set[Extent] = set()
         self._dataless_nbytes = 0
         if self._framework == "numpy" and not self.device.is_host:
@@ -83,6 +91,13 @@ class TensorRequest(ReadRequest):
             is_shared: True to reuse an earlier target for the same tensor, so that tied names
                 stay tied.
         """
+        if isinstance(entry, quantized.QuantizedEntry):
+            if ranges is not None or self._transform:
+                raise ValueError(
+                    f"{name!r} is a quantized weight, so slices and transform cannot apply to it; "
+                    "leave it out with select"
+                )
+            return self._add_quantized(name, entry, device or self.device, is_shared)
         kind = entry.kind if in_tree else "tensor"
         if kind == "ndarray" and self._framework == "numpy":
             kind = "tensor"
@@ -112,10 +127,33 @@ class TensorRequest(ReadRequest):
 
     def add_unconverted(self, name: str, entry: TensorEntry) -> Target:
         """Add a target that ignores the call's options: it is on the CPU, in its stored dtype."""
-        target = self._new_target(name, entry, None, entry.dtype, devices.HOST)
+        if isinstance(entry, quantized.QuantizedEntry):
+            return self._add_quantized(name, entry, devices.HOST, is_shared=False)
+        return self._add_as_stored(name, entry, devices.HOST)
+
+    def _add_as_stored(self, name: str, entry: TensorEntry, device: Device) -> Target:
+        target = self._new_target(name, entry, None, entry.dtype, device)
         target.kind = entry.kind
+        if device.is_meta:  # nothing to fetch
+            target.nbytes = 0
         self.add(target, entry, None)
         return target
+
+    def _add_quantized(
+        self, name: str, entry: quantized.QuantizedEntry, device: Device, is_shared: bool
+    ) -> Target:
+        if not is_shared or entry not in self._shared_targets:
+            parts = {
+                part: self._add_as_stored(torchao.part_key(name, part), stored, device)
+                for part, stored in entry.parts.items()
+            }
+            self._shared_targets[entry] = _QuantizedTarget(
+                *(name, entry.dtype, entry.dtype, entry.shape, entry.nbytes),
+                description=entry.description,
+                parts=parts,
+            )
+            self._quantized.append(self._shared_targets[entry])
+        return self._shared_targets[entry]
 
     def add_user_tensor(
         self,
@@ -195,6 +233,9 @@ class TensorRequest(ReadRequest):
 
     def result(self, target: Target, name: str) -> Any:
         """Return the value that the caller receives for one name of a completed target."""
+        if isinstance(target, _QuantizedTarget) and target.tensor is None:
+            parts = {part: filled.tensor for part, filled in target.parts.items()}
+            target.tensor = quantized.assemble(name, target.description, parts)
         if target in self._finished:
             return self._finished[target][name]
         if target.kind in ("tensor", "part"):
@@ -209,6 +250,8 @@ class TensorRequest(ReadRequest):
 
     def drop_tensors(self) -> None:
         super().drop_tensors()
+        for target in self._quantized:
+            target.tensor = None
         self._finished.clear()
 
     def _finish_all(self, targets: list[Target]) -> None:

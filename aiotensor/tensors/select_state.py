@@ -17,7 +17,7 @@ from aiotensor.format import tree
 from aiotensor.format.manifest import Skipped
 from aiotensor.pipeline.selection import Selection, Selector, apply_rename
 from aiotensor.pipeline.skipped import narrowed, warn_of, warn_of_dropped_values
-from aiotensor.tensors import allocation, devices, frameworks, ops
+from aiotensor.tensors import allocation, devices, frameworks, ops, quantized
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import CudaContext, TensorOptions
 from aiotensor.tensors.source import StateSource
@@ -145,6 +145,8 @@ def _transform_all(
     for name, value in tensors.items():
         device = devices.HOST
         if isinstance(value, torch.Tensor):
+            if quantized.is_quantized(value):
+                raise TypeError(f"{name!r} is a quantized weight, which transform cannot apply to")
             if problem := ops.why_unsupported(value):
                 raise TypeError(f"{name!r} is {problem}, which cannot be stored")
             device = device_cache.device_of(value)

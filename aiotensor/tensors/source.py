@@ -16,13 +16,13 @@ from msgspec import Struct
 from aiotensor.core.errors import SourceChangedError
 from aiotensor.core.memory import address_of
 from aiotensor.core.threads import ThreadPool
-from aiotensor.format import dtypes, limits, tree
+from aiotensor.format import dtypes, limits, torchao, tree
 from aiotensor.format.composite import Composite, holds_tensors
 from aiotensor.format.encoding import Placement, list_refused
-from aiotensor.format.manifest import Kind, TensorEntry, Tree
+from aiotensor.format.manifest import Kind, Notes, TensorEntry, TorchaoPart, Tree
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.save.blocks import BlockPart
-from aiotensor.tensors import frameworks, gather, ops
+from aiotensor.tensors import frameworks, gather, ops, quantized
 from aiotensor.tensors.describe import describe
 from aiotensor.tensors.devices import HOST, Device, DeviceCache
 from aiotensor.tensors.options import CudaContext
@@ -136,11 +136,30 @@ class StateSource:
                     key = self._convert_counted(key, name, depth)
                 else:
                     key = _to_key(key, name)
+                    if quantized.is_quantized(value) and isinstance(key, str):
+                        mapping |= self._part_entries(node, prefix, key)
+                        continue
             except _RefusedError as refusal:
                 self._refused.append(refusal.args)
                 key = "?"
             mapping[key] = self._convert(value, f"{prefix}{key}", depth + 1)
         return mapping
+
+    def _part_entries(self, node: Mapping[Any, Any], prefix: str, key: str) -> dict[str, Tree]:
+        """Return the items that stand for the quantized weight `node[key]`."""
+        name = prefix + key
+        try:
+            description, parts = quantized.take_apart(node[key], name)
+        except TypeError as error:
+            raise _RefusedError(TypeError, str(error)) from None
+        entries = {}
+        for part, tensor in parts.items():
+            part_key = torchao.part_key(key, part)
+            if part_key in node:
+                raise _RefusedError(ValueError, f"{name!r} needs the name {part_key!r} for a part")
+            notes = Notes(torchao=TorchaoPart(part, description))
+            entries[part_key] = self._tensor_entry(tensor, prefix + part_key, notes)
+        return entries
 
     def _convert_counted(self, key: object, name: str, depth: int) -> Tree:
         """Convert a key of a `Counter`. Like a set's member, it can be more than a dict's key."""
@@ -164,14 +183,20 @@ class StateSource:
             raise _RefusedError(TypeError, f"{name!r} must be a dict without tensors")
         return converted
 
-    def _tensor_entry(self, tensor: torch.Tensor, name: str) -> TensorEntry:
+    def _tensor_entry(
+        self, tensor: torch.Tensor, name: str, notes: Notes | None = None
+    ) -> TensorEntry:
         if problem := ops.why_unsupported(tensor):
+            if quantized.is_quantized(tensor):
+                problem = "a quantized weight that is not under a string key of a dict"
             raise _RefusedError(TypeError, f"{name!r} is {problem}, which cannot be stored")
         dtype, shape = ops.dtype_name(tensor.dtype), tuple(tensor.shape)
-        identity = ops.memory_identity(tensor)
+        identity: Hashable = ops.memory_identity(tensor)
+        if notes:
+            identity = identity, notes
         if identity not in self._entries_by_memory:
             is_meta = tensor.is_meta and tensor.numel() > 0
-            entry = TensorEntry(dtype, shape, tensor.nbytes, is_meta=is_meta)
+            entry = TensorEntry(dtype, shape, tensor.nbytes, is_meta=is_meta, notes=notes)
             self._entries_by_memory[identity] = entry
             device = self._devices.device_of(tensor)
             if device.allocator is not allocate_pageable:  # one GPU tensor pins all staging buffers

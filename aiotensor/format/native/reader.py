@@ -13,7 +13,7 @@ import blake3
 import msgspec
 
 from aiotensor.core.errors import FormatError, IntegrityError, LimitError
-from aiotensor.format import checksums, dtypes, limits, tree
+from aiotensor.format import checksums, dtypes, limits, torchao, tree
 from aiotensor.format.checksums import ALGORITHMS, BLAKE3, Checksums, count_chunks
 from aiotensor.format.composite import FEATURES
 from aiotensor.format.manifest import (
@@ -121,13 +121,14 @@ def parse(stored: ObjectInfo) -> Parser:
         is_tamper_proof=index.checksum == BLAKE3.name,
         shards=shards,
         skipped=skipped,
+        has_torchao_parts=torchao.FEATURE in index.requires,
     )
 
 
 def _decode_index(packed: bytes | memoryview) -> Index:
     # Check the features first, because an unknown one may have changed the rest of the index.
     for feature in _unpack(packed, layout.Features).requires:
-        if feature != layout.SHARDS_FEATURE and feature not in FEATURES.values():
+        if feature not in (layout.SHARDS_FEATURE, torchao.FEATURE, *FEATURES.values()):
             raise FormatError(f"the file requires {feature[:80]!r}, which this release lacks")
     index = _unpack(packed, Index)
     limits.check("the tensor count", len(index.tensors), limits.TENSORS)

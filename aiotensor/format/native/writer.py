@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from aiotensor.format import checksums, limits, tree
+from aiotensor.format import checksums, limits, torchao, tree
 from aiotensor.format.checksums import count_chunks
 from aiotensor.format.encoding import (
     Encoder,
@@ -100,6 +100,8 @@ class NativeEncoder(Encoder):
             record = FullTensorRecord(
                 entry.dtype, entry.shape, None, entry.kind, RecordExtra(tuple(tiles), entry.notes)
             )
+            if torchao.part_of(entry) and torchao.FEATURE not in self._index.requires:
+                self._index.requires.append(torchao.FEATURE)
         self._index.tensors.append(record)  # type: ignore[arg-type]
         if tiles or not entry.stored_nbytes:
             return []
