@@ -33,7 +33,7 @@ from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, Generic, TypeVar
 
-from aiotensor.core.loops import ForegroundLoop, run_until
+from aiotensor.core.loops import new_foreground_loop, run_until
 from aiotensor.core.stray_errors import translated
 
 T = TypeVar("T")
@@ -269,7 +269,7 @@ class BlockingLoop:
             return
         loop = None
         try:
-            loop = ForegroundLoop()
+            loop = new_foreground_loop()
             self._thread = threading.Thread(
                 target=self._serve, args=(loop,), name="aiotensor-loop", daemon=True
             )

@@ -5,7 +5,7 @@ without parsing the message.
 """
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from aiotensor.core.urls import redact
@@ -119,7 +119,8 @@ class SourceChangedError(AiotensorError):
 
     In a load, an object was replaced or modified, so the bytes would have come from two versions.
     In a save, the application modified a tensor; `start_save` avoids that by taking a copy first.
-    In `rekey`, another save replaced the object.
+    In `load_into`, the application may also have freed or replaced a tensor of the module. In
+    `rekey`, another save replaced the object.
     """
 
 
@@ -159,9 +160,17 @@ class WrongKeyError(AiotensorError):
 class MismatchError(AiotensorError):
     """The checkpoint's tensors do not fit the module that they are to be loaded into.
 
-    The message lists the differences, such as missing names, unexpected names and wrong shapes.
-    `verify` also raises this error if the module's values differ from the checkpoint's.
+    The message summarizes the differences, such as missing names, unexpected names and wrong
+    shapes, and suggests a `root` or `rename` that would fit. `verify` also raises this error if the
+    module's values differ from the checkpoint's.
+
+    Attributes:
+        missing: All the missing names that the error is about.
+        unexpected: All the unexpected names that the error is about.
     """
+
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()
 
 
 def already_exists() -> AlreadyExistsError:

@@ -1,11 +1,12 @@
 """The event loops that aiotensor runs on threads of its own."""
 
 import asyncio
+import os
 import selectors
 import socket
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from typing import Any, cast
 
 import uvloop
@@ -56,6 +57,20 @@ class _ExitSafeExecutorMixin:
 
 class ForegroundLoop(_ExitSafeExecutorMixin, uvloop.Loop):  # type: ignore[misc]
     """The loop for a caller that blocks while it waits. It uses uvloop, for speed."""
+
+
+def new_foreground_loop() -> ForegroundLoop:
+    _check_first_loop_has_descriptors()
+    return ForegroundLoop()
+
+
+@cache
+def _check_first_loop_has_descriptors() -> None:
+    """Raise `OSError` where libuv would abort the process: its first loop needs a global pipe."""
+    with ExitStack() as cleanup:
+        for _ in range(3):
+            for descriptor in os.pipe():
+                cleanup.callback(os.close, descriptor)
 
 
 class BackgroundLoop(_ExitSafeExecutorMixin, asyncio.SelectorEventLoop):  # type: ignore[misc]

@@ -51,6 +51,29 @@ def _raising(expected: type[BaseException], action: str) -> Iterator[None]:
     raise AssertionError(f"{action} must raise {expected.__name__}")
 
 
+@contextmanager
+def _not_raising(member: str) -> Iterator[None]:
+    """Require an optional member to work. aiotensor calls every member that a driver has."""
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"{member} raised {error!r}; implement it or leave it out") from error
+
+
+def _name_of(url: str) -> str:
+    return url.rpartition("/")[2]
+
+
+async def _require_content(driver: Any, url: str, content: bytes, member: str) -> None:
+    """Require that `url`, which the driver's `member` returned, is an object with `content`."""
+    with _not_raising(f"opening the URL from {member}"):
+        async with driver.open(url) as source:
+            is_right = (
+                source.size == len(content) and await _read(source, 0, len(content)) == content
+            )
+    _require(is_right, f"{member} returned the URL of another object")
+
+
 async def _read(source: Any, offset: int, nbytes: int) -> bytes:
     """Read a range into the middle of a larger buffer, as the pipeline does."""
     memory = bytearray(b"\xa5") * (nbytes + 2)
@@ -131,8 +154,9 @@ class DriverConformance:
     reading and writing would go unnoticed.
 
     The tests cover short reads, mixed versions, cancellation, early or partial publishing,
-    conditional writes and racing writers. A test raises `AssertionError` if the driver breaks the
-    contract, and `unittest.SkipTest` if it needs a feature that the driver lacks or refuses.
+    conditional writes, racing writers and every optional member that the driver has. A test raises
+    `AssertionError` if the driver breaks the contract, and `unittest.SkipTest` if it needs a
+    feature that the driver lacks or refuses.
 
     Example:
         ```python
@@ -388,6 +412,56 @@ class DriverConformance:
         _require(self.stored(url) is None, "the object is still there")
         with _raising(NotFoundError, "deleting a missing object"):
             await driver.delete(url)
+
+    @_with_driver
+    async def test_sibling(self, driver: Any, url: str) -> None:
+        if not hasattr(driver, "sibling"):
+            raise SkipTest("the driver has no sibling")
+        self.seed(url, b"content")
+        with _not_raising("sibling"):
+            found = driver.sibling(f"{url}-index", _name_of(url))
+        await _require_content(driver, found, b"content", "sibling")
+
+    @_with_driver
+    async def test_resolve(self, driver: Any, url: str) -> None:
+        if not getattr(driver, "resolve", None):
+            raise SkipTest("the driver has no resolve")
+        self.seed(url, b"content")
+        async with driver.open(url) as source:
+            with _not_raising("resolve"):
+                found = driver.resolve(source, _name_of(url))
+                missing = driver.resolve(source, _name_of(f"{url}-missing"))
+            await _require_content(driver, found, b"content", "resolve")
+            _require(found != missing, "resolve returned one URL for two names")
+
+    @_with_driver
+    async def test_list_folder(self, driver: Any, url: str) -> None:
+        if not getattr(driver, "list_folder", None):
+            raise SkipTest("the driver has no list_folder")
+        self.seed(url, b"content")
+        with _not_raising("list_folder"):
+            listing = await driver.list_folder(url.rpartition("/")[0] + "/")
+        if listing is None:
+            raise SkipTest("the driver cannot list this folder")
+        _require(_name_of(url) in listing, "list_folder left out an object")
+        await _require_content(driver, listing[_name_of(url)], b"content", "list_folder")
+
+    @_with_driver
+    async def test_is_within_folder(self, driver: Any, url: str) -> None:
+        if not getattr(driver, "is_within_folder", None):
+            raise SkipTest("the driver has no is_within_folder")
+        self.seed(url, b"content")
+        with _not_raising("is_within_folder"):
+            is_within = await driver.is_within_folder(url, _name_of(url))
+        _require(is_within, "is_within_folder refused an ordinary object in the folder")
+
+    @_with_driver
+    async def test_attributes(self, driver: Any, url: str) -> None:
+        for name in ("request_nbytes", "concurrency"):
+            value = getattr(driver, name, 1)
+            _require(isinstance(value, int) and value > 0, f"{name} must be a positive integer")
+        for name in ("is_local", "has_folders"):
+            _require(getattr(driver, name, True) in (True, False), f"{name} must be True or False")
 
     def _check_untouched(self, url: str, before: bytes | None) -> None:
         _require(self.stored(url) == before, "a failed or cancelled write changed the object")

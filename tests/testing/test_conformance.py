@@ -240,9 +240,30 @@ class KeepsChunks(memory.MemoryDriver):
         memory.objects[url] = memory.MemorySource(b"".join([chunk async for chunk in chunks]))
 
 
+def driver_with(**members):
+    return type("Broken", (memory.MemoryDriver,), members)
+
+
+def not_implemented(*_):
+    raise NotImplementedError
+
+
+async def nothing(*_):
+    return {}
+
+
 @pytest.mark.parametrize(
     ("driver", "test"),
     [
+        *(
+            (driver_with(**{member: not_implemented}), f"test_{member}")
+            for member in ("sibling", "resolve", "list_folder", "is_within_folder")
+        ),
+        (driver_with(sibling=lambda self, url, name: url), "test_sibling"),
+        (driver_with(sibling=lambda self, url, name: name), "test_sibling"),
+        (driver_with(list_folder=nothing), "test_list_folder"),
+        (driver_with(is_within_folder=nothing), "test_is_within_folder"),
+        (driver_with(concurrency=0), "test_attributes"),
         (driver_that_reads_with(read_short), "test_reads_fill_their_buffers"),
         (driver_that_reads_with(read_latest), "test_a_source_never_mixes_versions"),
         (
