@@ -17,7 +17,7 @@ from aiotensor.api.options import URL, StorageOptions
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import FormatError, WrongKeyError, error_context
-from aiotensor.core.urls import redact
+from aiotensor.core.urls import without_secrets
 from aiotensor.drivers.base import Buffers
 from aiotensor.drivers.store import Reader
 from aiotensor.format.encoding import FileKey
@@ -112,8 +112,9 @@ async def rekey(
                 overwrite=True,
                 durable=durable,
                 if_version=reader.source.version,
+                close_input=loader.aclose,
             )
-        return Receipt(redact(reader.url), size, digest)
+        return Receipt(without_secrets(reader.url), size, digest)
 
 
 def _open_envelope(stored: ObjectInfo) -> ParseSteps[native.Envelope]:

@@ -4,7 +4,7 @@ A driver must have one method, `Driver.open`, which yields a `Source`. Everythin
 
 - Each optional method has a protocol of its own, named `Supports...`.
 - `DriverAttributes` lists the optional attributes and their defaults.
-- `ThreadedSource` and `BufferingDriver` are fast paths for built-in drivers.
+- The abstract classes, such as `ThreadedSource`, are only for built-in drivers.
 
 A driver opts in to a method or an attribute by defining it, and need not inherit from anything.
 Never declare an optional member on `Driver` itself: a driver that subclasses `Driver` would
@@ -14,7 +14,7 @@ Every method is called on the event loop and must not block it. docs/drivers.md 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, fields
 from typing import Protocol, Self, TypeAlias, TypeGuard
@@ -143,6 +143,11 @@ class DriverAttributes:
     """
     takes_lists: bool = False
     """True if `write` also takes lists of buffers, which saves it a trip to a thread for each."""
+    fences_commits: bool = False
+    """True for a built-in driver that honours `Commit.needs_fence`.
+
+    On other stores, the shards of a save whose outcome is unknown are kept for a whole lease.
+    """
 
     @classmethod
     def of(cls, driver: Driver) -> Self:
@@ -166,8 +171,13 @@ class SupportsWrite(Protocol):
     ) -> None:
         """Store an object, and publish it in one step when `chunks` ends normally.
 
-        After an error or a cancellation, the old object must be intact and nothing may be left
-        behind. aiotensor never retries a write, because `chunks` can be consumed only once.
+        After an error or a cancellation, the store must hold the old object or all of the new one.
+        Remove what was written, unless the request that publishes it has been sent and its outcome
+        is unknown. Give that clean-up a deadline of about a second. aiotensor never retries a
+        write, because `chunks` can be consumed only once.
+
+        Raise the errors below only if the object certainly was not published. After any other
+        error that follows the last chunk, aiotensor keeps the shards that the object may list.
 
         Args:
             url: The full URL of the object.
@@ -305,6 +315,22 @@ class BufferingDriver(ABC):
         buffer_nbytes: int = ...,
     ) -> None:
         """Write like `SupportsWrite.write`. `buffer_nbytes` is the memory that was reserved."""
+
+
+class PrefixListingDriver(ABC):
+    """A built-in driver that finds a few names faster than it lists their whole folder."""
+
+    @abstractmethod
+    async def list_prefix(self, folder_url: str, prefix: str) -> dict[str, str] | None:
+        """Return the entries of `list_folder` whose names start with `prefix`."""
+
+
+class StagingDriver(ABC):
+    """A built-in driver whose killed writers leave data that is no object, and does not expire."""
+
+    @abstractmethod
+    async def remove_unfinished(self, url: str, dead_urls: Sequence[str]) -> None:
+        """Remove such data beside `url`. `dead_urls` are known to have no live writer."""
 
 
 class IsFolderError(NotFoundError):

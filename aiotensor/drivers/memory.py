@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 
 from aiotensor.core.errors import NotFoundError
 from aiotensor.drivers.base import IsFolderError, check_conditions
+from aiotensor.drivers.commit import State, track
 
 _objects_lock = threading.Lock()  # clients may run on loops in different threads
 
@@ -38,6 +39,7 @@ class MemoryDriver:
     is_local = True
     request_nbytes = 1 << 20  # small, because each read is a copy that blocks the event loop
     concurrency = 2
+    fences_commits = True  # a commit is over before `write` returns or raises
 
     def __init__(self, *, timeout: float | None = None) -> None:
         """`timeout` is ignored. It is accepted because the other built-in drivers take it."""
@@ -66,13 +68,14 @@ class MemoryDriver:
         if_version: str | None,
         **_: object,
     ) -> None:
-        data = bytearray()
+        commit, data = track(url), bytearray()
         async for chunk in chunks:
             data += chunk
         with _objects_lock:
             found_version = objects[url].version if url in objects else None
             check_conditions(found_version, overwrite, if_version)
             objects[url] = MemorySource(data)
+            commit.state = State.COMMITTED
 
     async def delete(self, url: str) -> None:
         with _objects_lock:

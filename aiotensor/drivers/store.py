@@ -11,6 +11,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Sequence,
 )
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -18,20 +19,31 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from aiotensor.core import urls
-from aiotensor.core.errors import FormatError, TransportError, translate_os_errors
+from aiotensor.core.errors import (
+    AccessError,
+    AlreadyExistsError,
+    FormatError,
+    SourceChangedError,
+    TransportError,
+    translate_os_errors,
+)
 from aiotensor.core.stats import Counters
-from aiotensor.core.tasks import run_shielded
+from aiotensor.core.tasks import OwnTaskContext, run_shielded
 from aiotensor.drivers import base
 from aiotensor.drivers.base import (
     BufferingDriver,
     Buffers,
     Driver,
     DriverAttributes,
+    PrefixListingDriver,
     Source,
+    StagingDriver,
     SupportsDelete,
     SupportsWrite,
     ThreadedSource,
 )
+from aiotensor.drivers.commit import Commit, State
+from aiotensor.drivers.records import ObjectRecords, RecordKeepingDriver, Records
 from aiotensor.drivers.retry import retrying
 from aiotensor.drivers.scope import Scope
 
@@ -45,6 +57,8 @@ class Reader:
     url: str
     source: Source
     store: "Store"
+    context: OwnTaskContext[Source] | None = None
+    """The `open` of a third-party driver, which may end before the reader is done with it."""
 
     async def read_into(
         self, buffer: memoryview, offset: int, on_filled: Callable[[], None] | None = None
@@ -60,6 +74,8 @@ class Reader:
             nonlocal nbytes_done
             if nbytes_done >= len(buffer):
                 return
+            if self.context and not self.context.is_open:
+                raise TransportError("the driver has closed the object")
             rest, rest_offset = buffer[nbytes_done:], offset + nbytes_done
             try:
                 if on_filled and isinstance(self.source, ThreadedSource):
@@ -92,6 +108,7 @@ class Store:
 
     def __init__(self, driver: Driver, retries: int | None, counters: Counters) -> None:
         self._driver = driver
+        self._is_built_in = type(driver).__module__.startswith("aiotensor.")
         self._retries = retries
         self.counters = counters
         attributes = DriverAttributes.of(driver)
@@ -99,6 +116,7 @@ class Store:
         self.concurrency = attributes.concurrency
         self.has_folders = attributes.has_folders
         self.is_local = attributes.is_local
+        self.fences_commits = attributes.fences_commits
         self._takes_lists = attributes.takes_lists
         self._requests_per_call = 0 if attributes.counts_requests else 1
 
@@ -113,13 +131,20 @@ class Store:
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[Reader]:
-        """Open an object. It is closed on exit, even if the caller is cancelled."""
+        """Open an object. It is closed on exit, even if the caller is cancelled.
+
+        Any task may close it. A third-party driver may need its `open` to be exited in the task
+        that entered it, so that gets a task of its own.
+        """
         cleanup = AsyncExitStack()
+
+        async def open_once() -> Reader:
+            opening = self._driver.open(url)
+            context = None if self._is_built_in else OwnTaskContext(opening)
+            return Reader(url, await cleanup.enter_async_context(context or opening), self, context)
+
         try:
-            source = await self.request(
-                url, lambda: cleanup.enter_async_context(self._driver.open(url))
-            )
-            yield Reader(url, source, self)
+            yield await self.request(url, open_once)
         finally:
             await run_shielded(cleanup.aclose())
 
@@ -155,6 +180,29 @@ class Store:
             return await self.request(url, partial(self._driver.list_folder, url))
         return None
 
+    async def names_beside(self, url: str, prefix: str) -> list[str]:
+        """Return the names in the folder of `url` that start with `prefix`, if it can be listed."""
+        folder = self.sibling(url, "")
+        if isinstance(self._driver, PrefixListingDriver):
+            listing = await self.request(url, partial(self._driver.list_prefix, folder, prefix))
+        else:
+            listing = await self.list_folder(folder)
+        return [name for name in listing or () if name.startswith(prefix)]
+
+    def records(self, url: str, name: str) -> Records | None:
+        """Return the records of the saves to `name` beside `url`, if the store can keep any."""
+        if isinstance(self._driver, RecordKeepingDriver):
+            return self._driver.records(self.sibling(url, name), partial(self.request, url))
+        if self.has_folders and self.can_delete and base.supports_list_folder(self._driver):
+            return ObjectRecords(self, url, name)
+        return None
+
+    async def remove_unfinished(self, url: str, dead_urls: Sequence[str]) -> None:
+        """Remove the temporary files and uploads that ended writers have left beside `url`."""
+        if isinstance(self._driver, StagingDriver):
+            with suppress(AccessError):
+                await self.request(url, partial(self._driver.remove_unfinished, url, dead_urls))
+
     def check_writable(self, url: str) -> None:
         if not base.supports_write(self._driver):
             raise ValueError(f"cannot save to {urls.redact(url)}: its driver only reads")
@@ -175,31 +223,47 @@ class Store:
         durable: bool,
         if_version: str | None = None,
         buffer_nbytes: int = 0,
+        commit: Commit | None = None,
     ) -> None:
         """Write an object, without retries. Call `check_writable` first.
 
-        `buffer_nbytes` is the result of `write_buffer_nbytes`. `SupportsWrite.write` describes
-        the other arguments.
+        `buffer_nbytes` is the result of `write_buffer_nbytes`, and `commit` receives the state in
+        which the write ends. `SupportsWrite.write` describes the other arguments.
         """
+        commit = commit or Commit(url)
         write = cast(SupportsWrite, self._driver).write
         if buffer_nbytes and isinstance(self._driver, BufferingDriver):
             write = partial(self._driver.write, buffer_nbytes=buffer_nbytes)
         self.counters.add("requests", self._requests_per_call)
-        with Scope(url, self._retries, self.counters).entered(), translate_os_errors():
-            async with aclosing(self._measured(chunks)) as measured:
-                await write(
-                    url,
-                    measured,
-                    size=size,
-                    overwrite=overwrite,
-                    if_version=if_version,
-                    durable=durable,
-                )
+        scope = Scope(url, self._retries, self.counters)
+        try:
+            with scope.entered(), commit.entered(), translate_os_errors():
+                async with aclosing(self._measured(chunks, size, commit)) as measured:
+                    await write(
+                        url,
+                        measured,
+                        size=size,
+                        overwrite=overwrite,
+                        if_version=if_version,
+                        durable=durable,
+                    )
+        except (AlreadyExistsError, SourceChangedError):  # by the contract, these are refusals
+            if not commit.is_tracked:
+                commit.state = State.NOT_SENT
+            raise
+        commit.state = State.COMMITTED
 
-    async def _measured(self, chunks: AsyncIterable[Buffers]) -> AsyncGenerator[Any]:
+    async def _measured(
+        self, chunks: AsyncIterable[Buffers], size: int | None, commit: Commit
+    ) -> AsyncGenerator[Any]:
         """Yield the buffers, and record their size and how long the driver takes over them."""
+        remaining = size or 0
         async for chunk in chunks:
             start, buffers = time.perf_counter(), base.as_list(chunk)
+            remaining -= sum(map(len, buffers))
+            # A store that knows the size may publish without waiting for the end of the chunks.
+            if remaining <= 0 and not commit.is_tracked:
+                commit.state = State.UNKNOWN
             if self._takes_lists:
                 yield buffers
             else:

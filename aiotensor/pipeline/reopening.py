@@ -1,16 +1,18 @@
-"""Opens a shard or a data file so that any number of them can be open at once."""
+"""Opens the shards and data files of a checkpoint: any number at once, and while it is pruned."""
 
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiotensor.core import descriptors
-from aiotensor.core.errors import NotFoundError, SourceChangedError
+from aiotensor.core.errors import AccessError, NotFoundError, SourceChangedError, error_context
 from aiotensor.core.threads import ThreadPool
 from aiotensor.core.urls import scheme_of
 from aiotensor.drivers.base import ThreadedSource
 from aiotensor.drivers.file.driver import FileSource
 from aiotensor.drivers.store import Reader, Store
+
+_ENDING_NBYTES = 1 << 16
 
 
 class ReopeningSource(ThreadedSource):
@@ -51,3 +53,41 @@ async def open_within_file_limit(
     # The working directory, or a link such as `latest`, may change while the checkpoint is open.
     lasting_url = url if scheme_of(url) else await workers.run(os.path.realpath, url)
     yield Reader(url, ReopeningSource(reader, lasting_url), store)
+
+
+@asynccontextmanager
+async def noticing_pruning(main: Reader) -> AsyncIterator[None]:
+    """Report a missing shard as `SourceChangedError` if its open main file has been replaced.
+
+    Callers take `NotFoundError` to mean that there is no checkpoint, and start from scratch.
+    """
+    try:
+        yield
+    except (NotFoundError, AccessError):  # a bucket may deny access to a missing object
+        if await _has_changed(main):
+            with error_context(main.url):
+                raise SourceChangedError(
+                    "the checkpoint was replaced, and its shards removed, while it was open"
+                ) from None
+        raise
+
+
+async def _has_changed(main: Reader) -> bool:
+    with suppress(AccessError):
+        try:
+            async with main.store.open(main.url) as current:
+                old, new = main.source, current.source
+                if (old.size, old.version) != (new.size, new.version):
+                    return True
+                # Without versions, only the bytes can tell. An index names its shards, or ends in
+                # a checksum of their names.
+                return old.version is None and await _ending(main) != await _ending(current)
+        except (NotFoundError, SourceChangedError):
+            return True
+    return False
+
+
+async def _ending(reader: Reader) -> bytearray:
+    data = bytearray(min(reader.source.size, _ENDING_NBYTES))
+    await reader.read_into(memoryview(data), reader.source.size - len(data))
+    return data

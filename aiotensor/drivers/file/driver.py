@@ -9,21 +9,13 @@ A save writes a temporary file beside the destination, and publishes it with one
 import asyncio
 import os
 import re
-import secrets
 import stat
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable
-from contextlib import (
-    AsyncExitStack,
-    asynccontextmanager,
-    suppress,
-)
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
-
-import aiofiles
-import aiofiles.os
 
 from aiotensor.core.checks import check_flags, checked_count
 from aiotensor.core.errors import (
@@ -33,12 +25,14 @@ from aiotensor.core.errors import (
     translate_os_errors,
 )
 from aiotensor.core.fileio import read_exactly, start_write_back, write_buffers
-from aiotensor.core.tasks import cancel_and_wait, run_shielded
+from aiotensor.core.tasks import cancel_and_wait
 from aiotensor.core.threads import ThreadPool, overlapping_threads
 from aiotensor.core.urls import scheme_of
-from aiotensor.drivers.base import Buffers, IsFolderError, ThreadedSource, as_list
+from aiotensor.drivers import liveness
+from aiotensor.drivers.base import Buffers, IsFolderError, StagingDriver, ThreadedSource, as_list
+from aiotensor.drivers.commit import track
 from aiotensor.drivers.file import direct_io
-from aiotensor.drivers.file.replace import check_destination, publish, sync_folder, version_of
+from aiotensor.drivers.file.replace import Replacement, remove_abandoned, version_of
 
 _WRITE_BACK_NBYTES = 16 << 20  # a durable save starts flushing in multiples of this size
 _LOCK_TIMEOUT_SECONDS = 30
@@ -89,11 +83,12 @@ class FileSource(ThreadedSource):
             on_filled()
 
 
-class FileDriver:
+class FileDriver(StagingDriver):
     """Reads and writes local files, making the blocking calls in its own workers."""
 
     is_local = True
     takes_lists = True
+    fences_commits = True  # a write waits for its rename, which needs the temporary file
     request_nbytes = 8 << 20
 
     def __init__(
@@ -117,6 +112,7 @@ class FileDriver:
             "concurrency", overlapping_threads() if concurrency is None else concurrency
         )
         self._workers = ThreadPool("file", 2 * self.concurrency, shared=True)
+        self._proven: set[tuple[str, str]] = set()  # see `Replacement.create`
 
     @asynccontextmanager
     async def open(self, url: str) -> AsyncIterator[FileSource]:
@@ -132,23 +128,6 @@ class FileDriver:
             if opened:
                 await self._workers.run_shielded(os.close, opened[0])
 
-    async def _open(self, cleanup: AsyncExitStack, path: str, flags: int) -> int:
-        """Return a descriptor that `cleanup` will close. Cancellation cannot leak it."""
-
-        async def open_and_register() -> int:
-            file = await aiofiles.open(
-                path,
-                "rb",
-                buffering=0,
-                opener=lambda path, _: os.open(path, flags, 0o666),
-                executor=self._workers,
-            )
-            cleanup.push_async_callback(lambda: run_shielded(file.close()))
-            return file.fileno()
-
-        with translate_os_errors():
-            return await run_shielded(open_and_register())
-
     def sibling(self, url: str, name: str) -> str:
         # Do not resolve links. In a Hugging Face cache, only the links have the shards' names.
         return os.path.join(os.path.dirname(local_path(url)), name)
@@ -159,7 +138,7 @@ class FileDriver:
     async def list_folder(self, url: str) -> dict[str, str]:
         folder = local_path(url)
         with translate_os_errors():
-            names = await self._workers.run(os.listdir, folder)
+            names = await self._workers.run(os.listdir, folder or os.curdir)
         return {name: os.path.join(folder, name) for name in names}
 
     async def write(
@@ -175,27 +154,23 @@ class FileDriver:
         if url.endswith("/"):
             raise ValueError("a path to save to must name a file, not a folder")
         run = self._workers.run
-        with translate_os_errors():
-            # Follow a symbolic link and keep the file's mode, as an ordinary write would.
-            path = await run(os.path.realpath, local_path(url))
-            mode = await run(check_destination, path, overwrite)
-            temporary = os.path.join(os.path.dirname(path), f".aiotensor-{secrets.token_hex(8)}")
-            async with AsyncExitStack() as cleanup:
-                cleanup.push_async_callback(lambda: run_shielded(self._discard(temporary)))
-                fd = await self._open(cleanup, temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-                if mode is not None:
-                    await run(os.fchmod, fd, mode)
-                await self._write_contents(fd, chunks, durable)
-                await self._publish(temporary, path, overwrite, if_version)
+        file = Replacement(track(url), overwrite, if_version)
+        try:
+            with translate_os_errors():
+                await run(file.create, local_path(url), self._proven)
+                async with liveness.renewing(partial(run, file.renew)):
+                    await self._write_contents(file.fd, chunks, durable)
+                    await run(file.close, durable)
+                await self._publish(file)
                 if durable:
-                    await run(sync_folder, path)
+                    await run(file.sync_folder)
+        finally:
+            await self._workers.run_shielded(file.discard)
 
-    async def _publish(
-        self, temporary: str, path: str, overwrite: bool, if_version: str | None
-    ) -> None:
+    async def _publish(self, file: Replacement) -> None:
         """Publish, polling while the destination is locked so that the wait can be cancelled."""
         deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
-        while not await self._workers.run(publish, temporary, path, overwrite, if_version):
+        while not await self._workers.run(file.publish):
             if time.monotonic() > deadline:
                 raise TransportError("another program keeps the file locked")
             await asyncio.sleep(0.005)
@@ -215,16 +190,13 @@ class FileDriver:
                     flushing, flushed = [asyncio.create_task(flush)], flush_end
         finally:
             await cancel_and_wait(flushing)
-        if durable:
-            await self._workers.run(os.fsync, fd)
 
-    async def _discard(self, path: str) -> None:
-        with suppress(OSError):
-            await aiofiles.os.remove(path, executor=self._workers)
+    async def remove_unfinished(self, url: str, dead_urls: Sequence[str]) -> None:
+        await self._workers.run(remove_abandoned, local_path(url))
 
     async def delete(self, url: str) -> None:
         with translate_os_errors():
-            await run_shielded(aiofiles.os.remove(local_path(url), executor=self._workers))
+            await self._workers.run(os.remove, local_path(url))
 
     async def aclose(self) -> None:
         self._workers.shutdown()

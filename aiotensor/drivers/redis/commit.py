@@ -1,4 +1,4 @@
-"""The commit protocol, which saves or deletes an object in Redis atomically.
+"""Saves or deletes an object in Redis atomically, by the protocol of `drivers.commit`.
 
 `layout` describes the head, the chunks and their generations. A save has three steps:
 
@@ -7,10 +7,10 @@
    therefore disappear by themselves. (This lease is a Redis expiry, not a share of the memory
    budget.)
 2. It reads the current head, and checks `overwrite` and `if_version` against it.
-3. It runs one Lua script, the swap. If the head is unchanged and all new chunks exist, the script
-   gives the new chunks their final lifetime, replaces the head, and sets the old chunks to expire
-   after the `grace` period, in which readers can finish. If another writer has changed the head,
-   the save returns to step 2.
+3. It runs one Lua script, the swap, which is the commit. If the head is unchanged and all new
+   chunks exist, the script gives the new chunks their final lifetime, replaces the head, and sets
+   the old chunks to expire after the `grace` period, in which readers can finish. If another writer
+   has changed the head, the save returns to step 2.
 
 A delete is steps 2 and 3 with no chunks and an empty head.
 
@@ -26,8 +26,7 @@ The invariants are:
 - A chunk's SET or renewal may be repeated, or may arrive after the swap. SET uses NX and a renewal
   only extends an existing expiry, so neither can shorten the life of a published chunk.
 - The swap may be repeated, because it recognizes its own head.
-- Once a swap may have run, even if its reply was lost, the writer never deletes its chunks
-  outright, because they may be the published object.
+- A swap names the head that it replaces, so one that arrives after a later save does nothing.
 - A generation is published at most once, because its chunks start to expire when it is replaced.
 """
 
@@ -41,8 +40,15 @@ from functools import partial
 import msgspec
 
 from aiotensor.core.errors import AiotensorError, NotFoundError, StoreFullError, TransportError
-from aiotensor.core.tasks import cancel_and_wait, map_concurrently, run_shielded
+from aiotensor.core.tasks import cancel_and_wait, map_concurrently
 from aiotensor.drivers.base import Buffers, as_list, check_conditions
+from aiotensor.drivers.commit import (
+    DRIVER_CLEAN_UP_SECONDS,
+    Commit,
+    State,
+    clean_up,
+    finish_request,
+)
 from aiotensor.drivers.redis import journal, layout, socket_client
 from aiotensor.drivers.redis.layout import Head
 from aiotensor.drivers.redis.server import CrossSlotError, ReplicaError
@@ -53,7 +59,6 @@ MAX_CONCURRENT_SETS = 8
 """The limit for the SETs that go through redis-py, each of which needs a copy of its chunk."""
 # More than the chunks in one buffer of a save, so that all their waits for the GIL overlap.
 _MAX_SETS_IN_FLIGHT = 32
-_CLEAN_UP_SECONDS = 1
 
 # KEYS: the head, then the new chunks, then the old chunks.
 # ARGV: the expected head, the new head, the number of new chunks, ttl, grace, and ttl + grace.
@@ -123,11 +128,23 @@ def _lost_chunks_error() -> StoreFullError:
     )
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether a script's error is the server's reply. No swap fails once the head has changed."""
+    if isinstance(error, TransportError) and error.retryable:
+        return isinstance(error, ReplicaError)
+    return isinstance(error, AiotensorError)
+
+
 class ObjectWriter:
     """Performs one save or one delete of one object."""
 
     def __init__(
-        self, sockets: SocketClient, name: str, chunk_nbytes: int, lifetimes: Lifetimes
+        self,
+        sockets: SocketClient,
+        name: str,
+        chunk_nbytes: int,
+        lifetimes: Lifetimes,
+        commit: Commit,
     ) -> None:
         self._sockets = sockets
         self._server = sockets.server
@@ -142,16 +159,17 @@ class ObjectWriter:
         self._journal = journal.Journal(self._server, name)
         self._is_announced = False
         """True once the journal may list this generation."""
-        self._may_be_published = False
-        """True once a swap has succeeded, or has failed in a way that hides whether it ran."""
+        self._open_commits = journal.OpenCommits(self._server)
+        self._is_listed = False
+        """True once the table of open commits may list this one."""
+        self._commit = commit
 
     async def save(
         self, chunks: AsyncIterable[Buffers], *, overwrite: bool, if_version: str | None
     ) -> None:
         """Write `chunks` as a new generation, and publish it.
 
-        Cancellation waits for a commit that has begun. A failed save removes its chunks, unless
-        they may have been published.
+        A failed save removes its chunks, unless they may have been published.
         """
         # This only fails early. The conditions are checked again for the swap.
         await self._read_head(overwrite, if_version)
@@ -162,14 +180,14 @@ class ObjectWriter:
             finally:
                 await cancel_and_wait([renewing])
             head = Head(layout.LAYOUT_VERSION, self._generation, size, self._chunk_nbytes)
-            await run_shielded(self._publish(msgspec.json.encode(head), overwrite, if_version))
+            await finish_request(self._publish(msgspec.json.encode(head), overwrite, if_version))
         except BaseException:
-            if not self._may_be_published:
-                await run_shielded(self._discard())
+            if self._commit.state is State.NOT_SENT:
+                await clean_up(self._discard, DRIVER_CLEAN_UP_SECONDS)
             raise
 
     async def delete(self) -> None:
-        if not await run_shielded(self._publish(b"", overwrite=True, if_version=None)):
+        if not await finish_request(self._publish(b"", overwrite=True, if_version=None)):
             raise NotFoundError("not found")
 
     async def _read_head(
@@ -219,20 +237,10 @@ class ObjectWriter:
         async def set_next(value: memoryview) -> None:
             key = f"{self._prefix}{len(self._keys)}"  # the calls start in the order of `values`
             self._keys.append(key)
-            await retrying(partial(self._set, key, value))
+            # A SET that is cut off could create its key after `_discard`.
+            await retrying(lambda: finish_request(self._send(key, value)))
 
         await map_concurrently(values, set_next, _MAX_SETS_IN_FLIGHT)
-
-    async def _set(self, key: str, value: memoryview) -> None:
-        sending = asyncio.create_task(self._send(key, value))
-        try:
-            await asyncio.shield(sending)
-        except asyncio.CancelledError:
-            # Give the SET a moment to finish. Otherwise it could create its key after `_discard`.
-            await asyncio.wait([sending], timeout=_CLEAN_UP_SECONDS)
-            raise
-        finally:
-            await cancel_and_wait([sending])
 
     async def _send(self, key: str, value: memoryview) -> None:
         """Make one attempt at writing a chunk, falling back to redis-py if necessary."""
@@ -268,6 +276,11 @@ class ObjectWriter:
         while outcome == b"raced":
             expected, old = await self._read_head(overwrite, if_version)
             is_sharded = self._server.is_sharded  # known only once a command has connected
+            if is_sharded and (head or old) and not self._is_listed:
+                self._is_listed = True
+                await self._open_commits.add(
+                    self._generation, self._name, lifetimes.lease, lifetimes.grace
+                )
             if is_sharded and head and not self._is_announced:
                 await self._set_final_lifetime()
             if old:
@@ -282,7 +295,7 @@ class ObjectWriter:
                     raise
                 self._server.is_sharded = True  # a proxy that presents itself as one server
                 continue
-            if outcome == b"raced" and self._may_be_published:
+            if outcome == b"raced" and self._commit.state is State.UNKNOWN:
                 # An attempt whose reply was lost may have published this generation, and another
                 # writer may have replaced it since. Its chunks could be expiring, so it must not
                 # be published again. This save counts as having come just before the other one.
@@ -295,10 +308,13 @@ class ObjectWriter:
                 break
         if outcome == b"lost":
             raise _lost_chunks_error()
-        self._may_be_published = True
+        self._commit.state = State.COMMITTED
         if is_sharded:
             with suppress(AiotensorError):  # the commit has succeeded, whatever happens here
                 await self._journal.sweep(lifetimes.grace)
+                if self._is_listed:
+                    await self._open_commits.remove(self._generation)
+                await self._open_commits.sweep_overdue()
         return bool(expected)
 
     async def _single_server_swap(self, expected: bytes, head: bytes, old: Head | None) -> bytes:
@@ -318,13 +334,11 @@ class ObjectWriter:
         return await self._swap(_SHARDED_SWAP_SCRIPT, keys, arguments)
 
     async def _swap(self, script: str, keys: list[str], arguments: Sequence[object]) -> bytes:
-        """Make one attempt at a swap script, and note if it may have run despite an error."""
-        try:
+        """Make one attempt at a swap script."""
+        with self._commit.attempt(_is_refusal) as refused:
             outcome: bytes = await self._server.eval_once(script, keys, arguments)
-        except TransportError as error:
-            if error.retryable and not isinstance(error, ReplicaError):
-                self._may_be_published = True  # perhaps only the reply was lost
-            raise
+            if outcome != b"done":
+                refused()
         return outcome
 
     async def _set_final_lifetime(self) -> None:
@@ -339,9 +353,10 @@ class ObjectWriter:
             raise _lost_chunks_error()
 
     async def _discard(self) -> None:
-        """Try for a short time to remove the chunks of a failed save."""
-        with suppress(AiotensorError, TimeoutError):  # leased chunks expire in any case
-            async with asyncio.timeout(_CLEAN_UP_SECONDS + len(self._keys) / 10_000):
-                await self._server.commands(("UNLINK", key) for key in self._keys)
-                if self._is_announced:
-                    await self._journal.forget(self._generation)
+        """Remove the chunks of a failed save."""
+        with suppress(AiotensorError):  # they expire, or the journal lists them
+            await self._server.commands(("UNLINK", key) for key in self._keys)
+            if self._is_announced:
+                await self._journal.forget(self._generation)
+            if self._is_listed:
+                await self._open_commits.remove(self._generation)

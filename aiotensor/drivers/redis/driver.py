@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmana
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import Any
 from urllib.parse import urlsplit
 
 from aiotensor.core import urls
@@ -18,14 +19,18 @@ from aiotensor.core.errors import (
     TransportError,
 )
 from aiotensor.core.loop_thread import LoopThread
+from aiotensor.core.tasks import run_all
 from aiotensor.drivers.base import BufferingDriver, Buffers, IsFolderError, ThreadedSource
+from aiotensor.drivers.commit import Commit, track
 from aiotensor.drivers.net.pool import ConnectionPool
 from aiotensor.drivers.net.streams import FilePath, TlsContext
+from aiotensor.drivers.records import RecordKeepingDriver, Records, Request
 from aiotensor.drivers.redis import layout, socket_client, tensorizer
 from aiotensor.drivers.redis.commit import MAX_CONCURRENT_SETS, Lifetimes, ObjectWriter
 from aiotensor.drivers.redis.layout import ConnectionInfo, Head, ValueRange
 from aiotensor.drivers.redis.server import ReplicaError, Server
 from aiotensor.drivers.redis.socket_client import SocketClient
+from aiotensor.drivers.redis.table import Table
 from aiotensor.drivers.redis.tls import TlsOptions
 
 # Redis adds a header to each value, so a full MiB would take the allocator's next size, 1.25 MiB.
@@ -87,12 +92,13 @@ class RedisSource(ThreadedSource):
         return data
 
 
-class RedisDriver(BufferingDriver):
+class RedisDriver(BufferingDriver, RecordKeepingDriver):
     """Moves objects to and from Redis. docs/stores.md describes the keyword arguments."""
 
     request_nbytes = 8 << 20
     counts_requests = True
     takes_lists = True
+    fences_commits = True
 
     def __init__(
         self,
@@ -127,7 +133,7 @@ class RedisDriver(BufferingDriver):
         self._in_place = in_place
         self._pool = ConnectionPool(self._timeout)
         self._servers: dict[ConnectionInfo, Server] = {}
-        self._loop = LoopThread(in_background=True)
+        self._loop = LoopThread()
 
     def _locate(self, url: str) -> tuple[Server, str]:
         """Return the server that a URL names, and the object's name on it."""
@@ -143,9 +149,9 @@ class RedisDriver(BufferingDriver):
         pool = self._pool if self._in_place else None
         return SocketClient(server, pool, self._tls if uses_tls else None)
 
-    async def _writer(self, server: Server, name: str) -> ObjectWriter:
+    async def _writer(self, server: Server, name: str, commit: Commit) -> ObjectWriter:
         return ObjectWriter(
-            await self._socket_client(server), name, self._chunk_nbytes, self._lifetimes
+            await self._socket_client(server), name, self._chunk_nbytes, self._lifetimes, commit
         )
 
     @asynccontextmanager
@@ -173,6 +179,14 @@ class RedisDriver(BufferingDriver):
         query = urlsplit(url).query
         return urls.sibling(url, name) + (f"?{query}" if query else "")
 
+    def records(self, url: str, request: Request) -> Records:
+        async def request_of_primary(attempt: Callable[[], Awaitable[Any]]) -> Any:
+            with _replica_as_access_error():
+                return await request(attempt)
+
+        server, name = self._locate(url)
+        return Table(server, layout.records_key(name), request_of_primary, self._lifetimes.ttl)
+
     def write_buffer_nbytes(self, size: int | None, allowed_nbytes: int) -> int:
         nbytes = (MAX_CONCURRENT_SETS + 2) * self._chunk_nbytes
         return nbytes if size is None else min(nbytes, 2 * size)
@@ -191,12 +205,12 @@ class RedisDriver(BufferingDriver):
         if name.endswith("/"):
             raise ValueError("a Redis URL to save to must name an object, not a folder")
         layout.check_chunk_count((size or 0) // self._chunk_nbytes)
-        writer = await self._writer(server, name)
+        writer = await self._writer(server, name, track(url))
         with _replica_as_access_error():
             await writer.save(chunks, overwrite=overwrite, if_version=if_version)
 
     async def delete(self, url: str) -> None:
-        writer = await self._writer(*self._locate(url))
+        writer = await self._writer(*self._locate(url), Commit(url))
         with _replica_as_access_error():
             await writer.delete()
 
@@ -204,8 +218,7 @@ class RedisDriver(BufferingDriver):
         async with AsyncExitStack() as cleanup:
             cleanup.enter_context(closing(self._loop))
             cleanup.enter_context(closing(self._pool))
-            for server in self._servers.values():
-                cleanup.push_async_callback(server.aclose)
+            await run_all(server.aclose() for server in self._servers.values())
 
 
 @contextmanager

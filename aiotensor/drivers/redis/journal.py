@@ -12,13 +12,22 @@ journal lists each generation that is permanent but not published, with its numb
 Every save and delete ends with a sweep, which expires the chunks of retired generations and then
 forgets them. The journal and the claims share the head's hash slot, so scripts can use them
 together. They use only the commands that saving needs anyway, and they exist only during a commit.
+
+A name may never be saved again, as with one name for each training step. So each commit is also
+listed in one table for the whole server, and a sweep includes the journals of overdue commits.
 """
 
+import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import msgspec
+
+from aiotensor.core.errors import AccessError, StoreFullError
 from aiotensor.drivers.redis import layout
 from aiotensor.drivers.redis.server import Server
+from aiotensor.drivers.redis.table import Table
 from aiotensor.drivers.retry import retrying
 
 # Starts every script that uses the journal. KEYS[1] is the head and KEYS[2] the journal.
@@ -86,19 +95,64 @@ class Journal:
         """Remove a generation whose chunks are gone or will expire."""
         await self._run(_FORGET, generation)
 
-    async def sweep(self, grace_ms: int) -> None:
-        """Expire the chunks of every generation that can no longer be published."""
+    async def sweep(self, grace_ms: int) -> bool:
+        """Expire the chunks of every generation that can no longer be published.
+
+        Returns False if a generation is still pending.
+        """
+        is_empty = True
         for generation in map(bytes.decode, await self._run(_LIST, "")):
             chunk_count = await self._run(_RETIRE, generation)
-            if chunk_count is not None:
+            if chunk_count is None:
+                is_empty = False
+            else:
                 layout.check_chunk_count(chunk_count)
                 prefix = layout.chunk_prefix(self._name, generation)
                 keys = (f"{prefix}{number}" for number in range(chunk_count))
                 await self._server.commands(("PEXPIRE", key, grace_ms) for key in keys)
                 await self.forget(generation)
+        return is_empty
 
     async def _run(self, script: str, generation: str, *arguments: int) -> Any:
         keys = self.keys(generation)
         return await retrying(
             partial(self._server.eval_once, script, keys, [generation, *arguments])
         )
+
+
+class _OpenCommit(msgspec.Struct):
+    """An entry of the table of commits. It is stored as JSON, with these names."""
+
+    name: str
+    due: float
+    """When the writer's lease runs out, in seconds since the epoch."""
+    grace_ms: int
+
+
+class OpenCommits:
+    """The commits that have begun on a sharded server, and have not yet swept their journal.
+
+    The table only leads to journals, which decide what is safe to expire. So a wrong clock does no
+    harm, and a user who may not use the table's key goes without.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._table = Table(server, layout.COMMITS_KEY, retrying)
+
+    async def add(self, generation: str, name: str, lease_ms: int, grace_ms: int) -> None:
+        entry = _OpenCommit(name, time.time() + lease_ms / 1000, grace_ms)
+        with suppress(AccessError, StoreFullError):  # a full server must still be able to delete
+            await self._table.put(generation, msgspec.json.encode(entry))
+
+    async def remove(self, generation: str) -> None:
+        with suppress(AccessError):
+            await self._table.remove(generation)
+
+    async def sweep_overdue(self) -> None:
+        for generation, data in (await self._table.read_others("")).items():
+            with suppress(AccessError, msgspec.MsgspecError):
+                entry = msgspec.json.decode(data, type=_OpenCommit)
+                journal = Journal(self._server, entry.name)
+                if entry.due < time.time() and await journal.sweep(entry.grace_ms):
+                    await self._table.remove(generation)

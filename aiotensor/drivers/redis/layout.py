@@ -23,6 +23,7 @@ from aiotensor.core.errors import FormatError, LimitError
 
 LAYOUT_VERSION = 1
 MAX_CHUNKS = 4_000_000
+COMMITS_KEY = "aiotensor::commits"  # no object has the empty name, so none has this prefix
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ def journal_key(name: str) -> str:
     # The hash tag gives this key the head's slot. The prefix is that of the chunks, so a user who
     # may write the chunks may write this key too.
     return f"{head_key(name)}:{{{head_key(name)}}}:journal"
+
+
+def records_key(name: str) -> str:
+    """Return the key of the records of the sharded and pruning saves to `name`."""
+    return f"{head_key(name)}:saves"
 
 
 class ValueRange(NamedTuple):

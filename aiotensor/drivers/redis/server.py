@@ -5,7 +5,7 @@ That work must not block the caller's loop.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -25,6 +25,7 @@ from aiotensor.core.errors import (
     TransportError,
 )
 from aiotensor.core.loop_thread import LoopThread
+from aiotensor.core.tasks import wait_all
 from aiotensor.core.urls import printable
 from aiotensor.drivers import scope
 from aiotensor.drivers.redis.layout import ConnectionInfo
@@ -35,6 +36,8 @@ T = TypeVar("T")
 
 _MAX_CONNECTIONS = 32
 _COMMANDS_PER_PIPELINE = 1000
+_CLOSE_SECONDS = 0.5
+_RECANCEL_SECONDS = 0.1
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException)
 _FROM_REPLICAS = (exceptions.ReadOnlyError, exceptions.MasterDownError)
 _RETRYABLE = (
@@ -134,7 +137,7 @@ class Server:
 
     async def with_client(self, work: Callable[[Any], Awaitable[T]]) -> T:
         """Run `work(client)` on the background loop, where `client` is the redis-py client."""
-        return await self._loop.call(partial(self._on_background_loop, work))
+        return await self._loop.call(lambda: _cancellable(self._on_background_loop, work))
 
     async def _on_background_loop(self, work: Callable[[Any], Awaitable[T]]) -> T:
         try:
@@ -187,7 +190,31 @@ class Server:
 
     async def aclose(self) -> None:
         if self._client:
-            await self._loop.call(self._client.aclose)
+            await self._loop.call(self._close_client)
+
+    async def _close_client(self) -> None:
+        # Closing waits for unsent data and for TLS to shut down, which a frozen server never ends.
+        with suppress(TimeoutError, *_FAILURES):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await _cancellable(self._client.aclose)
+
+
+async def _cancellable(function: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+    """Await a call to redis-py, and repeat a cancellation until it has ended.
+
+    redis-py may answer a cancellation by waiting for its connection to close. Before Python 3.12 it
+    also loses one that arrives just as a send ends, because `asyncio.wait_for` does.
+    """
+    task = asyncio.create_task(function(*args))
+    try:
+        await asyncio.wait([task])
+        return task.result()
+    finally:
+        while task.cancel():
+            with suppress(asyncio.CancelledError):  # only reached while one is being raised
+                await asyncio.wait([task], timeout=_RECANCEL_SECONDS)
+        await wait_all([task])
+        del task, args  # an error's traceback would otherwise form a cycle through the task
 
 
 async def _mode_of(client: Any) -> bytes | None:

@@ -1,15 +1,28 @@
 """The driver for s3:// URLs, which reads, writes, lists and deletes objects."""
 
 import os
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 from aiotensor.core.checks import DEFAULT_TIMEOUT, checked_count, checked_seconds
-from aiotensor.core.errors import AccessError, AiotensorError, NotFoundError, already_exists
-from aiotensor.core.tasks import run_shielded
-from aiotensor.drivers.base import BufferingDriver, Buffers, IsFolderError
+from aiotensor.core.errors import (
+    AccessError,
+    AiotensorError,
+    NotFoundError,
+    TransportError,
+    already_exists,
+)
+from aiotensor.core.tasks import map_concurrently, run_shielded
+from aiotensor.drivers.base import (
+    BufferingDriver,
+    Buffers,
+    IsFolderError,
+    PrefixListingDriver,
+    StagingDriver,
+)
+from aiotensor.drivers.commit import track
 from aiotensor.drivers.http.source import HttpSource
 from aiotensor.drivers.http.transport import Transport
 from aiotensor.drivers.retry import retrying
@@ -22,7 +35,7 @@ from aiotensor.drivers.s3.upload import Upload
 _DEFAULT_BUFFER_NBYTES = 128 << 20
 
 
-class S3Driver(BufferingDriver):
+class S3Driver(BufferingDriver, PrefixListingDriver, StagingDriver):
     """Moves objects to and from S3 or a compatible store.
 
     The keyword arguments are the storage options in docs/stores.md. Options that are not named here
@@ -32,6 +45,7 @@ class S3Driver(BufferingDriver):
     request_nbytes = 8 << 20
     counts_requests = True
     takes_lists = True
+    fences_commits = True
     forwards_options_to = SessionOptions
 
     def __init__(
@@ -85,26 +99,30 @@ class S3Driver(BufferingDriver):
             return "Contents" in page or "CommonPrefixes" in page
         return False
 
-    async def _list(self, folder: ObjectPath, **params: Any) -> Any:
-        """Request one page of a folder's listing."""
+    async def _list(self, folder: ObjectPath, start: str = "", **params: Any) -> Any:
+        """Request one page of the names in a folder that begin with `start`."""
         prefix = folder.key.removesuffix("/") + "/" if folder.key else ""
         return await self._api.call(
-            "list_objects_v2", Bucket=folder.bucket, Prefix=prefix, Delimiter="/", **params
+            "list_objects_v2", Bucket=folder.bucket, Prefix=prefix + start, Delimiter="/", **params
         )
 
     async def list_folder(self, url: str) -> dict[str, str] | None:
         """Return `{name: URL}` for a folder's objects, or None if the user may not list it."""
-        folder = ObjectPath.parse(url)
+        return await self.list_prefix(url, "")
+
+    async def list_prefix(self, folder_url: str, prefix: str) -> dict[str, str] | None:
+        folder = ObjectPath.parse(folder_url)
         found = {}
         try:
-            page = await self._list(folder)
+            page = await self._list(folder, prefix)
             while True:
                 for listed in page.get("Contents", []):
                     key = listed["Key"]
                     found[key.rpartition("/")[2]] = f"s3://{folder.bucket}/{key}"
                 if not page.get("IsTruncated"):
                     return found
-                page = await self._list(folder, ContinuationToken=page["NextContinuationToken"])
+                token = page["NextContinuationToken"]
+                page = await self._list(folder, prefix, ContinuationToken=token)
         except AccessError:
             return None
 
@@ -131,22 +149,39 @@ class S3Driver(BufferingDriver):
         durable: bool,
         buffer_nbytes: int = _DEFAULT_BUFFER_NBYTES,
     ) -> None:
-        location = ObjectPath.parse(url)
+        location, commit = ObjectPath.parse(url), track(url)
         if not location.key or location.key.endswith("/"):
             raise ValueError("an S3 URL to save to must name an object, not a folder")
         if not overwrite and await self._is_known_to_exist(location):
-            # This only fails early. The guarantee comes from If-None-Match on the last request.
+            # The guarantee comes from If-None-Match on the last request, but some stores ignore it.
             raise already_exists()
         sizes = parts.PartSizes.plan(size, buffer_nbytes, self._part_nbytes)
-        upload = Upload(self._api, location, sizes, buffer_nbytes, self._transport.workers)
+        upload = Upload(self._api, location, sizes, buffer_nbytes, self._transport.workers, commit)
         await upload.run(chunks, overwrite=overwrite, if_version=if_version)
 
     async def _is_known_to_exist(self, location: ObjectPath) -> bool:
-        """Whether a HEAD request finds the object. Any failure counts as not found."""
+        """Whether a HEAD request finds the object. A lasting failure counts as not found."""
         with suppress(AiotensorError):
-            await self._api.call("head_object", **location.params)
+            await retrying(partial(self._api.call, "head_object", **location.params))
             return True
         return False
+
+    async def remove_unfinished(self, url: str, dead_urls: Sequence[str]) -> None:
+        """Abort the uploads of dead writers' shards. Those to `url` itself may be a live save's."""
+
+        async def abort_uploads(dead_url: str) -> None:
+            path = ObjectPath.parse(dead_url)
+            call = self._api.call
+            page = await call("list_multipart_uploads", Bucket=path.bucket, Prefix=path.key)
+            for upload in page.get("Uploads", []):
+                if upload["Key"] == path.key:
+                    await call("abort_multipart_upload", **path.params, UploadId=upload["UploadId"])
+
+        try:
+            await map_concurrently(dead_urls, abort_uploads, self.concurrency)
+        except TransportError as error:  # a store that cannot list uploads must not stop the rest
+            if error.retryable:
+                raise
 
     async def delete(self, url: str) -> None:
         params = ObjectPath.parse(url).params

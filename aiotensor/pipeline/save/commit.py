@@ -1,53 +1,49 @@
 """Writes the files of a save in an order that makes the whole save all or nothing.
 
-A driver writes one object atomically, but a checkpoint may have several. `publish` therefore:
+This is the commit protocol of `drivers.commit`, applied to a checkpoint of several files:
 
-1. Checks the destination for conflicts, and notes the files that the save will supersede.
-2. Writes any shards or data files, several at a time. Their names contain a random token, so they
+1. Check the destination for conflicts (`destination`).
+2. Store a record that lists the save's files, so that none can be lost track of (`leftovers`).
+3. Write any shards or data files, several at a time. Their names contain a random token, so they
    do not replace the files of an earlier save, and no reader knows of them yet.
-3. Writes the main file, which lists the others. This one write is the commit.
-4. Deletes the superseded files, if `prune` is set.
+4. Write the main file, which lists the others. Its commit is the commit of the save.
+5. Act on the state of that commit, however the save has ended:
 
-Invariants:
+   - NOT_SENT: delete the new shards.
+   - UNKNOWN: delete nothing, and leave the record for the next pruning save.
+   - COMMITTED: with `prune`, delete the superseded shards and what earlier saves left. If the save
+     was cancelled or failed after its commit, leave that to the next pruning save too.
 
-- Until the commit, readers see the earlier checkpoint, complete. Nothing of it is deleted before
-  the commit has succeeded.
-- A failed or cancelled save deletes the shards that it wrote, but only if it is sure that they were
-  not committed. A write can take effect and still report an error, so the main file is read back
-  first. In case of doubt the shards stay: unused files do less harm than missing ones.
-- A failure to delete a file is logged, and does not fail the save.
-
-A safetensors checkpoint has two forms with different URLs: the single file `x.safetensors`, and
-shards listed in `x.safetensors.index.json`. A load of `x.safetensors` prefers the single file. So a
-save in one form also looks for the *alternate* form, which could hide it or be left behind stale.
+A failure to delete a file is logged, and does not fail the save. The one exception is an earlier
+single file that would hide the new index from a load.
 """
 
 import logging
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from aiotensor.core import urls
-from aiotensor.core.errors import (
-    AccessError,
-    AiotensorError,
-    AlreadyExistsError,
-    FormatError,
-    NotFoundError,
-    WrongKeyError,
-    already_exists,
-    error_context,
-)
-from aiotensor.core.tasks import map_concurrently, run_shielded
+from aiotensor.core.errors import AiotensorError, FormatError, WrongKeyError, error_context
+from aiotensor.core.tasks import map_concurrently
 from aiotensor.drivers.base import Buffers
-from aiotensor.format import shards
+from aiotensor.drivers.commit import SAVE_CLEAN_UP_SECONDS, Commit, State, clean_up
 from aiotensor.format.encoding import Encoder, OutputFiles
 from aiotensor.pipeline.budget import allocate_pageable
-from aiotensor.pipeline.open import ManifestLoader
 from aiotensor.pipeline.progress import ProgressCallback, progress_reporter
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, FileProducer, TensorSource
+from aiotensor.pipeline.save.destination import Destination
+from aiotensor.pipeline.save.leftovers import Leftovers
 from aiotensor.pipeline.save.options import SaveOptions
+
+CloseInput: TypeAlias = Callable[[], Awaitable[object]] | None
+"""Closes the checkpoint that a save reads from, once all of it has been read.
+
+That may be the very file that the commit replaces, and on NFS an open file is not replaced in one
+step.
+"""
 
 _log = logging.getLogger("aiotensor")
 
@@ -85,16 +81,20 @@ async def write_object(
     overwrite: bool,
     durable: bool,
     if_version: str | None = None,
+    commit: Commit | None = None,
+    close_input: CloseInput = None,
 ) -> None:
     """Write `buffers` as one object, atomically, and close the generator.
 
     Memory that the driver needs for its own buffers is reserved from the budget meanwhile. `size`
     is None if the application supplies the data as it goes. With `if_version`, the write replaces
-    only that version of the object.
+    only that version of the object. `commit` receives the state in which the write ends.
     """
     budget = location.resources.budget
     with error_context(url):
         buffer_nbytes = location.store.write_buffer_nbytes(size, budget.limit // 2)
+    if close_input:
+        buffers = _followed_by(buffers, close_input)
     async with budget.reserve(buffer_nbytes, may_wait=size is not None), aclosing(buffers):
         await location.store.write(
             url,
@@ -104,11 +104,26 @@ async def write_object(
             durable=durable,
             if_version=if_version,
             buffer_nbytes=buffer_nbytes,
+            commit=commit,
         )
 
 
+async def _followed_by(
+    buffers: AsyncGenerator[Buffers], action: Callable[[], Awaitable[object]]
+) -> AsyncGenerator[Buffers]:
+    async with aclosing(buffers):
+        async for buffer in buffers:
+            yield buffer
+    await action()
+
+
 async def publish(
-    location: Location, save_options: SaveOptions, source: TensorSource, *, serial: bool = False
+    location: Location,
+    save_options: SaveOptions,
+    source: TensorSource,
+    *,
+    serial: bool = False,
+    close_input: CloseInput = None,
 ) -> Receipt:
     """Write the tensors of `source` as a checkpoint at `location`, and commit it.
 
@@ -119,9 +134,17 @@ async def publish(
     assert format.output
     with error_context(location.url):
         output = await location.resources.workers.run(format.output, source.tree, settings)
-    receipt = await _Publication(location, save_options, source, output).run(serial=serial)
-    _log.info("saved %s: %d bytes", receipt.url, receipt.nbytes)
+    receipt = await _Publication(location, save_options, source, output).run(serial, close_input)
+    _log.info("saved %s: %d bytes", urls.redact(receipt.url), receipt.nbytes)
     return receipt
+
+
+async def announce_shard(location: Location, name: str) -> None:
+    """Record a shard that a rank is about to write beside the index at `location`.
+
+    If `publish_index` is never reached, a later pruning save can then find the shard.
+    """
+    await Leftovers(location.store, location.url, [name]).store_record()
 
 
 async def publish_index(
@@ -136,13 +159,12 @@ async def publish_index(
     A distributed save uses this after each rank has written its shard. If the commit fails, the
     shards are rolled back like those of any other save.
     """
-    written = [location.store.sibling(location.url, name) for name in shard_names]
-    publication = _Publication(location, save_options, source, OutputFiles.single(index))
-    return await publication.run(written)
+    output = OutputFiles.single(index)
+    return await _Publication(location, save_options, source, output, shard_names).run()
 
 
 class _Publication:
-    """One attempt to write and commit the files of a save."""
+    """One attempt to write and commit the files of a save. The shards `adopted` already exist."""
 
     def __init__(
         self,
@@ -150,69 +172,108 @@ class _Publication:
         save_options: SaveOptions,
         source: TensorSource,
         output: OutputFiles,
+        adopted: Sequence[str] = (),
     ) -> None:
         self._location = location
         self._save_options = save_options
         self._source = source
         self._output = output
-        # `_url` is where the main file goes. `_alternate_url` is where the main file of the other
-        # form (single file or shard index) would be, if the format has two forms.
-        self._url, self._alternate_url = location.url, None
-        if urls.path_of(location.url).endswith(shards.INDEX_SUFFIX):
-            if not output.suffix:
-                raise ValueError("a shard index needs max_shard_bytes, and the format safetensors")
-        elif output.suffix:
-            self._url, self._alternate_url = (
-                urls.with_name_suffix(location.url, output.suffix),
-                location.url,
-            )
-        elif urls.path_of(location.url).endswith(".safetensors") and location.store.has_folders:
-            self._alternate_url = urls.with_name_suffix(location.url, shards.INDEX_SUFFIX)
+        self._adopted = adopted
+        self._destination = Destination(location, save_options, output.suffix)
+        self._shards = output.others  # data files are treated like shards
         try:
-            # Every file but the main one, by URL. Data files are treated like shards.
-            self._shards = {
-                location.store.sibling(location.url, name): encoder
-                for name, encoder in output.others.items()
+            self._shard_commits = {
+                name: Commit(location.store.sibling(location.url, name)) for name in self._shards
             }
         except FormatError as error:  # a file object has no siblings, so the arguments are wrong
             raise ValueError(*error.args) from None
+        self._started = list(adopted)
+        """The shards whose writes have begun."""
+        names = [*adopted, *self._shards]
+        self._commit = Commit(self._destination.url, needs_fence=bool(names))
+        self._leftovers = Leftovers(location.store, self._destination.url, names)
+        self._is_pruned = False
 
-    async def run(self, written: Sequence[str] = (), *, serial: bool = False) -> Receipt:
-        """Write and commit the files. `written` are the URLs of shards that already exist."""
+    async def run(self, serial: bool = False, close_input: CloseInput = None) -> Receipt:
+        if self._commit.needs_fence or self._save_options.prune:
+            try:
+                async with self._leftovers.renewed():
+                    main = await self._write_files(serial, close_input)
+                    if self._save_options.prune:
+                        await self._prune()
+            finally:
+                try:
+                    await clean_up(self._settle, SAVE_CLEAN_UP_SECONDS)
+                finally:
+                    self._leftovers.mark_ended()
+        else:  # there is one file, and the driver cleans up after it
+            main = await self._write_files(serial, close_input)
+        nbytes = main.size + sum(encoder.size for encoder in self._shards.values())
+        return Receipt(urls.without_secrets(self._commit.url), nbytes, main.digest)
+
+    async def _write_files(self, serial: bool, close_input: CloseInput) -> Encoder:
+        """Write the shards and commit the main file. Returns the main file's encoder."""
         save_options, workers = self._save_options, self._location.resources.workers
-        superseded = await self._check_destination()
+        if self._adopted:
+            await self._leftovers.adopt()
+        superseded = await self._destination.check(has_shards=bool(self._shards))
         # An index may hold the digests of its shards, so it is laid out after they are written.
         main = None if self._shards else await workers.run(self._output.main)
         encoders = [main] if main else self._shards.values()
         total = await workers.run(_data_nbytes, encoders)
-        started = list(written)
-        try:
-            async with progress_reporter(save_options.progress, total, workers) as advance:
-                if self._shards:
-                    await self._write_shards(started, advance, serial)
-                with error_context(self._url):
-                    main = main or await workers.run(self._output.main)
-                await self._write(self._url, main, advance, overwrite=save_options.overwrite)
-        except BaseException as error:
-            if started:
-                may_be_committed = main is not None and not isinstance(error, AlreadyExistsError)
-                await run_shielded(self._roll_back(started, may_be_committed))
-            raise
-        if self._alternate_url in superseded:  # an index must go before the files that it lists
-            await self._delete([self._alternate_url])
-        await self._delete([url for url in superseded if url != self._alternate_url])
-        nbytes = main.size + sum(encoder.size for encoder in self._shards.values())
-        return Receipt(urls.redact(self._url), nbytes, main.digest)
+        async with progress_reporter(save_options.progress, total, workers) as advance:
+            if self._shards:
+                await self._leftovers.store_record(overwrite=save_options.overwrite)
+                await self._write_shards(advance, serial)
+            with error_context(self._commit.url):
+                main = main or await workers.run(self._output.main)
+            if self._commit.needs_fence or save_options.prune:
+                await self._prepare_commit(superseded)
+            await self._write(
+                self._commit, main, advance, overwrite=save_options.overwrite, close=close_input
+            )
+        return main
 
-    async def _write_shards(
-        self, started: list[str], advance: ProgressCallback, serial: bool
-    ) -> None:
-        """Write the shards, and add the URL of each to `started` before its write begins."""
+    async def _prepare_commit(self, superseded: set[str]) -> None:
+        await self._leftovers.announce_commit(superseded)
+        if self._save_options.prune:
+            # Another save may have committed meanwhile. If it used another key, its shards stay.
+            with suppress(WrongKeyError):
+                superseded = await self._destination.check(has_shards=bool(self._shards))
+                await self._leftovers.announce_commit(superseded)
+        await self._leftovers.check_not_swept()
+
+    async def _prune(self) -> None:
+        destination = self._destination
+        try:
+            await destination.remove_alternate()  # an index must go before the files that it lists
+            self._is_pruned = await self._leftovers.prune(
+                destination.names_in_use, replaced_an_index=destination.was_taken
+            )
+        except AiotensorError as error:
+            if destination.is_hidden:
+                error.args = (f"still hides the index that was saved beside it: {error.args[0]}",)
+                raise
+            _log.warning("could not prune: %s", str(error))
+
+    async def _settle(self) -> None:
+        """Do what the state of the commit allows."""
+        state = self._commit.state
+        if state is State.NOT_SENT:
+            unsure = [name for name, c in self._shard_commits.items() if c.state is State.UNKNOWN]
+            await self._leftovers.roll_back(self._started, may_appear=unsure)
+        elif state is State.COMMITTED and (self._is_pruned or not self._save_options.prune):
+            await self._leftovers.finish()
+        else:
+            await self._leftovers.leave(may_commit=state is State.UNKNOWN)
+
+    async def _write_shards(self, advance: ProgressCallback, serial: bool) -> None:
         lanes = 1 if serial else self._lanes()
 
-        async def write_shard(url: str) -> None:
-            started.append(url)
-            await self._write(url, self._shards[url], advance, overwrite=True, num_writes=lanes)
+        async def write_shard(name: str) -> None:
+            self._started.append(name)
+            commit, encoder = self._shard_commits[name], self._shards[name]
+            await self._write(commit, encoder, advance, overwrite=True, num_writes=lanes)
 
         await map_concurrently(list(self._shards), write_shard, lanes)
 
@@ -235,102 +296,25 @@ class _Publication:
 
     async def _write(
         self,
-        url: str,
+        commit: Commit,
         encoder: Encoder,
         advance: ProgressCallback,
         *,
         overwrite: bool,
         num_writes: int = 1,
+        close: CloseInput = None,
     ) -> None:
         producer = FileProducer(encoder, self._location.resources, num_writes)
-        buffers = producer.whole_file(self._source, advance)
-        durable = self._save_options.durable
         await write_object(
-            self._location, url, buffers, size=encoder.size, overwrite=overwrite, durable=durable
+            self._location,
+            commit.url,
+            producer.whole_file(self._source, advance),
+            size=encoder.size,
+            overwrite=overwrite,
+            durable=self._save_options.durable,
+            commit=commit,
+            close_input=close,
         )
-
-    async def _check_destination(self) -> list[str]:
-        """Raise if the destination conflicts with this save, or return the URLs to prune."""
-        save_options, superseded = self._save_options, []
-        # The driver enforces `overwrite` at the commit. Checking here too saves writing the shards.
-        if save_options.prune or (self._shards and not save_options.overwrite):
-            will_prune = save_options.prune and save_options.overwrite
-            files = await self._files_of(self._url, list_files=will_prune)
-            if files is not None and not save_options.overwrite:
-                with error_context(self._url):
-                    raise already_exists()
-            superseded += files or []
-        files = await self._files_of_alternate()
-        if self._alternate_url and files is not None:
-            # An index that lists only the file being saved stays correct, so it is no conflict.
-            lists_only_this_file = files == [self._location.store.sibling(self._url, self._name)]
-            if not (save_options.overwrite and (save_options.prune or lists_only_this_file)):
-                with error_context(self._alternate_url):
-                    raise AlreadyExistsError(
-                        "is an earlier save of this name; prune=True replaces it"
-                    )
-            if save_options.prune:
-                superseded += [self._alternate_url, *files]
-        if superseded:  # an old index may list a file that this save writes, which must stay
-            new_files = {self._location.store.sibling(self._url, self._name), *self._shards}
-            superseded = [url for url in superseded if url not in new_files]
-        return superseded
-
-    @property
-    def _name(self) -> str:
-        return urls.name_of(self._url)
-
-    async def _files_of_alternate(self) -> list[str] | None:
-        """Return `_files_of` the alternate form, or None if it is absent or may not be read."""
-        with suppress(AccessError):  # credentials may allow writing but not reading
-            return await self._files_of(self._alternate_url) if self._alternate_url else None
-        return None
-
-    async def _files_of(self, url: str, *, list_files: bool = True) -> list[str] | None:
-        """Return the URLs of the files that the main file at `url` refers to.
-
-        Returns None if nothing is stored at `url`. If `list_files` is False, only existence is
-        checked, and the list is empty.
-        """
-        store = self._location.store
-        async with aclosing(
-            ManifestLoader(store, self._location.resources, self._save_options.keys_for_pruning)
-        ) as loader:
-            try:
-                reader = await loader.open_object(url)
-            except NotFoundError:
-                return None
-            try:
-                names = await loader.referenced_names(reader) if list_files else ()
-            except FormatError:  # the object is not a checkpoint, so it has no shards
-                return []
-            except WrongKeyError as error:
-                error.args = ("prune has to open the file that is there, and no key given does",)
-                raise
-            return [store.sibling(url, name) for name in names]
-
-    async def _roll_back(self, file_urls: list[str], may_be_committed: bool) -> None:
-        """Delete this save's shards, unless the main file in the store turns out to list them."""
-        with suppress(AiotensorError):  # if the main file cannot be read, the shards stay
-            if may_be_committed:
-                committed = await self._files_of(self._url) or ()
-                if file_urls[0] in committed:
-                    return
-            await self._delete(file_urls)
-
-    async def _delete(self, file_urls: list[str]) -> None:
-        """Delete the files, if the store can. A failure is logged rather than raised."""
-        store = self._location.store
-
-        async def delete(url: str) -> None:
-            try:
-                with suppress(NotFoundError):
-                    await store.delete(url)
-            except AiotensorError as error:
-                _log.warning("could not delete %s", str(error))
-
-        if file_urls and store.can_delete:
-            await map_concurrently(file_urls, delete, store.concurrency)
 
 
 def _data_nbytes(encoders: Iterable[Encoder]) -> int:
