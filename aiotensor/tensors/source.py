@@ -129,7 +129,7 @@ class StateSource:
 
     def _convert_items(self, node: Mapping[Any, Any], name: str, depth: int) -> dict[Any, Tree]:
         prefix = f"{name}." if depth else ""
-        mapping = {}
+        mapping: dict[Any, Tree] = {}
         for key, value in list(node.items()):
             try:
                 if isinstance(node, Counter):
