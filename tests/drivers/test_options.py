@@ -1,4 +1,4 @@
-"""What a store says about a storage option that it does not have."""
+"""What a store says about a storage option that it does not have, or cannot use."""
 
 import re
 from pathlib import Path
@@ -51,3 +51,17 @@ async def test_a_name_that_may_hold_a_secret_is_not_quoted():
     with pytest.raises(TypeError, match="its options are") as caught:
         await aiotensor.load("memory://model", storage_options={"token=hunter2": None})
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"endpoint_url": "user:hunter2@127.0.0.1:1"},
+        {"endpoint_url": "http://user:[hunter2]@127.0.0.1:1"},
+        {"profile": "\x1b[2J"},
+    ],
+)
+async def test_a_bad_s3_option_is_not_echoed_raw(options):
+    with pytest.raises(ValueError) as caught:
+        await aiotensor.load("s3://bucket/model", storage_options=options)
+    assert "hunter2" not in str(caught.value) and str(caught.value).isprintable()

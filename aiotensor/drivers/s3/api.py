@@ -21,6 +21,7 @@ from botocore.parsers import ResponseParserError
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import TransportError
 from aiotensor.core.loop_thread import LoopThread
+from aiotensor.core.urls import printable
 from aiotensor.drivers.http.response import RETRYABLE_STATUSES, read_body
 from aiotensor.drivers.http.route import normalize_url
 from aiotensor.drivers.http.transport import Transport
@@ -100,7 +101,7 @@ class S3Api:
         try:
             self._session = Session.take(options)
         except exceptions.BotoCoreError as error:
-            raise ValueError(str(error)) from None
+            raise ValueError(printable(str(error))) from None
         self.sends_checksums = self._session.sends_checksums
         self.ca_file = ca_file or self._session.ca_bundle or os.environ.get("REQUESTS_CA_BUNDLE")
         # A transport belongs to one loop, so this cannot be the one that the driver reads with.

@@ -140,7 +140,7 @@ class Session:
             ) as client:
                 return client
         except ValueError as error:
-            if "endpoint" not in str(error).lower():
+            if not re.search(r"(?i)endpoint|IPv[46]|netloc|\bport\b", str(error)):
                 raise
             # botocore's message quotes the endpoint, with any password in it.
             raise ValueError("the S3 endpoint must be a URL such as https://host:9000") from None
