@@ -195,7 +195,8 @@ def error_context(url: str) -> Iterator[None]:
                 part.replace(url, error.url) if isinstance(part, str) else part
                 for part in error.args
             )
-            if error.url != url and url in str(error.__cause__ or error.__context__):
+            cause = str(error.__cause__ or error.__context__)
+            if error.url != url and (url in cause or repr(url)[1:-1] in cause):
                 error.__cause__ = error.__context__ = None
         raise
 

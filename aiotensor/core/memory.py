@@ -1,6 +1,7 @@
 """Buffer addresses, anonymous memory maps and the switch for huge pages."""
 
 import ctypes
+import errno
 import mmap
 import os
 from contextlib import suppress
@@ -23,7 +24,12 @@ def anonymous_mmap(nbytes: int, *, huge_nbytes: int | None = None) -> mmap.mmap:
     If `use_huge_pages` allows it, huge pages are requested for the first `huge_nbytes` bytes, or by
     default for the whole mapping.
     """
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    try:
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        if error.errno == errno.ENOMEM:  # an OSError would be taken for a failure of the store
+            raise MemoryError(f"cannot map {nbytes:,} bytes") from error
+        raise
     if use_huge_pages():
         with suppress(OSError):  # a kernel may be built without them
             memory.madvise(mmap.MADV_HUGEPAGE, 0, huge_nbytes or nbytes)

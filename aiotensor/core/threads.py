@@ -187,15 +187,23 @@ class _Threads:
             self._started = [*filter(_has_not_ended, self._started), thread]
         try:
             thread.start()
-        except RuntimeError:  # the system is out of threads; any existing worker can do the job
+        except RuntimeError as error:  # out of threads; any existing worker can do the job
             with _lock:
                 self._starting -= 1
                 self.count -= 1
                 self._started.remove(thread)
                 if self.count:
                     return
+                # Other callers may have queued jobs meanwhile, counting on this thread.
+                stranded = []
                 while self.ready:
-                    self.ready.pop().pool._running -= 1
+                    job = self.ready.pop()
+                    job.pool._running -= 1
+                    stranded += [job, *job.pool._backlog]
+                    job.pool._backlog.clear()
+            for job in stranded:
+                if job.future.set_running_or_notify_cancel():
+                    job.future.set_exception(RuntimeError(*error.args))
             raise
 
     def join(self) -> None:

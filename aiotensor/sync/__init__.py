@@ -98,7 +98,6 @@ class Checkpoint(_blocking.Handle):
 
     @property
     def metadata_types(self) -> dict[str, str]:
-        """The stored type of each metadata value that is not a string, such as "uint32"."""
         return self._inner.metadata_types
 
     @property
