@@ -16,9 +16,9 @@ from tests.support.compare import assert_same, sha256
 from tests.support.samples import NOT_IN_THIS_TORCH
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-# The corpus does not list the tensors that ONNX models have outside their initializers.
+# The corpus lists neither NumPy arrays nor the tensors outside the initializers of ONNX models.
 with_unlisted_tensors = pytest.mark.filterwarnings(
-    "ignore:left out the (graph's small constants|strings|sparse tensors)"
+    "ignore:left out the (graph's small constants|strings|sparse tensors|NumPy arrays)"
 )
 
 
