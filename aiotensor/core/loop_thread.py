@@ -68,7 +68,7 @@ async def _call_and_await(start: Callable[[], Awaitable[T]]) -> T:
 class LoopThread:
     """An event loop and the daemon thread that runs it, which starts at once."""
 
-    def __init__(self, *, in_background: bool = True) -> None:
+    def __init__(self) -> None:
         self._loop = BackgroundLoop()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(

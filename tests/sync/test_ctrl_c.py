@@ -236,3 +236,28 @@ def test_a_real_signal_at_each_step_of_the_store(path, scenario):
                 break
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def test_the_clean_up_goes_on_after_a_second_ctrl_c(store):
+    may_end = threading.Event()
+
+    async def interrupt_twice(number):
+        try:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.Event().wait()
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while not may_end.is_set():
+                await asyncio.sleep(0.001)
+
+    store.before_chunk = interrupt_twice
+    before = resources()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            save("test://model")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        may_end.set()
+    wait_until(lambda: resources() == before)
+    assert not store.objects
