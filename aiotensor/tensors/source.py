@@ -385,7 +385,7 @@ def _to_key(key: object, name: str) -> str | int:
         message = f"{where} has the key {key!r:.200}, which is not a string or an integer"
         raise _RefusedError(TypeError, message)
     if isinstance(key, str):
-        return str(_to_primitive(key, name))
+        return str(_to_primitive(key, f"{name}.{key}" if name else key))
     if key.bit_length() > limits.KEY_BITS:
         message = f"{name!r} has an integer key of over {limits.KEY_BITS} bits"
         raise _RefusedError(ValueError, message)
