@@ -135,7 +135,7 @@ def _load(
     Hooks match whole names, so they must see the prefix that the submodule has in the model.
     """
     outcome.errors += bitsandbytes.load_4bit_weights(module, prefix, state)
-    module._load_from_state_dict(  # type: ignore[no-untyped-call]
+    module._load_from_state_dict(
         state,
         prefix,
         metadata.get(path, {}),
@@ -157,7 +157,7 @@ def _call_override(module: nn.Module, state: dict[str, Any], outcome: Outcome) -
     parameters = inspect.signature(module.load_state_dict).parameters.values()
     takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
     reports: list[Any] = []
-    with module.register_load_state_dict_post_hook(lambda _, keys: reports.append(keys)):  # type: ignore[no-untyped-call]
+    with module.register_load_state_dict_post_hook(lambda _, keys: reports.append(keys)):
         try:
             result = module.load_state_dict(state, **({"strict": False} if takes_strict else {}))
         except RuntimeError as error:

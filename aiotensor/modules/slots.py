@@ -100,6 +100,7 @@ def find_slots(module: object) -> ModuleSlots:
     view = fsdp.ShardedView(module)
     state = view.state_dict()  # this comes first, because a module's code may repack its tensors
     by_identity: dict[Hashable, Slot] = {}
+    by_id: dict[int, Slot] = {}  # a quicker way to the slot, for a value that is the tensor itself
     submodules: list[Submodule] = []
     attribute_paths, extra_state = [], {}
     for path, owner in module.named_modules(remove_duplicate=False):
@@ -114,20 +115,22 @@ def find_slots(module: object) -> ModuleSlots:
                 has_memory = not isinstance(identity, int)
                 is_plain = not _is_lazy_view(tensor) if has_memory else is_plain_tensor(tensor)
                 by_identity[identity] = Slot(tensor, is_plain)
-            by_identity[identity].owners.append((owner, attribute))
-            attribute_paths.append((prefix + attribute, by_identity[identity]))
+            by_id[id(tensor)] = place = by_identity[identity]
+            place.owners.append((owner, attribute))
+            attribute_paths.append((prefix + attribute, place))
     slots, derived = {}, {}
     for name, value in state.items():
         if name in extra_state:
             continue
-        if isinstance(value, torch.Tensor) and (slot := by_identity.get(_identity(value))):
+        is_tensor = isinstance(value, torch.Tensor)
+        if is_tensor and (slot := by_id.get(id(value)) or by_identity.get(_identity(value))):
             slots[name] = slot
             slot.names.append(name)
         else:
             derived[name] = value
     # A slot that the state dict did not name is non-persistent, and is named by all of its paths.
     for path, slot in attribute_paths:
-        if without_wrappers(path) in derived:  # the state dict has, say, a cast of this tensor
+        if derived and without_wrappers(path) in derived:  # the state dict has a cast of it
             path = without_wrappers(path)
         elif slot.names and slot.is_persistent:
             continue

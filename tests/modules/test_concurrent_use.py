@@ -87,17 +87,15 @@ async def test_a_tensor_that_is_freed_before_or_during_verify():
         await aiotensor.load_into(module, io.BytesIO(data))
 
 
-@pytest.mark.parametrize("regrows", [False, True])
-async def test_a_tensor_that_is_freed_during_a_save(regrows):
+@pytest.mark.parametrize("new_nbytes", [0, 2 << 20])
+async def test_a_tensor_that_is_freed_or_moved_during_a_save(new_nbytes):
     state = {str(number): torch.ones(1 << 18) for number in range(32)}
-    storage, blockers = state["31"].untyped_storage(), []
+    storage = state["31"].untyped_storage()
 
     class OffloadingFile(io.BytesIO):
         def write(self, data):
-            if not blockers:
-                blockers.append(torch.empty(0))
-                # Growing first gives the tensor another address, whatever the allocator does.
-                storage.resize_(2 << 20 if regrows else 0)
+            if storage.nbytes() == 1 << 20:
+                storage.resize_(new_nbytes)
             return super().write(data)
 
     async with aiotensor.Client(max_inflight_bytes=2 << 20) as client:

@@ -6,9 +6,12 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.two_tensor import TwoTensor
 
 import aiotensor
+from harness.ranks import run_ranks
 from tests.modules import zoo
 from tests.modules.zoo import ZOO, copy_of_state, torch_file
 from tests.support.compare import assert_same
@@ -280,3 +283,27 @@ async def test_a_failed_atomic_load_keeps_the_old_scales(kind):
         with pytest.raises((aiotensor.MismatchError, RuntimeError)):
             await aiotensor.load_into(module, saved_file(state), select="0.*", atomic=True)
         assert_same(copy_of_state(module), before)
+
+
+def fill_hooked_shards(url, is_meta):
+    def hook(module, state, prefix, *_):
+        state["0.bias"] = -state["0.bias"]
+
+    with torch.device("meta" if is_meta else "cpu"):
+        module = nn.Sequential(nn.Linear(3, 5))
+    module.register_load_state_dict_pre_hook(hook)
+    fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    aiotensor.sync.load_into(module, url, atomic=True)
+    with torch.no_grad():
+        return module(torch.ones(3)).tolist()
+
+
+def fill_real_and_meta_shards(url):
+    return [fill_hooked_shards(url, is_meta) for is_meta in (False, True)]
+
+
+def test_a_hook_above_sharded_parameters(path):
+    weight, bias = torch.arange(15.0).view(5, 3), torch.arange(5.0)
+    aiotensor.sync.save({"0.weight": weight, "0.bias": bias}, path)
+    expected = (weight.sum(1) - bias).tolist()
+    assert run_ranks(2, fill_real_and_meta_shards, str(path)) == [[expected] * 2] * 2

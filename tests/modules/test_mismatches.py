@@ -24,6 +24,10 @@ def deep(layers=100):
     return nn.ModuleDict({"blocks": nn.ModuleList(blocks)})
 
 
+def offloaded():
+    return nn.Sequential(zoo.linear(), zoo.linear().to("meta"))
+
+
 async def mismatch(module, file, **options):
     with pytest.raises(aiotensor.MismatchError) as raised:
         await aiotensor.load_into(module, file, **options)
@@ -33,7 +37,7 @@ async def mismatch(module, file, **options):
 @pytest.mark.parametrize("layer", [zoo.linear, lambda: zoo.Renamed(3, 3)])
 @pytest.mark.parametrize("write", [torch_file, saved_file])
 async def test_a_tensor_saved_from_the_meta_device_is_missing(layer, write):
-    state = nn.Sequential(zoo.linear(), zoo.linear().to("meta")).state_dict()
+    state = dict(offloaded().state_dict())
     module = nn.Sequential(zoo.linear(), layer())
     before = copy_of_state(module)
     error = await mismatch(module, write(state), atomic=True)
@@ -45,6 +49,13 @@ async def test_a_tensor_saved_from_the_meta_device_is_missing(layer, write):
         parameter.detach().zero_()
     with pytest.raises(aiotensor.MismatchError, match="meta device"):
         await aiotensor.verify(write(state), module=module)
+
+
+async def test_saving_an_offloaded_module_warns():
+    for state in (offloaded(), offloaded().state_dict(), {"model": offloaded().state_dict()}):
+        with pytest.warns(aiotensor.AiotensorWarning, match=r"1\.bias' without data"):
+            await aiotensor.save(state, io.BytesIO())
+    await aiotensor.save(offloaded(), io.BytesIO(), select="0.*")
 
 
 @pytest.mark.parametrize("head", [zoo.linear, lambda: zoo.Renamed(3, 3)])
