@@ -7,6 +7,7 @@ tensor: extra state, a sparse tensor, a metric's list of tensors, a dtype. Those
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +28,6 @@ class StoredState:
     def __init__(self, catalog: Catalog, selection: Selection, found: ModuleSlots) -> None:
         self._catalog, self._selection, self._found = catalog, selection, found
         self._selector = Selector(selection.select, catalog.entries)
-        warn_of(catalog.left_out(self._selector))
         picked = catalog.pick(self._selector, selection.slices, None)
         origins = apply_rename({name: name for name in picked}, selection.rename)
         if any(name.startswith(".") for name in origins):
@@ -36,12 +36,36 @@ class StoredState:
         self._new_names = {old: new for new, old in origins.items()}
         self.tensors = {new: picked[old] for new, old in origins.items() if not _is_extra(new)}
         """Every dense tensor outside extra state, including those inside `whole_values`."""
-        self.extra_state = self._find_extra_state()
+        self._extra_roots = self._find_extra_state()
+        extra_state = tree.subtrees(catalog.tree, self._extra_roots)
+        self.extra_state = apply_rename(extra_state, selection.rename)
         self._old_names: dict[str, str] = {}
         self.whole_values: dict[str, Tree] = dict(self._other_values("", catalog.tree))
         """The other values. Call `take_whole` before using one."""
+        # Unlike a flat view, a module can be given the whole values.
+        warn_of(
+            replace(group, names=names)
+            for group in catalog.left_out(self._selector)
+            if (names := [name for name in group.names if not self._is_whole(name)])
+            or not group.names
+        )
         self.dataless = self._remove_dataless()
         """The names whose tensors were on the meta device when they were saved."""
+
+    def _is_whole(self, name: str) -> bool:
+        """Return whether a stored name is in extra state, or in a value that a module takes."""
+        while name and name not in self._taken_whole:
+            name = name.rpartition(".")[0]
+        return bool(name)
+
+    @cached_property
+    def _taken_whole(self) -> set[str]:
+        wanted = (
+            old
+            for new, old in self._old_names.items()
+            if new in self._found or is_tensor_value(self.whole_values[new])
+        )
+        return {*wanted, *self._extra_roots}
 
     def take_whole(self, name: str) -> Tree:
         """Remove and return one of `whole_values`. The tensors inside it leave `tensors`."""
@@ -97,14 +121,13 @@ class StoredState:
             return new
         return None
 
-    def _find_extra_state(self) -> dict[str, Tree]:
+    def _find_extra_state(self) -> list[str]:
         # The top-level keys are searched too, because extra state such as `{}` has no leaves.
         structure = self._catalog.tree
         keys = structure if isinstance(structure, dict) else ()
         names = [*map(str, keys), *(name for name, _ in tree.leaves(structure))]
         matches = (_EXTRA_STATE_PREFIX.match(name) for name in names if EXTRA_STATE in name)
-        roots = filter(self._selector, dict.fromkeys(match[0] for match in matches if match))
-        return apply_rename(tree.subtrees(structure, roots), self._selection.rename)
+        return list(filter(self._selector, dict.fromkeys(match[0] for match in matches if match)))
 
     def _other_values(self, prefix: str, node: Tree) -> Iterator[tuple[str, Tree]]:
         for key, child in _members(node):

@@ -30,6 +30,7 @@ if sys.byteorder != "little":
 
 _INTEGER_BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+_IS_LINUX = hasattr(mmap, "MADV_HUGEPAGE")
 _HUGE_PAGE_NBYTES = 2 << 20
 _MIN_PREFAULT_NBYTES = 64 << 10
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14; older kernels reject it, which is harmless
@@ -44,9 +45,9 @@ FREED = "a tensor whose storage was freed or shrunk"
 _madvise = ctypes.PyDLL(None).madvise
 _slow_madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = _slow_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-_short_memmove = ctypes.PyDLL(None).memmove
-_short_memmove.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-_short_memmove.restype = None
+memmove_under_gil = ctypes.PyDLL(None).memmove
+memmove_under_gil.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+memmove_under_gil.restype = None
 
 # Every public way to allocate a tensor releases the GIL. The function that `torch.compile`'s
 # generated code allocates with does not. It is private, so `torch.empty` stands in if it is gone.
@@ -80,7 +81,7 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def memmove(destination: int, source: int, nbytes: int) -> None:
     """Copy between two addresses. Only a long copy releases the GIL."""
-    (_short_memmove if nbytes < SMALL_NBYTES else ctypes.memmove)(destination, source, nbytes)
+    (memmove_under_gil if nbytes < SMALL_NBYTES else ctypes.memmove)(destination, source, nbytes)
 
 
 def memory_of(tensor: torch.Tensor, start: int, nbytes: int) -> memoryview:
@@ -173,11 +174,15 @@ def fits_its_storage(tensor: torch.Tensor) -> bool:
 def check_storage(name: str, tensor: torch.Tensor) -> None:
     """Raise `SourceChangedError` if the application has freed or shrunk the tensor's storage.
 
-    Neither `memmove` nor torch's copies check this, so call it just before each copy to or from a
-    tensor that the application owns.
+    torch's copies do not check this, so call it just before each one that involves a tensor that
+    the application owns. `live_memory` has the copies by address.
     """
     if not fits_its_storage(tensor):
-        raise SourceChangedError(f"the storage of tensor {name!r} was freed or shrunk while in use")
+        raise freed_error(name)
+
+
+def freed_error(name: str) -> SourceChangedError:
+    return SourceChangedError(f"the storage of tensor {name!r} was freed or shrunk while in use")
 
 
 def memory_identity(tensor: torch.Tensor) -> Hashable:
@@ -231,8 +236,12 @@ def prefault_heap(nbytes: int) -> None:
     This function allocates one region, faults it in with one call and frees it, so that the small
     tensors are cut from that region instead.
     """
-    is_linux = hasattr(mmap, "MADV_HUGEPAGE")
-    if is_linux and nbytes >= _MIN_PREFAULT_NBYTES:
+    if _IS_LINUX and nbytes >= _MIN_PREFAULT_NBYTES:
         region = torch.empty(nbytes + nbytes // 4, dtype=torch.uint8, device="cpu")
-        start = region.data_ptr()
-        _slow_madvise(start - start % mmap.PAGESIZE, region.nbytes, _MADV_POPULATE_WRITE)
+        prefault(region.data_ptr(), region.nbytes)
+
+
+def prefault(address: int, nbytes: int) -> None:
+    """Have the kernel give pages to a range of memory, without the GIL. A bad range is ignored."""
+    if _IS_LINUX:
+        _slow_madvise(address - address % mmap.PAGESIZE, nbytes, _MADV_POPULATE_WRITE)

@@ -298,7 +298,7 @@ def fill_hooked_shards(url, is_meta):
         return module(torch.ones(3)).tolist()
 
 
-def fill_real_and_meta_shards(url):
+def fill_real_and_meta_shards(rank, url):
     return [fill_hooked_shards(url, is_meta) for is_meta in (False, True)]
 
 
