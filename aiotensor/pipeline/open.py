@@ -43,7 +43,7 @@ from aiotensor.format.parsing import (
     check_relative,
 )
 from aiotensor.pipeline.keys import Key, Keys, checked_keys
-from aiotensor.pipeline.reopening import open_within_file_limit
+from aiotensor.pipeline.reopening import noticing_pruning, open_within_file_limit
 from aiotensor.pipeline.resources import Location, Resources
 from aiotensor.pipeline.spans import fetch_spans
 from aiotensor.pipeline.wanted import Wanted
@@ -215,6 +215,8 @@ class ManifestLoader:
             if urls.path_of(url).endswith(".safetensors"):  # it may have been saved in shards
                 with suppress(NotFoundError, AccessError):
                     return await self.open_object(urls.with_name_suffix(url, shards.INDEX_SUFFIX))
+                # A pruning save may have replaced the index with the single file meanwhile.
+                return await self.open_object(url)
             raise
 
     async def referenced_names(self, reader: Reader) -> Sequence[str]:
@@ -292,7 +294,8 @@ class ManifestLoader:
             open_file, self._shard_keys = self._open_shard, request.keys
         elif request.are_optional:
             open_file = self._open_optional_file
-        answers = await map_concurrently(names, open_file, MAX_CONCURRENT_OPENS)
+        async with noticing_pruning(self._readers[""]):
+            answers = await map_concurrently(names, open_file, MAX_CONCURRENT_OPENS)
         pairs = zip(names, answers, strict=True)
         return {name: answer for name, answer in pairs if answer is not None}
 
