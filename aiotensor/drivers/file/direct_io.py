@@ -44,7 +44,7 @@ def reader(
     with ExitStack() as cleanup:
         read = None
         is_long = stop - start >= _MARKER_INTERVAL_NBYTES
-        with suppress(OSError):
+        with suppress(OSError, MemoryError):
             if allowed and is_long and _mark_if_uncached(fd, start, stop):
                 # Reopen through the descriptor, because the path may name another file by now.
                 direct_fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)

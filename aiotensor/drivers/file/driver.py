@@ -12,7 +12,7 @@ import re
 import stat
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -126,7 +126,8 @@ class FileDriver(StagingDriver):
             yield source
         finally:
             if opened:
-                await self._workers.run_shielded(os.close, opened[0])
+                with suppress(OSError):  # a file that was only read has nothing to lose
+                    await self._workers.run_shielded(os.close, opened[0])
 
     def sibling(self, url: str, name: str) -> str:
         # Do not resolve links. In a Hugging Face cache, only the links have the shards' names.
