@@ -35,8 +35,7 @@ from aiotensor.tensors.options import TensorOptions
 class TorchMaterializer:
     """The pipeline's `Materializer` for torch. Several workers call one instance at once."""
 
-    def __init__(self, options: TensorOptions | None = None) -> None:
-        options = options or TensorOptions()
+    def __init__(self, options: TensorOptions) -> None:
         self.allocator: Allocator = allocate_pageable
         self._cuda_context = options.cuda_context
         self._has_transform = options.transform is not None

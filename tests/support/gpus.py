@@ -76,8 +76,9 @@ class RealGpus:
     @contextmanager
     def busy(self):
         torch.cuda._sleep(3 * self._CYCLES_PER_SECOND)
-        ended = torch.cuda.current_stream().record_event()
-        yield lambda: not ended.query()
+        # An event behind the kernel could hold up other streams that share its hardware queue.
+        stream = torch.cuda.current_stream()
+        yield lambda: not stream.query()
 
     def peek(self, tensor):
         if not tensor.is_cuda:
