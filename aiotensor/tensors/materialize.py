@@ -79,7 +79,9 @@ class TorchMaterializer:
     def memory_of(self, piece: Piece) -> memoryview:
         """Return the memory that `piece` fills in its only target, which must be allocated."""
         [part] = piece.parts
-        return ops.memory_of(part.target.tensor, piece.start - part.start, piece.nbytes)
+        assert part.position is not None
+        start = part.position + piece.start - part.start
+        return ops.memory_of(part.target.tensor, start, piece.nbytes)
 
     def materialize(self, batch: Batch, data: memoryview) -> None:
         """Copy a batch from `data` to its tensors. On return the caller may reuse `data`."""

@@ -246,7 +246,7 @@ def _can_go_in_place(piece: Piece) -> bool:
     is_inside = part.start <= piece.start and piece.start + piece.nbytes <= part.start + part.nbytes
     return (
         is_inside
-        and not part.tile
+        and part.position is not None
         and part.target.takes_raw_bytes
         and not part.target.is_user_tensor
     )

@@ -13,7 +13,7 @@ from msgspec import Struct
 from aiotensor.core.threads import ThreadPool
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import TAG_NBYTES, Extent, Kind, TensorEntry, Tile
-from aiotensor.format.view import Ranges
+from aiotensor.format.view import Ranges, View
 from aiotensor.pipeline.budget import Allocator
 
 
@@ -60,6 +60,8 @@ class Part(Struct, gc=False):
     """Zero for a target that is all zeros, or has no elements."""
     tile: Tile | None = None
     """How the elements map into the target. None if the bytes are the whole target, in order."""
+    position: int | None = 0
+    """Where the bytes start in the target's memory, or None if they are not one run of it."""
 
 
 class Piece(Struct, gc=False):
@@ -190,11 +192,12 @@ class ReadRequest:
             tiles = entry.as_tiles() if ranges is None else _slice_tiles(entry.as_tiles(), ranges)
             for tile in tiles:
                 view = tile.view
-                is_whole = view.shape == target.shape and view.is_dense
-                is_bytewise = is_whole and not (is_strided or tile.is_conj or tile.is_neg)
+                first = None if is_strided else _first_of_run(tile, target.shape)
+                is_whole = first == 0 and view.shape == target.shape
+                position = None if first is None else first * itemsize
                 start, nbytes = view.offset * itemsize, view.span * itemsize
                 self.parts.append(
-                    Part(target, tile.extent, start, nbytes, None if is_bytewise else tile)
+                    Part(target, tile.extent, start, nbytes, None if is_whole else tile, position)
                 )
 
     def targets_in_order(self) -> list[Target]:
@@ -214,6 +217,22 @@ class ReadRequest:
     def drop_tensors(self) -> None:
         for target in self.targets:
             target.tensor = None
+
+
+def _first_of_run(tile: Tile, shape: tuple[int, ...]) -> int | None:
+    """Return the flat index at which a tile starts in a contiguous tensor of `shape`.
+
+    Returns None unless the tile's stored elements are one unchanged run of that tensor, as the
+    rows that one rank saved are.
+    """
+    if tile.is_conj or tile.is_neg or not tile.view.is_dense:
+        return None
+    if tile.view.shape == shape:
+        return 0
+    strides = View.row_major(shape).strides
+    if not View(0, tile.view.shape, strides).is_dense:
+        return None
+    return sum(index * stride for index, stride in zip(tile.corner, strides, strict=True))
 
 
 def _slice_tiles(tiles: Sequence[Tile], ranges: Ranges) -> Iterator[Tile]:
