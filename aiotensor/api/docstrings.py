@@ -62,7 +62,7 @@ _OPTIONS = """
     max_shard_bytes: Write several files and an index. Each file holds at most this much
         data, or a single larger tensor. For the .aiot and safetensors formats.
     prune: If true, delete the shards of the checkpoint that this save replaces, once
-        the new checkpoint is published.
+        the new checkpoint is published. Also delete what interrupted saves have left.
     overwrite: If false, raise `AlreadyExistsError` rather than replace an object, even
         one that appears during the save.
     durable: If true, sync a local file and its folder to disk before returning.

@@ -54,7 +54,7 @@ async def save(
 
     A value that cannot be stored is refused before anything is written, and the error names its
     path. A save that fails, is cancelled or is killed leaves the previous checkpoint at `url` as it
-    was. A save that is cancelled during its last step may still be published, but only whole.
+    was. If that happens during its last step, it may still be published, but only whole.
 
     Do not change the tensors until the call returns. Some changes raise `SourceChangedError`, but
     fused optimizers and writes through `.data` go unnoticed. To keep training during a save, use
