@@ -22,7 +22,7 @@ from aiotensor.format.encoding import Placement, list_refused
 from aiotensor.format.manifest import Kind, Notes, TensorEntry, TorchaoPart, Tree
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.save.blocks import BlockPart
-from aiotensor.tensors import frameworks, gather, ops, quantized
+from aiotensor.tensors import frameworks, gather, live_memory, ops, quantized
 from aiotensor.tensors.describe import describe
 from aiotensor.tensors.devices import HOST, Device, DeviceCache
 from aiotensor.tensors.options import CudaContext
@@ -299,7 +299,7 @@ class StateSource:
                 continue
             _check_memory(live, entry)
             if live.device.is_host and ops.has_stored_layout(live.value):
-                ops.memmove(address_of(buffer), live.address + start, len(buffer))
+                live_memory.read(live.name, live.value, start, address_of(buffer), len(buffer))
             else:
                 torch_copies.setdefault(live.device, []).append((live.value, start, buffer))
         for device, copies in torch_copies.items():
