@@ -303,3 +303,24 @@ async def test_truncation_at_every_byte(tmp_path, monkeypatch, name):
             stored[f"memory://run/{name}"] = memory.MemorySource(data[:size])
             with pytest.raises(FormatError):
                 await aiotensor.load("memory://run/", client=client)
+
+
+def large_rows():
+    return torch.arange(4 * 1001 * 300.0).reshape(4 * 1001, 300)
+
+
+def save_rows_on_rank(rank, folder):
+    mesh = init_device_mesh("cpu", (2,))
+    state = {str(axis): distribute_tensor(large_rows(), mesh, [Shard(axis)]) for axis in (0, 1)}
+    dcp.save(state, checkpoint_id=folder)
+
+
+async def test_chunks_of_rows_are_read_straight_into_their_tensor(tmp_path):
+    assert run_ranks(2, save_rows_on_rank, tmp_path, timeout=200) == [None] * 2
+    for verify in (True, False):
+        for rows in (slice(None), slice(7, 3999), slice(7, 3999, 2)):
+            found = await aiotensor.load(tmp_path, slices=dict.fromkeys("01", rows), verify=verify)
+            assert_same_tree(found, dict.fromkeys("01", large_rows()[rows]))
+    async with aiotensor.Client() as client:
+        await aiotensor.load(tmp_path, select="0", client=client)
+    assert client.stats.seconds["materialize"] == 0
