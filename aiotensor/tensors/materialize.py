@@ -26,7 +26,7 @@ from aiotensor.core.threads import ThreadPool
 from aiotensor.format.manifest import Tile
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
-from aiotensor.tensors import ops
+from aiotensor.tensors import live_memory, ops
 from aiotensor.tensors.devices import Device
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import TensorOptions
@@ -105,10 +105,11 @@ class TorchMaterializer:
                 start = max(part.start, piece.start)
                 stop = min(part.start + part.nbytes, piece.start + len(elements))
                 if target.takes_raw_bytes and part.nbytes and not part.tile:
+                    first, source = start - part.start, address + start - piece.start
                     if target.is_user_tensor:
-                        ops.check_storage(target.name, target.tensor)
-                    destination = target.tensor.data_ptr() + start - part.start
-                    ops.memmove(destination, address + start - piece.start, stop - start)
+                        live_memory.write(target.name, target.tensor, first, source, stop - start)
+                    else:
+                        ops.memmove(target.tensor.data_ptr() + first, source, stop - start)
                 elif target.nbytes:
                     overlap = elements[start - piece.start : stop - piece.start]
                     torch_copies.setdefault(target.device, []).append((part, start, overlap))
