@@ -18,7 +18,7 @@ async def test_too_many_tensors_are_refused_before_any_is_described(path, monkey
     monkeypatch.setattr(limits, "TENSORS", 5)
     tensors = [make(1) for _ in range(6)]
     await aiotensor.save({"first": tensors[:5], "tied": tensors[:5]}, path)
-    monkeypatch.setattr(source.StateSource, "_convert", None)
+    monkeypatch.setattr(source.StateSource, "_tensor_entry", None)
     with pytest.raises(aiotensor.LimitError, match="tensor count is 6"):
         await aiotensor.save({"a": tensors[:3], "b": tuple(tensors[3:])}, path)
 
