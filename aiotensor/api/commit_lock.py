@@ -38,7 +38,7 @@ async def commit_with_lock(lock: AbstractContextManager[Any], commit: Callable[[
     The thread waits like any other user of the lock. Waiting with a timeout would lose its place in
     the queue each time, and it would starve among busy readers. But a plain wait cannot be
     interrupted, so a cancellation leaves the thread behind, to release the lock as soon as it has
-    it. Such a thread refers to nothing but the lock.
+    it. Such a thread keeps neither the module nor any tensor alive.
     """
     loop = asyncio.get_running_loop()
     ended = loop.create_future()
