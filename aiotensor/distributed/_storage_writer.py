@@ -35,7 +35,7 @@ from aiotensor.format.native.sharded import fills
 from aiotensor.format.native.writer import NativeEncoder
 from aiotensor.modules import dtensor
 from aiotensor.pipeline.keys import Keys, generate_key
-from aiotensor.pipeline.save.commit import publish_index
+from aiotensor.pipeline.save.commit import announce_shard, publish_index
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.tensors import ops
 from aiotensor.tensors.options import CudaContext
@@ -183,6 +183,7 @@ class StorageWriter(dcp.StorageWriter):
         shard_key = generate_key() if save_options.keys else None
         async with locate(index_url, None, self._storage_options) as location:
             shard_url = location.store.sibling(index_url, name)
+            await announce_shard(location, name)
         options: dict[str, Any] = {
             "checksum": save_options.checksum,
             "durable": save_options.durable,

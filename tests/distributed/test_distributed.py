@@ -255,6 +255,10 @@ def test_a_checkpoint_of_four_ranks_loads_on_any_number(tmp_path):
         url, key=KEY, slices={"model.rows": (slice(200, 800, 7), slice(5, 9))}
     )
     assert_same(part["model.rows"], checkpoint(2)["model"]["rows"][200:800:7, 5:9])
+    # The next pruning save also deletes what the save that lost a rank has left.
+    assert len(list(Path(url).iterdir())) > 5
+    assert run_ranks(4, save_checkpoint, url, 4, "sync") == ["saved"] * 4
+    assert len(list(Path(url).iterdir())) == 5
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
