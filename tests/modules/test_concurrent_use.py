@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -152,3 +154,26 @@ def test_the_blocking_call_refuses_a_lock_of_another_loop(make_lock):
     module = zoo.linear()
     with pytest.raises(TypeError, match=r"pass a threading\.Lock"):
         aiotensor.sync.load_into(module, io.BytesIO(saved(module)), atomic=True, lock=make_lock())
+
+
+FREES_DURING_COPIES = """
+import io, sys, torch, aiotensor
+
+module = torch.nn.Linear(4096, 4096, bias=False)  # freeing 64 MiB unmaps it
+storage = module.weight.untyped_storage()
+aiotensor.sync.save(module, sys.argv[1], durable=False)
+errors = 0
+for call, url in [(aiotensor.sync.load_into, sys.argv[1]), (aiotensor.sync.save, io.BytesIO())] * 8:
+    storage.resize_(64 << 20)
+    try:
+        call(module, url, progress=lambda done, total: done and storage.resize_(0))
+    except aiotensor.SourceChangedError:
+        errors += call is aiotensor.sync.load_into  # a save may have read everything by then
+print(errors)
+"""
+
+
+def test_freeing_a_storage_while_other_threads_copy_does_not_crash(path):
+    command = [sys.executable, "-c", FREES_DURING_COPIES, str(path)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (0, "8\n"), result.stderr
