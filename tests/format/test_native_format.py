@@ -34,6 +34,7 @@ async def test_golden_files_load(name):
     assert loaded["model"]._metadata == {"": {"version": 1}}
 
 
+@pytest.mark.filterwarnings("ignore:saved .meta. without data:aiotensor.AiotensorWarning")
 def test_saving_reproduces_the_golden_bytes():
     state = golden.checkpoint() | {"meta": torch.empty(2, 2, device="meta")}
     assert saved(state, metadata={"b": "2", "a": "1"}) == (golden.FOLDER / "v1.aiot").read_bytes()
