@@ -146,7 +146,8 @@ async def convert(
         # A JSON index has its metadata in its shards, so copying the metadata needs all of them.
         wanted = None if metadata is None else Wanted(select)
         select = wanted.select if wanted else select
-        session = await stack.enter_async_context(
+        reading = await stack.enter_async_context(AsyncExitStack())
+        session = await reading.enter_async_context(
             open_session(source, open_options, client, source_options, wanted)
         )
         if (
@@ -169,7 +170,9 @@ async def convert(
                 )
         await session.open_shards(tensor_source.source_files)
         # One stream at a time, because each stream reads ahead and may hold a large tensor.
-        return await publish(location, save_options, tensor_source, serial=True)
+        return await publish(
+            location, save_options, tensor_source, serial=True, close_input=reading.aclose
+        )
 
 
 class _StreamSource:

@@ -8,15 +8,15 @@ that is opened late still belongs to the version of the checkpoint that was open
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 
-from aiotensor.core.errors import AccessError, NotFoundError, SourceChangedError, error_context
+from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import map_concurrently
 from aiotensor.core.threads import ThreadPool
 from aiotensor.format import limits
 from aiotensor.format.manifest import EMPTY_EXTENT, Extent
 from aiotensor.pipeline.load.request import ReadRequest
 from aiotensor.pipeline.open import MAX_CONCURRENT_OPENS, OpenCheckpoint, OpenOptions
+from aiotensor.pipeline.reopening import noticing_pruning
 
 
 class LazyShards:
@@ -59,15 +59,8 @@ class LazyShards:
     async def open(self, names: Iterable[str]) -> None:
         """Open and check those of the named shards that are not open yet."""
         missing = [name for name in names if name in self._resolvers and name not in self._extents]
-        try:
+        async with noticing_pruning(self._opened.readers[""]):
             await map_concurrently(missing, self._open_shard, MAX_CONCURRENT_OPENS)
-        except (NotFoundError, AccessError):  # a bucket may deny access to a missing object
-            if await self._index_has_changed():
-                with error_context(self._opened.url):
-                    raise SourceChangedError(
-                        "the checkpoint was replaced, and its shards removed, while it was open"
-                    ) from None
-            raise
 
     async def _open_shard(self, name: str) -> None:
         async with self._locks[name]:  # concurrent reads may want the same shard
@@ -78,12 +71,3 @@ class LazyShards:
                 extents = await self._workers.run(self._resolvers[name], manifest)
                 self._options.check_tamper_proof(manifest)
             self._extents[name] = extents
-
-    async def _index_has_changed(self) -> bool:
-        with suppress(AccessError):
-            try:
-                async with self._opened.store.open(self._opened.url) as current:
-                    return current.source.version != self._opened.readers[""].source.version
-            except NotFoundError:
-                return True
-        return False
