@@ -33,7 +33,10 @@ _OPTIONS_BY_FILE = {
     "plaintext.aiot": {},
     "encrypted.aiot": {"key": _KEY},
     "plaintext.safetensors": {},
+    "sharded.aiot": {},
+    "sharded.safetensors": {},
 }
+_SHARDED = {"max_shard_bytes": 1 << 20, "prune": True}
 
 
 def _model_version(number: int) -> dict[str, torch.Tensor]:
@@ -46,6 +49,10 @@ def _model_version(number: int) -> dict[str, torch.Tensor]:
     shapes = {"large": (600, 1024), "medium": (100, 700), "small": (3, 5)}
     state = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
     return state | {"number": torch.tensor(number)}
+
+
+def _sharding_for(url: str) -> dict[str, Any]:
+    return _SHARDED if "/sharded." in url else {}
 
 
 def _resource_usage() -> dict[str, int]:
@@ -110,8 +117,9 @@ class SoakTest:
         self._hub_folder.mkdir(parents=True)
         for folder in (*self._writable, self._http_folder, self._hub_folder):
             for name, options in _OPTIONS_BY_FILE.items():
+                url = f"{folder}/{name}"
                 await aiotensor.save(
-                    self._versions[0], f"{folder}/{name}", client=self.client, **options
+                    self._versions[0], url, client=self.client, **options, **_sharding_for(url)
                 )
         self._faults_enabled = True
 
@@ -123,13 +131,24 @@ class SoakTest:
         remaining = iter(range(operations))
         await asyncio.gather(*(work(remaining) for _ in range(_CONCURRENT_OPERATIONS)))
 
+    async def check_pruning(self) -> None:
+        """Check that every sharded checkpoint loads, and that one more save clears the rest."""
+        self._faults_enabled = False
+        for name in ("sharded.aiot", "sharded.safetensors"):
+            for folder in self._writable:
+                await self._load(f"{folder}/{name}", client=self.client)
+                await self._save(f"{folder}/{name}", client=self.client)
+        names = os.listdir(self._writable[0])
+        assert not [name for name in names if name.startswith(".aiotensor-")], names
+        assert sum("-of-" in name for name in names) == 4, names
+
     async def _run_random_operation(self) -> None:
         """Run one operation, cancel it one time in five, and count how it ended."""
         choose = self._random.choice
         kind = choose(["load", "load", "load", "slice", "stream", "into", "save", "save", "create"])
         names = list(_OPTIONS_BY_FILE)
         if kind == "create":
-            names = [name for name in names if name.endswith(".aiot")]
+            names = [name for name in names if name in ("plaintext.aiot", "encrypted.aiot")]
         name = choose(names)
         folder = choose(self._writable if kind in ("save", "create") else self._readable)
         url = f"{folder}/{name}"
@@ -172,7 +191,8 @@ class SoakTest:
         self._check(module.state_dict())
 
     async def _save(self, url: str, **options: Any) -> None:
-        await aiotensor.save(self._random.choice(self._versions), url, durable=False, **options)
+        state = self._random.choice(self._versions)
+        await aiotensor.save(state, url, durable=False, **options, **_sharding_for(url))
 
     async def _create(self, url: str, **options: Any) -> None:
         async with aiotensor.create(url, durable=False, **options) as writer:
@@ -189,6 +209,7 @@ async def soak(operations: int, seed: int = 0) -> tuple[Counter[str], list[dict[
             for _ in range(5):
                 await run.run(operations // 5)
                 usages.append(_resource_usage())
+            await run.check_pruning()
         run.outcomes["retried requests"] = run.client.stats.retries
         return run.outcomes, usages
 

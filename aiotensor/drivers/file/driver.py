@@ -166,7 +166,8 @@ class FileDriver(StagingDriver):
                 if durable:
                     await run(file.sync_folder)
         finally:
-            await self._workers.run_shielded(file.discard)
+            if file.has_leftovers:
+                await self._workers.run_shielded(file.discard)
 
     async def _publish(self, file: Replacement) -> None:
         """Publish, polling while the destination is locked so that the wait can be cancelled."""

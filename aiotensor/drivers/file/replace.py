@@ -48,7 +48,7 @@ def version_of(status: os.stat_result) -> str:
 
 
 class Replacement:
-    """One write. Call `create`, write to `fd`, call `close` and `publish`, and always `discard`."""
+    """One write. Call `create`, write to `fd`, call `close` and `publish`, then `discard`."""
 
     def __init__(self, commit: Commit, overwrite: bool, if_version: str | None) -> None:
         self.fd = -1
@@ -153,6 +153,8 @@ class Replacement:
                 with _needing(call, _UNSUPPORTED):
                     raise
         self._commit.state = State.COMMITTED
+        if call == "rename":
+            self._names.remove(self._temporary)
 
     def sync_folder(self) -> None:
         """Flush the destination's folder, so that the new name survives a power failure."""
@@ -167,8 +169,12 @@ class Replacement:
             message = f"written, but its folder could not be flushed to disk: {error.strerror}"
             raise TransportError(message) from error
 
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self._names)
+
     def discard(self) -> None:
-        """Release whatever is left. After a rename, that is nothing."""
+        """Close and remove whatever is left."""
         if self.fd >= 0:
             with suppress(OSError):
                 self.close(durable=False)

@@ -78,14 +78,14 @@ class Destination:
                 with error_context(self.url):
                     raise already_exists()
             self._found[self.url] = found
-        if self._alternate_url and (found := await self._read_alternate()):
+        if self._alternate_url:
+            found = self._found[self._alternate_url] = await self._read_alternate()
             # An index that lists only the file being saved stays correct, so it is no conflict.
-            if not (options.overwrite and (options.prune or found.names == {name})):
+            if found and not (options.overwrite and (options.prune or found.names == {name})):
                 with error_context(self._alternate_url):
                     raise AlreadyExistsError(
                         "is an earlier save of this name; prune=True replaces it"
                     )
-            self._found[self._alternate_url] = found
         # An old index may list the single file, which is dealt with as a main file.
         main_names = {name, urls.name_of(self._alternate_url or self.url)}
         listed = {name for found in self._found.values() if found for name in found.names}

@@ -134,8 +134,8 @@ class Leftovers:
     async def announce_commit(self, replaced: Collection[str]) -> None:
         """Mark the record as committing, and list the shards that the commit would supersede."""
         record = self._record
-        if not record.is_committing or set(replaced) - set(record.replaced):
-            record.is_committing, record.replaced = True, sorted({*record.replaced, *replaced})
+        if not record.is_committing or sorted(replaced) != record.replaced:
+            record.is_committing, record.replaced = True, sorted(replaced)
             await self.store_record()
 
     async def check_not_swept(self) -> None:
