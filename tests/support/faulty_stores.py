@@ -245,12 +245,16 @@ class _BehindProxy(FaultyStore):
         proxy.on_request = self._on_request
 
     def _on_request(self, link, data):
-        received = link.__dict__.setdefault("received", bytearray())
+        if not hasattr(link, "received"):
+            link.received, link.is_broken = bytearray(), False
+            for end in (link.client, link.server):  # a pipeline is passed on in small pieces
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        received = link.received
         received += data
         while nbytes := self._request_nbytes(received):
             request = bytes(received[:nbytes])
             del received[:nbytes]
-            if not hasattr(link, "is_broken"):
+            if not link.is_broken:
                 self._forward(link, request)
         return b""
 
