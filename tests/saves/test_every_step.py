@@ -76,6 +76,7 @@ KINDS = {
     "first": Kind(old=None),
     "replacing": Kind(),
     "multipart": Kind(new=state(2, 5 << 18)),
+    "two-chunks": Kind(new=state(2, 1 << 18)),
     "exclusive": Kind(options={"overwrite": False}, old=None),
     "create": Kind(create),
     "start_save": Kind(start_save),
@@ -90,13 +91,18 @@ KINDS = {
 STORES = ["file", "memory", "fsspec", "third-party", "s3", "redis", "cluster"]
 
 
-def cases():
-    for store, kind in itertools.product(STORES, KINDS):
-        is_refused = store == "fsspec" and (kind == "rekey" or "exclusive" in kind)
-        # These differ from "sharded" only above the driver, and are slow on a server.
-        is_covered = store in ("s3", "redis", "cluster") and KINDS[kind].suffix != "aiot"
-        if not (is_refused or is_covered):
-            yield store, kind
+def applies(store, kind):
+    if kind == "multipart":
+        return store == "s3"
+    if kind == "two-chunks":
+        return store in ("redis", "cluster")
+    if store == "fsspec":  # it refuses conditions
+        return kind != "rekey" and "exclusive" not in kind
+    # The other formats differ from "sharded" only above the driver, and are slow on a server.
+    return KINDS[kind].suffix == "aiot" or store not in ("s3", "redis", "cluster")
+
+
+CASES = [case for case in itertools.product(STORES, KINDS) if applies(*case)]
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +218,7 @@ class Trial:
         return found
 
 
-@pytest.mark.parametrize(("faulty", "kind"), list(cases()), indirect=["faulty"])
+@pytest.mark.parametrize(("faulty", "kind"), CASES, indirect=["faulty"])
 async def test_a_fault_at_every_step(faulty, kind, monkeypatch):
     async with aiotensor.Client() as client:
         trial = Trial(faulty, KINDS[kind], client, monkeypatch)

@@ -159,6 +159,8 @@ class ObjectWriter:
         self._journal = journal.Journal(self._server, name)
         self._is_announced = False
         """True once the journal may list this generation."""
+        self._is_announcing = False
+        """True while the request that adds it to the journal has had no reply."""
         self._open_commits = journal.OpenCommits(self._server)
         self._is_listed = False
         """True once the table of open commits may list this one."""
@@ -344,7 +346,9 @@ class ObjectWriter:
     async def _set_final_lifetime(self) -> None:
         """On a sharded server, give the new chunks their final lifetime and check they exist."""
         self._is_announced = True
+        self._is_announcing = True
         await self._journal.announce(self._generation, len(self._keys), self._lifetimes.lease)
+        self._is_announcing = False
         if self._lifetimes.ttl:
             await self._expire(self._keys, self._lifetimes.ttl + self._lifetimes.grace)
         else:
@@ -358,5 +362,5 @@ class ObjectWriter:
             await self._server.commands(("UNLINK", key) for key in self._keys)
             if self._is_announced:
                 await self._journal.forget(self._generation)
-            if self._is_listed:
+            if self._is_listed and not self._is_announcing:  # it could still create the journal
                 await self._open_commits.remove(self._generation)
