@@ -13,8 +13,10 @@ Invariants:
 
 import inspect
 from collections import OrderedDict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,12 +75,42 @@ class Delegate:
             if not top.path and hooks.overrides_load_state_dict(top.module):
                 if any(metadata.values()):
                     vars(copy)["_metadata"] = metadata
-                _call_override(top.module, copy, outcome)
+                self._call_override(copy, outcome)
             else:
                 _load(top.module, top.path, top.prefix, copy, metadata, outcome)
             self._fill_non_persistent_buffers(state, outcome)
         self._count_names(state, found, stored, outcome)
         return outcome
+
+    def _call_override(self, state: dict[str, Any], outcome: Outcome) -> None:
+        """Call a model's own `load_state_dict`, which may take no `strict` and return nothing."""
+        top, given = self.members[0], dict.fromkeys(state)
+        parameters = inspect.signature(top.module.load_state_dict).parameters.values()
+        takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+        try:
+            with _recorded_loads(self.members) as reports:
+                options = {"strict": False} if takes_strict else {}
+                result = top.module.load_state_dict(state, **options)
+        except RuntimeError as error:
+            if not str(error).startswith(_TORCH_ERROR_HEADING):
+                raise
+            outcome.errors += str(error).split("\n\t")[1:]
+            return
+        if hasattr(result, "missing_keys") and (top in reports or not reports):
+            reports[top] = result
+        own = dict.fromkeys([*self.slots, *self.other_names])
+        if top in reports:
+            outcome.missing += reports[top].missing_keys
+            outcome.unexpected += reports[top].unexpected_keys
+        elif reports:  # it passed the values on to submodules
+            for member, keys in reports.items():
+                for key in keys.missing_keys:
+                    outcome.missing.append(key if key in own else member.prefix + key)
+                outcome.unexpected += [key for key in keys.unexpected_keys if key not in own]
+        else:  # it copied them itself, and was told not to complain
+            needed = [name for name, slot in self.slots.items() if slot.is_persistent]
+            outcome.missing += [name for name in (*needed, *self.other_names) if name not in given]
+            outcome.unexpected += [name for name in given if name not in own]
 
     def _fill_non_persistent_buffers(self, state: dict[str, Any], outcome: Outcome) -> None:
         for name in list(outcome.unexpected):
@@ -152,24 +184,23 @@ def _load(
     hooks.call_post_hooks(module, outcome.missing, outcome.unexpected)
 
 
-def _call_override(module: nn.Module, state: dict[str, Any], outcome: Outcome) -> None:
-    """Call a model's own `load_state_dict`, which may take no `strict` and return nothing."""
-    parameters = inspect.signature(module.load_state_dict).parameters.values()
-    takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
-    reports: list[Any] = []
-    with module.register_load_state_dict_post_hook(lambda _, keys: reports.append(keys)):
-        try:
-            result = module.load_state_dict(state, **({"strict": False} if takes_strict else {}))
-        except RuntimeError as error:
-            if not str(error).startswith(_TORCH_ERROR_HEADING):
-                raise
-            outcome.errors += str(error).split("\n\t")[1:]
-            return
-    if hasattr(result, "missing_keys"):
-        reports.append(result)
-    if reports:
-        outcome.missing += reports[-1].missing_keys
-        outcome.unexpected += reports[-1].unexpected_keys
+@contextmanager
+def _recorded_loads(members: list[Submodule]) -> Iterator[dict[Submodule, Any]]:
+    """Collect the result of each submodule on which torch's `load_state_dict` is called."""
+    reports: dict[Submodule, Any] = {}
+
+    def record(member: Submodule, _: nn.Module, keys: Any) -> None:
+        # One call gives the same lists to all its modules, and to the outermost one last.
+        if reports and next(reversed(reports.values())).missing_keys is keys.missing_keys:
+            reports.popitem()
+        reports.pop(member, None)
+        reports[member] = keys
+
+    with ExitStack() as stack:
+        for member in members:
+            hook = partial(record, member)
+            stack.enter_context(nn.Module.register_load_state_dict_post_hook(member.module, hook))
+        yield reports
 
 
 def choose_delegates(found: ModuleSlots, stored: StoredState) -> list[Delegate]:

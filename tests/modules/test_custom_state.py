@@ -1,0 +1,60 @@
+"""Models whose own code changes what their state dict has, or how it is loaded."""
+
+import pytest
+import torch
+from torch import nn
+
+import aiotensor
+from tests.modules.zoo import copy_of_state, linear, torch_file
+from tests.support.compare import assert_same
+
+
+class Forwarding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(linear(), linear())
+
+    def state_dict(self, **options):
+        return self.net.state_dict(**options)
+
+    def load_state_dict(self, state, strict=True):
+        self.net.load_state_dict(state, strict)
+
+
+class Copying(Forwarding):
+    def load_state_dict(self, state, strict=True):
+        own = self.state_dict()
+        if strict and own.keys() != state.keys():
+            raise KeyError("other names")
+        for name in own.keys() & state.keys():
+            own[name].copy_(state[name])
+
+
+@pytest.mark.parametrize("build", [Forwarding, Copying])
+async def test_a_load_state_dict_that_returns_nothing_does_not_hide_wrong_names(build):
+    state, module = build().state_dict(), build()
+    assert (await aiotensor.load_into(module, torch_file(state))).loaded == list(state)
+    assert_same(copy_of_state(module), dict(state))
+    prefixed = {f"model.{name}": tensor for name, tensor in state.items()}
+    with pytest.raises(aiotensor.MismatchError, match="root='model'"):
+        await aiotensor.load_into(module, torch_file(prefixed))
+    with pytest.warns(aiotensor.AiotensorWarning, match="loaded nothing"):
+        report = await aiotensor.load_into(module, torch_file(prefixed), strict=False)
+    assert report == aiotensor.LoadReport([], list(state), list(prefixed))
+
+
+async def test_a_name_missing_from_one_of_several_inner_loads():
+    class Agent(nn.ModuleDict):
+        def state_dict(self, **options):
+            return {f"{name}_state": child.state_dict() for name, child in self.items()}
+
+        def load_state_dict(self, state, strict=True):
+            self.actor.load_state_dict(state["actor_state"], strict)
+            return self.critic.load_state_dict(state["critic_state"], strict)
+
+    module = Agent({"actor": linear(), "critic": linear()})
+    state = module.state_dict()
+    del state["actor_state"]["bias"]
+    with pytest.raises(aiotensor.MismatchError) as raised:
+        await aiotensor.load_into(module, torch_file(state))
+    assert raised.value.missing == ["actor.bias"]
