@@ -142,7 +142,10 @@ class Delegate:
         outcome.loaded += [name for name in self.other_names if name in accepted]
         # A metric does not report a missing state, but one that was saved without data is lost.
         missing |= dict.fromkeys(name for name in stored.dataless if name in self.other_names)
-        outcome.missing = list(filter(stored.is_expected, missing))
+        # torch misses a parameter that `state_dict` leaves out, unless a derived value holds it.
+        optional = {name for name, slot in self.slots.items() if not slot.is_persistent}
+        needed = (name for name in missing if name not in optional or found.derived)
+        outcome.missing = list(filter(stored.is_expected, needed))
         outcome.unexpected = [
             name
             for name in unexpected

@@ -212,7 +212,8 @@ def _match_slots(matched: ModuleMatch) -> None:
             continue
         pair = TensorPair(name, slot, *stored.tensors[name])
         # torch ignores a non-persistent buffer, so one of another shape must not stop the load.
-        if slot.is_persistent or pair.stored_shape == slot.tensor.shape:
+        must_fit = slot.is_persistent or isinstance(slot.tensor, nn.Parameter)
+        if must_fit or pair.stored_shape == slot.tensor.shape:
             if slot in pairs:
                 earlier.append(pairs[slot])
             pairs[slot] = pair  # the last name of a tied tensor wins, as it does in torch

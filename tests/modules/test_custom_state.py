@@ -58,3 +58,26 @@ async def test_a_name_missing_from_one_of_several_inner_loads():
     with pytest.raises(aiotensor.MismatchError) as raised:
         await aiotensor.load_into(module, torch_file(state))
     assert raised.value.missing == ["actor.bias"]
+
+
+class Adapted(nn.Sequential):
+    """Saves only its second layer."""
+
+    def state_dict(self, **options):
+        state = super().state_dict(**options)
+        return {name: tensor for name, tensor in state.items() if name.startswith("1.")}
+
+
+class LenientAdapted(Adapted):
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("build", [Adapted, LenientAdapted])
+async def test_a_parameter_that_the_state_dict_leaves_out_is_optional_but_must_fit(build):
+    state, module = build(linear(), linear()).state_dict(), build(linear(), linear())
+    report = await aiotensor.load_into(module, torch_file(state))
+    assert report == aiotensor.LoadReport(["1.weight", "1.bias"], [], [])
+    state["0.weight"] = torch.ones(2, 2)
+    with pytest.raises(aiotensor.MismatchError, match=r"0\.weight.*shape"):
+        await aiotensor.load_into(module, torch_file(state), strict=False)
