@@ -88,14 +88,15 @@ class StoredState:
 
     def metadata_of(self, submodule: Submodule) -> dict[str, Any]:
         """Return what `state_dict` recorded about a submodule, such as its version."""
-        recorded = getattr(self._catalog.tree, "_metadata", None)
-        if not isinstance(recorded, dict):
-            return {}
-        own = recorded.get(self._old_paths.get(submodule.path, submodule.path))
+        own = self._recorded.get(self._old_paths.get(submodule.path, submodule.path))
         # The second key is a request of an earlier `load_state_dict`, and says nothing of the file.
         own = dict(own) if isinstance(own, dict) else {}
         own.pop("assign_to_params_buffers", None)
         return own
+
+    @cached_property
+    def _recorded(self) -> dict[str, Tree]:
+        return dict(_metadata_by_path("", self._catalog.tree))
 
     @cached_property
     def _old_paths(self) -> dict[str, str]:
@@ -177,6 +178,16 @@ def _members(node: Tree) -> list[tuple[object, Tree]]:
     if isinstance(node, dict):
         return list(node.items())
     return list(enumerate(node)) if isinstance(node, list | tuple) else []
+
+
+def _metadata_by_path(prefix: str, node: Tree) -> Iterator[tuple[str, Tree]]:
+    """Yield the `_metadata` entries of all the state dicts in a tree, by flat name."""
+    if isinstance(recorded := getattr(node, "_metadata", None), dict):
+        for path, entry in recorded.items():
+            yield f"{prefix}{path}".removesuffix("."), entry
+    for key, child in _members(node):
+        if not isinstance(child, TensorEntry):
+            yield from _metadata_by_path(f"{prefix}{key}.", child)
 
 
 def _has_meta_tensor(value: Tree) -> bool:

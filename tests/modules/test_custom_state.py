@@ -81,3 +81,23 @@ async def test_a_parameter_that_the_state_dict_leaves_out_is_optional_but_must_f
     state["0.weight"] = torch.ones(2, 2)
     with pytest.raises(aiotensor.MismatchError, match=r"0\.weight.*shape"):
         await aiotensor.load_into(module, torch_file(state), strict=False)
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            state[f"{prefix}weight"] = state[f"{prefix}weight"].T
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+async def test_a_nested_state_dict_gives_its_versions():
+    source = nn.Sequential(Versioned(3, 3))
+    for state, rename in [
+        ({"0": source[0].state_dict()}, None),
+        ({"model": source.state_dict()}, lambda name: name.removeprefix("model.")),
+    ]:
+        module = nn.Sequential(Versioned(3, 3))
+        await aiotensor.load_into(module, torch_file(state), rename=rename)
+        assert_same(copy_of_state(module), copy_of_state(source))
