@@ -26,7 +26,14 @@ from aiotensor.format.composite import holds_tensors
 from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.modules import bitsandbytes, hooks
 from aiotensor.modules.mismatches import warn_of_removed_submodules
-from aiotensor.modules.slots import EXTRA_STATE, ModuleSlots, Slot, Submodule, without_wrappers
+from aiotensor.modules.slots import (
+    EXTRA_STATE,
+    ModuleSlots,
+    Slot,
+    Submodule,
+    direct_tensors,
+    without_wrappers,
+)
 from aiotensor.modules.stored import StoredState, is_tensor_value
 from aiotensor.pipeline.selection import SelectedTensors
 
@@ -41,12 +48,15 @@ class Outcome:
     unexpected: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     loaded: list[str] = field(default_factory=list)
+    converted: dict[str, Any] = field(default_factory=dict)
+    """The values of tied tensors that the code has renamed or replaced, by their final names."""
 
     def add(self, other: "Outcome") -> None:
         self.missing += other.missing
         self.unexpected += other.unexpected
         self.errors += other.errors
         self.loaded += other.loaded
+        self.converted |= other.converted
 
 
 @dataclass(eq=False)
@@ -79,6 +89,13 @@ class Delegate:
             else:
                 _load(top.module, top.path, top.prefix, copy, metadata, outcome)
             self._fill_non_persistent_buffers(state, outcome)
+        outcome.converted = {
+            name: value
+            for name, value in outcome.converted.items()
+            if name in self.slots
+            and len(self.slots[name].names) > 1
+            and value is not state.get(name)
+        }
         self._count_names(state, found, stored, outcome)
         return outcome
 
@@ -179,6 +196,9 @@ def _load(
         outcome.unexpected,
         outcome.errors,
     )
+    outcome.converted |= {
+        key: state[key] for name, _ in direct_tensors(module) if (key := prefix + name) in state
+    }
     for name, child in module._modules.items():
         if child is not None:
             child_path, child_prefix = f"{path}.{name}" if path else name, f"{prefix}{name}."

@@ -175,7 +175,7 @@ class FillRequest(ModuleRequest):
         is_lazy = nn.parameter.is_lazy(old)
         fitting = [name for name in names if is_lazy or self._values[name].shape == old.shape]
         plain = [name for name in fitting if is_plain_tensor(self._values[name])]
-        for name in plain if len(plain) > 1 else ():
+        for name in plain if len(slot.names) > 1 else ():  # a hook may supply the other names
             self._ties.add(slot, name, self._values[name], old.dtype)
         for name in plain if dtensor.is_dtensor(old) else ():
             shard = replacing.compact(dtensor.take_local_shard(name, old, self._values[name]))
@@ -277,6 +277,10 @@ class FillRequest(ModuleRequest):
             outcome = delegate.load(state, matched.found, matched.stored)
             total.add(outcome)
             matched.has_taken_values |= not delegate.tensors.keys() <= set(outcome.unexpected)
+        for name, value in total.converted.items():
+            slot = matched.found.slots[name]
+            if is_plain_tensor(value) and not (value.is_meta or dtensor.is_dtensor(value)):
+                self._ties.add(slot, name, value, slot.tensor.dtype)
         loaded, missing = set(total.loaded), set(total.missing)
         for slot in slots:
             is_loaded = not loaded.isdisjoint(slot.names)

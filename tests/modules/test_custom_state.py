@@ -101,3 +101,17 @@ async def test_a_nested_state_dict_gives_its_versions():
         module = nn.Sequential(Versioned(3, 3))
         await aiotensor.load_into(module, torch_file(state), rename=rename)
         assert_same(copy_of_state(module), copy_of_state(source))
+
+
+async def test_tied_tensors_that_differ_under_names_that_a_hook_converts():
+    def rename(module, state, *_):
+        state["0.weight"] = state.pop("0.kernel")
+
+    module = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False))
+    module[1].weight = module[0].weight
+    module.register_load_state_dict_pre_hook(rename)
+    state = {"0.kernel": torch.ones(3, 3), "1.weight": torch.ones(3, 3)}
+    await aiotensor.load_into(module, torch_file(state))
+    state["0.kernel"] += 1
+    with pytest.warns(aiotensor.AiotensorWarning, match="ties '0.weight' to '1.weight'"):
+        await aiotensor.load_into(module, torch_file(state))
