@@ -42,7 +42,11 @@ class ShardedView:
     def state_dict(self) -> dict[str, Any]:
         """Return what `state_dict(keep_vars=True)` would."""
         module = self._sharded_copy(self._module) if self._sharded else self._module
-        return module.state_dict(keep_vars=True)
+        # An override need not take the argument, because `load_state_dict` never calls it.
+        parameters = inspect.signature(module.state_dict).parameters.values()
+        if any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters):
+            return module.state_dict(keep_vars=True)
+        return module.state_dict()
 
     def _sharded_copy(self, module: Any) -> Any:
         """Return a shallow copy with the sharded parameters, or `module` if it has none."""

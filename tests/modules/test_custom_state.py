@@ -115,3 +115,15 @@ async def test_tied_tensors_that_differ_under_names_that_a_hook_converts():
     state["0.kernel"] += 1
     with pytest.warns(aiotensor.AiotensorWarning, match="ties '0.weight' to '1.weight'"):
         await aiotensor.load_into(module, torch_file(state))
+
+
+async def test_a_state_dict_method_without_arguments():
+    class Bare(nn.Linear):
+        def state_dict(self):
+            return super().state_dict()
+
+    source = Bare(3, 3)
+    for module in Bare(3, 3), Bare(3, 3, device="meta"):
+        await aiotensor.load_into(module, torch_file(source.state_dict()))
+        assert_same(copy_of_state(module), copy_of_state(source))
+        await aiotensor.verify(torch_file(source.state_dict()), module=module)
