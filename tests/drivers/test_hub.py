@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 import huggingface_hub
 import pytest
@@ -127,11 +129,15 @@ async def test_a_rate_limit_error_says_how_long_to_wait(hub):
         await aiotensor.load("hf://org/repo/model.aiot")
 
 
-@pytest.fixture(params=["with huggingface_hub", "without it"])
+@pytest.fixture(params=["with huggingface_hub", "without it", "with an old one"])
 def token_file(request, hub, tmp_path, monkeypatch):
     """The file in which `hf auth login` stores the token."""
     if request.param == "without it":
         monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    elif request.param == "with an old one":
+        old = module_from_spec(ModuleSpec("huggingface_hub", None))
+        old.constants = huggingface_hub.constants
+        monkeypatch.setitem(sys.modules, "huggingface_hub", old)
     else:
         monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         stored_tokens = str(tmp_path / "stored_tokens")

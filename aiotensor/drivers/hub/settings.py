@@ -6,7 +6,6 @@ can renew a login that is about to expire.
 """
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
 from aiotensor.core.errors import AccessError
@@ -56,10 +55,10 @@ def user_token() -> str:
 
 def _token_from_library(path: Path) -> str | None:
     """Ask huggingface_hub, if it is installed and has the same idea of where the token is."""
-    if not find_spec("huggingface_hub"):
+    try:
+        from huggingface_hub import constants, get_token
+    except ImportError:  # it is absent, lacks a dependency, or is too old to have `get_token`
         return None
-    from huggingface_hub import constants, get_token
-
     if Path(constants.HF_TOKEN_PATH) != path:  # the variables have changed since its import
         return None
     try:
