@@ -14,7 +14,8 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from aiotensor.api.client import AnyClient, locate
@@ -56,6 +57,20 @@ class _PendingWrite:
     )
 
 
+class _CountingMethod(partial[Coroutine[Any, Any, None]]):
+    """An async method of `Writer` that counts a call at the moment when it is made.
+
+    It is a `partial` because `inspect` and `unittest.mock` then still see a coroutine function.
+    """
+
+    def __get__(self, writer: Writer | None, owner: type | None = None) -> Any:
+        return self if writer is None else MethodType(self, writer)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, None]:
+        args[0]._unstarted_writes += 1
+        return self.func(*args, **kwargs)
+
+
 def _counts_until_started(
     method: Callable[Concatenate[Writer, _P], Coroutine[Any, Any, None]],
 ) -> Callable[Concatenate[Writer, _P], Coroutine[Any, Any, None]]:
@@ -65,16 +80,12 @@ def _counts_until_started(
     """
 
     @public_call
+    @wraps(method)
     async def write(writer: Writer, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         writer._unstarted_writes -= 1
         await method(writer, *args, **kwargs)
 
-    @wraps(method)
-    def call(writer: Writer, /, *args: _P.args, **kwargs: _P.kwargs) -> Coroutine[Any, Any, None]:
-        writer._unstarted_writes += 1
-        return write(writer, *args, **kwargs)
-
-    return call
+    return wraps(method)(_CountingMethod(write))
 
 
 class Writer:

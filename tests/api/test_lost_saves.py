@@ -2,12 +2,14 @@
 
 import asyncio
 import gc
+import inspect
 import itertools
 import subprocess
 import sys
 import textwrap
 import warnings
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 import torch
@@ -160,3 +162,15 @@ def test_at_exit(path):
     assert "stalled://a was cut short" in done.stderr
     assert "failed with ValueError" in done.stderr
     assert sys.version_info[:2] == (3, 12) or sync.load(path) == "at exit"
+
+
+async def test_write_is_a_coroutine_function_although_it_counts_its_calls(path):
+    async with aiotensor.create(path) as writer:
+        assert inspect.iscoroutinefunction(writer.write)
+        assert list(inspect.signature(writer.write).parameters) == ["name", "tensor"]
+    for double in (
+        mock.Mock(spec=aiotensor.Writer),
+        mock.create_autospec(aiotensor.Writer, instance=True),
+    ):
+        await double.write("a", 1)
+        double.write.assert_awaited_once_with("a", 1)

@@ -33,6 +33,10 @@ def exported():
     }
 
 
+def is_function(value):
+    return inspect.isfunction(value) or inspect.iscoroutinefunction(value)
+
+
 def with_members(objects):
     """Add the public methods and properties that aiotensor defines on the classes."""
     found = dict(objects)
@@ -43,7 +47,7 @@ def with_members(objects):
         for base in reversed(cls.__mro__):
             if base.__module__.startswith("aiotensor"):
                 for name, member in vars(base).items():
-                    is_code = inspect.isfunction(member) or isinstance(member, property)
+                    is_code = is_function(member) or isinstance(member, property)
                     if is_code and not name.startswith("_"):
                         found[f"{class_name}.{name}"] = member
     return found
@@ -58,7 +62,7 @@ def parameters_of(value):
         if "__init__" not in vars(value) and issubclass(value, aiotensor.AiotensorError):
             return []  # the base class documents the constructor
         value = value.__init__
-    if not inspect.isfunction(value):  # a property, or a built-in constructor
+    if not is_function(value):  # a property, or a built-in constructor
         return []
     return [
         name
@@ -79,7 +83,7 @@ DOCUMENTED = with_members(EXPORTED)
 CALLS = {
     name: value
     for name, value in DOCUMENTED.items()
-    if inspect.isfunction(value)
+    if is_function(value)
     and inspect.unwrap(value)
     .__globals__["__name__"]
     .startswith(("aiotensor.api.", "aiotensor.distributed."))
