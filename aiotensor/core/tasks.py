@@ -86,6 +86,7 @@ class OwnTaskContext(Generic[T]):
 
     A context manager may depend on that, for example to reset a `ContextVar` or to run a task
     group. It always exits as after a block that raised nothing, unless its task is cancelled.
+    A task group wraps errors in an `ExceptionGroup`, of which only the first error is raised.
     """
 
     def __init__(self, context: AbstractAsyncContextManager[T]) -> None:
@@ -105,7 +106,7 @@ class OwnTaskContext(Generic[T]):
             await (wait_all if entered.done() else cancel_and_wait)([self._task])
             raise
         if not entered.done():
-            self._task.result()
+            self._raise_error()
         return entered.result()
 
     async def _hold(self, entered: asyncio.Future[T]) -> None:
@@ -121,4 +122,11 @@ class OwnTaskContext(Generic[T]):
         self._leaving.set()
         await wait_all([self._task])
         if not self._task.cancelled():
-            self._task.result()
+            self._raise_error()
+
+    def _raise_error(self) -> None:
+        error = self._task.exception()
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if error:
+            raise error

@@ -25,6 +25,7 @@ from aiotensor.core.errors import (
     FormatError,
     SourceChangedError,
     TransportError,
+    error_context,
     translate_os_errors,
 )
 from aiotensor.core.stats import Counters
@@ -146,7 +147,8 @@ class Store:
         try:
             yield await self.request(url, open_once)
         finally:
-            await run_shielded(cleanup.aclose())
+            with error_context(url), translate_os_errors():
+                await run_shielded(cleanup.aclose())
 
     def sibling(self, url: str, name: str) -> str:
         """Return the URL of the object called `name` in the same folder as `url`."""

@@ -88,3 +88,27 @@ async def test_a_source_is_not_read_after_its_context_has_ended(driver):
             await asyncio.sleep(0)
         with pytest.raises(aiotensor.TransportError, match="has closed"):
             await checkpoint.get(next(iter(checkpoint.tensors)))
+
+
+async def test_an_error_inside_the_task_group_keeps_its_meaning(driver):
+    await aiotensor.save({"a": 1}, URL)
+    errors = [aiotensor.NotFoundError("gone"), aiotensor.TransportError("busy", retryable=True)]
+
+    async def fail():
+        raise errors.pop()
+
+    driver.before_yield = fail
+    with pytest.raises(aiotensor.NotFoundError, match=f"{URL}: gone"):
+        await aiotensor.load(URL)
+
+
+async def test_a_task_of_the_group_fails_while_the_object_is_open(driver):
+    async def fail():
+        raise ConnectionError("reset")
+
+    await aiotensor.save({"a": 1}, URL)
+    with pytest.raises(aiotensor.TransportError, match=f"{URL}: reset"):
+        async with aiotensor.open(URL):
+            driver.groups[-1].start_soon(fail)
+            while driver.exited < driver.entered:
+                await asyncio.sleep(0)
