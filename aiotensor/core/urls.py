@@ -22,7 +22,9 @@ _QUERY = re.compile(r"\?[^/?=]*=.*", re.DOTALL)
 _SIGNED_QUERY = re.compile(
     r"\?([^?]*&)?(x-amz-[\w-]+|x-goog-[\w-]+|signature|sig|token)=.*", re.IGNORECASE | re.DOTALL
 )
-_USER_AND_PASSWORD = re.compile(r"(?<![^/])[^/:]*:(?!/).*@", re.DOTALL)
+# A password may hold a slash only where a URL could have one. Elsewhere, the colon and the `@` are
+# more likely in two names, as in `runs/12:30/model@best`.
+_USER_AND_PASSWORD = re.compile(r"(^|(?<=[:/]/))[^/:]*:(?!/).*@|(?<=/)[^/:]*:[^/]*@", re.DOTALL)
 # In `user:123/abc@host/name`, the password reads as a port and the start of a path. A password
 # with an `@` and then a slash likewise reads as a host and a path.
 _PASSWORD_AS_PATH = re.compile(r"[^/?#]*[:@][^/?#]*/[^?#]*@(?=[^/?#@]+/)")
@@ -104,7 +106,7 @@ def _redact_path(path: str) -> str:
     """Hide the secrets of a URL that was taken for a path, for example for lack of a scheme."""
     if path.startswith(("/", "./", "../")) and not path.startswith("//") and ":/" not in path:
         return _SIGNED_QUERY.sub("", path)
-    return _USER_AND_PASSWORD.sub("", _QUERY.sub("", path))
+    return _USER_AND_PASSWORD.sub(f"{_HIDDEN}@", _QUERY.sub("", path))
 
 
 def fingerprint(url: str) -> str:
