@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
+from aiotensor.core.errors import AiotensorError
 from aiotensor.core.threads import ThreadPool
 
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
@@ -28,15 +29,27 @@ async def progress_reporter(
     """Yield a callback that reports in the way that `progress` asks. A bar is closed on exit."""
     if callable(progress):
         done = 0
+        failures: list[OSError] = []
 
         def advance(nbytes: int) -> None:
             nonlocal done
             done += nbytes
-            if nbytes:
-                progress(done, total)
+            try:
+                if nbytes:
+                    progress(done, total)
+            except OSError as error:
+                failures.append(error)
+                raise
 
         progress(0, total)
-        yield advance
+        try:
+            yield advance
+        except AiotensorError:
+            # In a save, the function runs inside the store's write, whose errors are translated.
+            if not failures:
+                raise
+        if failures:
+            raise failures.pop(0)
     elif progress:
         with await workers.run(_new_bar, total) as bar:
             yield bar.update

@@ -164,3 +164,15 @@ def test_a_lone_surrogate(tmp_path, text, suffix):
             call()
         assert str(raised.value).isprintable()
     assert list(tmp_path.iterdir()) == [source]
+
+
+async def test_an_os_error_from_progress_is_not_blamed_on_the_store(path):
+    error = FileNotFoundError("the log's folder is gone")
+
+    def progress(done, total):
+        if done:
+            raise error
+
+    with pytest.raises(FileNotFoundError) as raised:
+        await aiotensor.save(STATE, path, progress=progress)
+    assert raised.value is error
