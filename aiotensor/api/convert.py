@@ -32,7 +32,7 @@ from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, BlockPart
 from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.pipeline.selection import Rename, Select, Selector, apply_rename
-from aiotensor.pipeline.skipped import warn_of, warn_of_dropped_values
+from aiotensor.pipeline.skipped import describe, warn_of, warn_of_dropped_values
 from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors.options import TensorOptions
 
@@ -218,7 +218,11 @@ class _StreamSource:
         if omitted and not may_omit:
             advice = "; flat=True leaves that out" if catalog.entries else ""
             raise TypeError(f"{', '.join(omitted[:5])} cannot be converted{advice}")
-        warn_of(catalog.left_out(selector))
+        left_out = catalog.left_out(selector)
+        for group in left_out:
+            if group.stops_conversion and not may_omit:
+                raise TypeError(f"the copy would lack {describe(group)}; flat=True leaves them out")
+        warn_of(left_out)
         if is_flat and not flat and select is None:
             values = [n for n, _ in tree.leaves(catalog.tree) if n not in catalog.entries]
             warn_of_dropped_values(values, "rename")

@@ -241,6 +241,8 @@ class Skipped:
     """How to get at the content, or how to be rid of it."""
     names: Sequence[str] = ()
     """The flat names of the tensors. Bytes that the format does not explain have none."""
+    stops_conversion: bool = False
+    """True if these may be weights, which `convert` drops only with `flat` or `select`."""
 
 
 @dataclass(frozen=True)
@@ -268,7 +270,7 @@ class Manifest:
     metadata_types: Mapping[str, str] = field(default_factory=dict)
     """The stored type of each `metadata` value that is not a string. Its text is JSON."""
     skipped: Sequence[Skipped] = ()
-    """What reading calls warn about. Unlike `omitted`, it does not stop a conversion."""
+    """What reading calls warn about. Unlike `omitted`, it depends on `root` and `select`."""
     has_torchao_parts: bool = False
     """True if some entries may be parts of quantized weights. It spares other loads a search."""
     extra_roots: Mapping[str, Tree] = field(default_factory=dict)

@@ -94,13 +94,20 @@ async def test_a_model_without_initializers_loads_every_tensor(path):
     assert_same(await aiotensor.load(path), expected)
 
 
-async def test_one_large_constant_shows_that_nodes_hold_weights(tmp_path):
+async def test_a_large_constant_stays_out_of_the_state_dict_but_stops_a_conversion(tmp_path):
     model = helper.make_model(graph([constant("w", LARGE), constant("b", [1.0])], [proto(2, "s")]))
     expected = as_tensors({"w": LARGE, "b": [1.0], "s": 2})
-    assert_same(await aiotensor.load(file_of(model)), expected)
+    with pytest.warns(AiotensorWarning, match="constants 'w', 'b'; root='onnx:all'"):
+        assert list(await aiotensor.load(file_of(model))) == ["s"]
+    with pytest.raises(TypeError, match="would lack the graph's constants 'w', 'b'"):
+        await aiotensor.convert(file_of(model), tmp_path / "m.aiot")
+    with pytest.warns(AiotensorWarning, match="constants 'w', 'b'"):
+        await aiotensor.convert(file_of(model), tmp_path / "m.aiot", flat=True)
+    await aiotensor.convert(file_of(model), tmp_path / "m.aiot", root="onnx:all")
+    assert_same(await aiotensor.load(tmp_path / "m.aiot"), expected)
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, convert_attribute=True)
     assert (tmp_path / "m.onnx").stat().st_size < 1000
-    assert_same(await aiotensor.load(tmp_path / "m.onnx"), expected)
+    assert_same(await aiotensor.load(tmp_path / "m.onnx", root="onnx:all"), expected)
 
 
 async def test_the_operands_of_an_ordinary_export_are_named_but_not_returned():
@@ -110,14 +117,15 @@ async def test_the_operands_of_an_ordinary_export_are_named_but_not_returned():
         assert_same(await aiotensor.load(file_of(model)), weights)
     everything = await aiotensor.load(file_of(model), root="onnx:all")
     assert_same(everything, as_tensors({"shape": [1, -1]}) | weights)
-    await aiotensor.load_into(module := torch.nn.Linear(2, 1), file_of(model))
+    with pytest.warns(AiotensorWarning, match="constants 'shape'"):
+        await aiotensor.load_into(module := torch.nn.Linear(2, 1), file_of(model))
     assert_same(dict(module.state_dict()), weights)
 
 
 async def test_an_initializer_keeps_its_name_whatever_collides():
     model = graph([constant("w", LARGE), constant("w", [2.0])], [proto([3.0], "w")])
     expected = as_tensors({"w#2": LARGE, "w#3": [2.0], "w": [3.0]})
-    assert_same(await aiotensor.load(file_of(model)), expected)
+    assert_same(await aiotensor.load(file_of(model), root="onnx:all"), expected)
     with pytest.raises(aiotensor.FormatError, match="two initializers"):
         await aiotensor.load(file_of(graph([], [proto(1, "w"), proto(2, "w")])))
 

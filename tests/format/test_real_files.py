@@ -18,7 +18,7 @@ from tests.support.samples import NOT_IN_THIS_TORCH
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # The corpus lists neither NumPy arrays nor the tensors outside the initializers of ONNX models.
 with_unlisted_tensors = pytest.mark.filterwarnings(
-    "ignore:left out the (graph's small constants|strings|sparse tensors|NumPy arrays)"
+    "ignore:left out the (graph's constants|strings|sparse tensors|NumPy arrays)"
 )
 
 

@@ -1,8 +1,8 @@
 """Naming the tensors of an ONNX model, and choosing which of them are its weights.
 
 Most models keep their weights as initializers of the main graph. Their other tensors are operands,
-such as shapes and axes, which no module expects in a state dict. These load only under a root of
-their own. But some exporters keep the weights in nodes and subgraphs, and then every tensor loads.
+such as shapes and masks, which no module expects in a state dict. These load only under a root of
+their own. But some exporters write no initializers, and then every tensor loads.
 """
 
 from collections import Counter
@@ -66,7 +66,8 @@ def parse(stored: ObjectInfo) -> Parser:
     weights = _weights(model.tensors, entries)
     if operands := [name for name in entries if name not in weights]:
         advice = f"root={_ALL_TENSORS_ROOT!r} includes them"
-        skipped.append(Skipped("the graph's small constants", advice, operands))
+        is_large = any(entries[name].nbytes > MAX_OPERAND_NBYTES for name in operands)
+        skipped.append(Skipped("the graph's constants", advice, operands, is_large))
     return Manifest(
         "onnx",
         weights,
@@ -85,12 +86,9 @@ def _may_be_a_weight(found: FoundTensor) -> bool:
 def _weights(
     tensors: Sequence[FoundTensor], entries: dict[str, TensorEntry]
 ) -> dict[str, TensorEntry]:
-    """Return the main graph's initializers if they are the model's weights, or else everything."""
+    """Return the main graph's initializers, or everything if it has none."""
     names = {found.proto.name for found in tensors if found.is_initializer} & entries.keys()
-    others = (entry for name, entry in entries.items() if name not in names)
-    if not names or any(entry.nbytes > MAX_OPERAND_NBYTES for entry in others):
-        return entries
-    return {name: entry for name, entry in entries.items() if name in names}
+    return {name: entry for name, entry in entries.items() if name in names} or entries
 
 
 def _assign_names(tensors: Sequence[FoundTensor]) -> None:
