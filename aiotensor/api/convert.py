@@ -18,8 +18,8 @@ from aiotensor.api.stream import Stream
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.memory import address_of
-from aiotensor.core.warnings import warn
-from aiotensor.format import dtypes, tree
+from aiotensor.core.warnings import list_names, warn
+from aiotensor.format import dtypes, torchao, tree
 from aiotensor.format.checksums import BLAKE3
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import TensorEntry, Tree
@@ -223,6 +223,11 @@ class _StreamSource:
             if group.stops_conversion and not may_omit:
                 raise TypeError(f"the copy would lack {describe(group)}; flat=True leaves them out")
         warn_of(left_out)
+        if is_flat and catalog.has_torchao_parts and (parts := torchao.stray_parts(selected)):
+            warn(
+                f"{list_names(parts)} will load as plain tensors; to keep a quantized weight "
+                "whole, copy all of its parts and leave the endings of their names alone"
+            )
         if is_flat and not flat and select is None:
             values = [n for n, _ in tree.leaves(catalog.tree) if n not in catalog.entries]
             warn_of_dropped_values(values, "rename")

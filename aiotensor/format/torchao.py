@@ -126,3 +126,9 @@ def safetensors_metadata(
     for name in described.keys() & {_NAMES_KEY, "format"}:
         raise ValueError(f"the name {name!r} is taken in safetensors that hold torchao's weights")
     return {**kept, **described, _NAMES_KEY: msgspec.json.encode(list(described)).decode()}
+
+
+def stray_parts(entries: Mapping[str, TensorEntry]) -> list[str]:
+    """Return the names of the parts that do not make up a whole weight under these names."""
+    whole = {key for weight in find_weights(entries).values() for key in weight.keys.values()}
+    return [name for name, entry in entries.items() if part_of(entry) and name not in whole]

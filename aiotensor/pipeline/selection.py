@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
-from aiotensor.format import tree
+from aiotensor.format import torchao, tree
 from aiotensor.format.manifest import Manifest, Skipped, TensorEntry, TensorInfo, Tree
 from aiotensor.format.view import Ranges
 from aiotensor.pipeline import skipped
@@ -193,7 +193,19 @@ class Catalog:
             return name not in self.entries and (not selector or selector.would_select(name))
 
         groups = [*self._skipped, *(skipped.lost_by_flattening(self.tree) if selector else ())]
+        if selector and self.has_torchao_parts:
+            groups.append(self._weights_without_parts(selector))
         return [*skipped.narrowed(groups, is_wanted), *self._omitted]
+
+    def _weights_without_parts(self, selector: Selector) -> Skipped:
+        """Describe the quantized weights of which `selector` takes no part."""
+        names = [
+            name
+            for name, weight in torchao.find_weights(self.entries).items()
+            if not any(map(selector.would_select, weight.keys.values()))
+        ]
+        advice = "this call sees only their parts, so select those too, as with '*_weight_*'"
+        return Skipped("the quantized weights", advice, names)
 
     @cached_property
     def entries(self) -> dict[str, TensorEntry]:

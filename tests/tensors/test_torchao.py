@@ -198,8 +198,24 @@ async def test_conversions_keep_the_weights(tmp_path):
 
 async def test_a_weight_that_lacks_a_part_loads_as_its_other_parts(tmp_path):
     await aiotensor.save(model(), tmp_path / "m.aiot")
-    await aiotensor.convert(tmp_path / "m.aiot", tmp_path / "cut.aiot", select=PARTS[:2])
+    with pytest.warns(aiotensor.AiotensorWarning, match="_scale' will load as plain tensors"):
+        await aiotensor.convert(tmp_path / "m.aiot", tmp_path / "cut.aiot", select=PARTS[:2])
     assert list(await aiotensor.load(tmp_path / "cut.aiot")) == PARTS[:2]
+    with pytest.warns(aiotensor.AiotensorWarning, match="'0._WEIGHT_QDATA'.* as plain tensors"):
+        await aiotensor.convert(tmp_path / "m.aiot", tmp_path / "cut.aiot", rename=str.upper)
+
+
+@pytest.mark.parametrize("name", ["m.aiot", "m.safetensors"])
+async def test_a_call_that_sees_parts_names_the_weights_that_select_misses(tmp_path, name):
+    url = (await aiotensor.save(model(), tmp_path / name, max_shard_bytes=100)).url
+    missed = r"left out the quantized weights '0\.weight', '2\.weight'"
+    with pytest.warns(aiotensor.AiotensorWarning, match=missed):
+        await aiotensor.convert(url, tmp_path / "copy.aiot", select="*.weight")
+    with pytest.warns(aiotensor.AiotensorWarning, match=missed):
+        assert list(await aiotensor.load(url, select="*.weight", flat=True)) == ["1.weight"]
+    await aiotensor.convert(url, tmp_path / "copy.aiot", select=["*.weight", "*_weight_*"])
+    assert list(await aiotensor.load(tmp_path / "copy.aiot")) == [f"{n}.weight" for n in range(3)]
+    await aiotensor.convert(url, tmp_path / "copy.aiot", select="*.bias")
 
 
 async def test_parts_that_the_caller_flattened_stay_parts_in_a_native_file(tmp_path):
