@@ -5,8 +5,10 @@ module's extra state. `flat` gives extra state no special treatment, so only the
 are kept. Everything here runs in a worker, and the caller's tensors are never changed.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy
@@ -21,6 +23,9 @@ from aiotensor.tensors import allocation, devices, frameworks, ops, quantized
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import CudaContext, TensorOptions
 from aiotensor.tensors.source import StateSource
+
+# How far to look for tensors in an object. An arbitrary object can lead to the whole heap.
+_SEARCH_DEPTH = 4
 
 
 def source_for(
@@ -113,11 +118,35 @@ def _leaves(state: object) -> Iterator[tuple[str, Any]]:
 
 
 def _holds_tensors(value: object) -> bool:
-    """Return True for a module, an optimizer, or an object with tensors among its attributes."""
-    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-        return True
-    # Only one level is searched, because an arbitrary object can refer to itself.
-    return any(map(_is_tensor, getattr(value, "__dict__", {}).values()))
+    """Return True for a module, an optimizer, or an object with these or tensors inside it."""
+    level = [value]
+    for _ in range(_SEARCH_DEPTH + 1):
+        if any(
+            _is_tensor(v) or isinstance(v, torch.nn.Module | torch.optim.Optimizer) for v in level
+        ):
+            return True
+        level = list({id(member): member for v in level for member in _members(v)}.values())
+        if not level:
+            break
+    return False
+
+
+def _members(value: object) -> Iterable[object]:
+    """Return a container's items, or an object's attributes."""
+    if value is None or isinstance(value, int | float | str | bytes | type | ModuleType):
+        return ()
+    if isinstance(value, dict):
+        return list(value.values())
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return list(value)
+    slots = (
+        getattr(value, name, None)
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    )
+    return [*getattr(value, "__dict__", {}).values(), *slots]
 
 
 def _is_tensor(value: object) -> bool:

@@ -1,6 +1,8 @@
 """A call that leaves something behind says so, and a call that was asked to stays quiet."""
 
 import argparse
+import collections
+import dataclasses
 import io
 import warnings
 
@@ -42,6 +44,27 @@ async def test_a_flat_save_names_the_objects_that_hold_tensors(path):
         with pytest.warns(AiotensorWarning, match="tensors inside 'ema', 'stats'; put"):
             await aiotensor.save(state, path, **options)
     await aiotensor.save(state, path, select="w*")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        argparse.Namespace(shadow=[torch.ones(1)]),
+        argparse.Namespace(module=torch.nn.Linear(1, 1)),
+        Slotted({"w": torch.ones(1)}),
+        collections.deque([(torch.ones(1), 1.0)]),
+    ],
+)
+async def test_a_flat_save_looks_into_attributes_and_containers(path, holder):
+    loop = argparse.Namespace(library=torch)
+    loop.itself = loop
+    with pytest.warns(AiotensorWarning, match="tensors inside 'ema'; put"):
+        await aiotensor.save(WEIGHTS | {"loop": loop, "ema": holder}, path, flat=True)
 
 
 @pytest.fixture
