@@ -2,9 +2,13 @@
 
 import torch
 
+from aiotensor.core.warnings import warn
 from aiotensor.format import dtypes, torchao
 from aiotensor.format.manifest import TensorEntry, TensorInfo
 from aiotensor.tensors import ops
+
+# The endings of the names that bitsandbytes puts beside a 4-bit or an 8-bit weight.
+_BITSANDBYTES_MARKS = (".bitsandbytes__nf4", ".bitsandbytes__fp4", ".SCB")
 
 
 class DtypeRule:
@@ -25,6 +29,11 @@ class DtypeRule:
 
     def dtype_for(self, name: str, stored: TensorEntry | TensorInfo) -> str:
         """Return the name of the dtype that the tensor `name` should have."""
+        if self._dtype and name.endswith(_BITSANDBYTES_MARKS):
+            warn(
+                "dtype also casts the scales and packed weights of bitsandbytes layers, which can "
+                "change or destroy their values; leave dtype out"
+            )
         if not self._choose:
             is_cast = stored.dtype in dtypes.CASTABLE and not torchao.part_of(stored)
             return self._dtype if self._dtype and is_cast else stored.dtype

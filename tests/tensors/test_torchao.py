@@ -275,6 +275,10 @@ async def test_a_bitsandbytes_4bit_state_dict_stays_exact(tmp_path, name):
     await aiotensor.save(state, tmp_path / name)
     loaded = await aiotensor.load(tmp_path / name)
     torch.testing.assert_close(dict(loaded), dict(state), rtol=0, atol=0)
+    with pytest.warns(aiotensor.AiotensorWarning, match="casts the scales"):
+        await aiotensor.load(tmp_path / name, dtype="bfloat16")
+    with pytest.warns(aiotensor.AiotensorWarning, match="casts the scales"):
+        await aiotensor.convert(tmp_path / name, tmp_path / "copy.aiot", dtype="bfloat16")
 
 
 async def test_the_golden_file_loads_and_names_its_feature(monkeypatch):
