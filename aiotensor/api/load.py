@@ -113,12 +113,9 @@ async def load_from(
 
 def build_request(catalog: Catalog, selection: Selection, options: TensorOptions) -> TensorRequest:
     """List the tensors to read, and the form to give each. Runs in a worker: it imports torch."""
-    from aiotensor.tensors import quantized
-
     request = options.new_request()
-    wants_parts = selection.flat or selection.slices is not None or options.transform is not None
-    if options.framework == "torch" and not wants_parts:
-        catalog = quantized.group_parts(catalog)
+    if catalog.has_torchao_parts:
+        catalog = _with_whole_weights(catalog, selection, options)
     if selection.is_flat:
         selector = Selector(selection.select, catalog.entries)
         warn_of(catalog.left_out(selector))
@@ -132,6 +129,21 @@ def build_request(catalog: Catalog, selection: Selection, options: TensorOptions
         add_tensor = partial(request.add_tensor, in_tree=True)
         request.tree = tree.replace_leaves(catalog.tree, TensorEntry, add_tensor)
     return request
+
+
+def _with_whole_weights(catalog: Catalog, selection: Selection, options: TensorOptions) -> Catalog:
+    """Put the parts of each quantized weight together, unless an option is about the parts."""
+    from aiotensor.tensors import quantized  # the request has already imported torch
+
+    wants_parts = selection.flat or selection.slices is not None or options.transform is not None
+    if wants_parts or options.framework != "torch":
+        return catalog
+    grouped = quantized.group_parts(catalog)
+    try:
+        Selector(selection.select, grouped.entries)
+    except ValueError:  # a name or a pattern may match only parts
+        return catalog
+    return grouped
 
 
 async def _map_tensors(session: ReadSession, request: TensorRequest, progress: Progress) -> None:

@@ -76,7 +76,7 @@ class _Record(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
-class _ChecksumRecord(msgspec.Struct):
+class _ChecksumRecord(msgspec.Struct, omit_defaults=True):
     """The value of the metadata entry that holds the checksums, stored as JSON."""
 
     checksum: str
@@ -87,6 +87,8 @@ class _ChecksumRecord(msgspec.Struct):
     added_format: bool
     """True if the writer added the metadata entry "format", which the reader then removes."""
     checksums: bytes
+    torchao: bool = False
+    """True if the writer took quantized weights apart. Parts that a caller made stay parts."""
 
 
 def looks_like(head: bytes) -> bool:
@@ -106,7 +108,11 @@ def parse(stored: ObjectInfo) -> Parser:
     metadata = _checked_metadata(records.pop(_METADATA_KEY, None))
     limits.check("the tensor count", len(records), limits.TENSORS)
     names = _names_in_data_order(records, data_offset, stored.size)
-    chunk_checksums, chunk_nbytes, unverifiable = _pop_checksums(metadata, names, records)
+    ours, unverifiable = _pop_checksum_record(metadata, names, records)
+    chunk_checksums, chunk_nbytes = None, 0
+    if ours:
+        chunk_checksums = Checksums(ALGORITHMS[ours.checksum], ours.checksums, _ADVICE)
+        chunk_nbytes = ours.chunk_nbytes
 
     chunk = 0
     nbytes_of = cache(tensor_nbytes)  # many tensors have the same dtype and shape
@@ -127,7 +133,7 @@ def parse(stored: ObjectInfo) -> Parser:
     if chunk_checksums is not None and chunk != len(chunk_checksums):
         raise FormatError("the header does not have one checksum per chunk")
     move_notes_to_entries(metadata, records)
-    has_parts = torchao.note_parts(metadata, records)
+    has_parts = (not ours or ours.torchao) and torchao.note_parts(metadata, records)
     return Manifest(
         "safetensors", records, metadata, unverifiable=unverifiable, has_torchao_parts=has_parts
     )
@@ -201,31 +207,27 @@ def _layout_hash(names: list[str], records: Mapping[str, _Record]) -> str:
     return layout.hexdigest()
 
 
-def _pop_checksums(
+def _pop_checksum_record(
     metadata: dict[str, str], names: list[str], records: Mapping[str, _Record]
-) -> tuple[Checksums | None, int, str | None]:
+) -> tuple[_ChecksumRecord | None, str | None]:
     """Remove the checksum entry from `metadata`, and decode it.
 
-    Returns `(checksums, chunk size, None)`, or `(None, 0, reason)` if there are no usable
-    checksums.
+    Returns `(record, None)`, or `(None, reason)` if there are no usable checksums.
     """
     if _CHECKSUMS_KEY not in metadata:
-        return None, 0, "it has no checksums"
+        return None, "it has no checksums"
     try:
         checksum_record = msgspec.json.decode(metadata.pop(_CHECKSUMS_KEY), type=_ChecksumRecord)
-        algorithm = ALGORITHMS[checksum_record.checksum]
-    except (msgspec.MsgspecError, KeyError, UnicodeError, RecursionError):
-        raise FormatError(f"the metadata entry {_CHECKSUMS_KEY!r} is damaged") from None
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        checksum_record = None
+    if not checksum_record or checksum_record.checksum not in ALGORITHMS:
+        raise FormatError(f"the metadata entry {_CHECKSUMS_KEY!r} is damaged")
     if checksum_record.layout != _layout_hash(names, records):
-        return None, 0, "its checksums are for another layout, so some tool has rewritten it"
+        return None, "its checksums are for another layout, so some tool has rewritten it"
     checksums.check_chunk_size(checksum_record.chunk_nbytes)
     if checksum_record.added_format:
         metadata.pop("format", None)
-    return (
-        Checksums(algorithm, checksum_record.checksums, _ADVICE),
-        checksum_record.chunk_nbytes,
-        None,
-    )
+    return checksum_record, None
 
 
 def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
@@ -279,8 +281,9 @@ class _SafetensorsEncoder(Encoder):
         # Hugging Face loaders refuse metadata that has no "format".
         self._metadata = {"format": "pt", **metadata}
         layout = _layout_hash(names, records)
+        has_parts = any(map(torchao.part_of, entries.values()))
         self._checksum_record = _ChecksumRecord(
-            algorithm.name, self.chunk_nbytes, layout, "format" not in metadata, b""
+            algorithm.name, self.chunk_nbytes, layout, "format" not in metadata, b"", has_parts
         )
         self.size = len(self.head(bytes(chunks * algorithm.digest_nbytes))) + end
 

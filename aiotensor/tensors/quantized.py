@@ -76,8 +76,7 @@ def assemble(name: str, description: str, parts: Mapping[str, torch.Tensor]) -> 
         return _create(description, parts)
     except Exception as error:  # torchao's constructors check their arguments in many ways
         raise FormatError(
-            f"torchao cannot create the quantized weight {name!r}: {str(error)[:300]!r}. Its "
-            "release may be too old for the file; flat=True loads the parts as plain tensors"
+            f"torchao cannot create the quantized weight {name!r}: {str(error)[:300]!r}"
         ) from None
 
 
@@ -145,13 +144,13 @@ def group_parts(catalog: Catalog) -> Catalog:
         return catalog
     try:
         _convention()
-    except ImportError as error:
+        return catalog.with_tree(_group_under(catalog.tree, "", {}))
+    except (ImportError, FormatError) as error:
         warn(
-            "the checkpoint has weights that torchao quantized, and they are left as their parts "
-            f"({error}); install torchao, or pass flat=True to ask for the parts"
+            f"the checkpoint's quantized weights are left as their parts ({error}); install a "
+            "release of torchao that can create them, or pass flat=True to ask for the parts"
         )
         return catalog
-    return catalog.with_tree(_group_under(catalog.tree, "", {}))
 
 
 def _group_under(node: Tree, prefix: str, seen: dict[object, QuantizedEntry]) -> Tree:

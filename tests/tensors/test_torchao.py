@@ -159,6 +159,7 @@ async def test_options_see_one_weight_unless_they_ask_for_parts(tmp_path, name):
     assert_same_weight((await aiotensor.load(url, mmap=True))["0.weight"], saved[0].weight)
     assert (await aiotensor.load(url, device="meta"))["0.weight"].qdata.is_meta
 
+    assert list(await aiotensor.load(url, select="0.*qdata")) == ["0._weight_qdata"]
     for options in ({"flat": True}, {"transform": lambda _, tensor: tensor}, {"slices": {}}):
         parts = await aiotensor.load(url, **options)
         assert list(parts)[:3] == PARTS
@@ -218,16 +219,17 @@ async def test_a_call_that_sees_parts_names_the_weights_that_select_misses(tmp_p
     await aiotensor.convert(url, tmp_path / "copy.aiot", select="*.bias")
 
 
-async def test_parts_that_the_caller_flattened_stay_parts_in_a_native_file(tmp_path):
+@pytest.mark.parametrize("name", ["m.aiot", "m.safetensors"])
+async def test_parts_that_the_caller_flattened_stay_parts(tmp_path, name):
     tensors, metadata = support.flatten_tensor_state_dict(model().state_dict())
-    await aiotensor.save(tensors, tmp_path / "m.aiot", metadata=metadata)
-    assert list(await aiotensor.load(tmp_path / "m.aiot")) == list(tensors)
+    await aiotensor.save(tensors, tmp_path / name, metadata=metadata)
+    assert list(await aiotensor.load(tmp_path / name)) == list(tensors)
 
 
 async def test_without_torchao_the_parts_load_with_a_warning(tmp_path, monkeypatch):
     await aiotensor.save(model(), tmp_path / "m.aiot")
     monkeypatch.setitem(sys.modules, "torchao.prototype.safetensors.safetensors_utils", None)
-    with pytest.warns(aiotensor.AiotensorWarning, match="install torchao"):
+    with pytest.warns(aiotensor.AiotensorWarning, match="install a release of torchao"):
         assert list(await aiotensor.load(tmp_path / "m.aiot"))[:3] == PARTS
 
 
@@ -247,9 +249,8 @@ async def test_a_description_can_name_only_listed_classes(tmp_path, members):
         metadata["0.weight"] = json.dumps(json.loads(metadata["0.weight"]) | members)
 
     path = write_with_torchao(tmp_path / "m.safetensors", model(), change)
-    with pytest.raises(aiotensor.FormatError, match=r"'0\.weight'.*flat=True"):
-        await aiotensor.load(path)
-    assert set(PARTS) < (await aiotensor.load(path, flat=True)).keys()
+    with pytest.warns(aiotensor.AiotensorWarning, match=r"'0\.weight'.*flat=True"):
+        assert set(PARTS) < (await aiotensor.load(path)).keys()
 
 
 async def test_what_could_not_be_loaded_is_not_saved(tmp_path):

@@ -20,7 +20,8 @@ from aiotensor.pipeline.resources import Location
 _FOREIGN_SUFFIXES = (
     ".ckpt", ".distcp", ".engine", ".ggml", ".gguf", ".gz", ".h5", ".hdf5", ".joblib", ".json",
     ".keras", ".mat", ".mlmodel", ".msgpack", ".nemo", ".npy", ".npz", ".ort", ".parquet", ".pb",
-    ".pdparams", ".pickle", ".pkl", ".pt2", ".pte", ".tar", ".tflite", ".zip", ".zst",
+    ".pdparams", ".pickle", ".pkl", ".pt2", ".pte", ".safetensor", ".sft", ".tar", ".tflite",
+    ".zip", ".zst",
 )  # fmt: skip
 
 
