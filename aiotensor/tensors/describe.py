@@ -6,6 +6,7 @@ This is the inverse of `aiotensor.tensors.rebuild`. docs/aiot-format.md lists ea
 import argparse
 import pathlib
 from collections import deque
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +39,8 @@ def describe(value: object) -> tuple[str, dict[Any, Any]] | None:
             for name in plain_values.PATH_CLASSES:
                 if isinstance(value, getattr(pathlib, name)):
                     return "path", {"class": name, "text": str(value)}
+        case argparse.Namespace() | SimpleNamespace() if _has_more_than_vars(value):
+            return None
         case argparse.Namespace():
             return "argparse.Namespace", vars(value)
         case SimpleNamespace():
@@ -49,6 +52,12 @@ def describe(value: object) -> tuple[str, dict[Any, Any]] | None:
         case torch.dtype() | torch.layout() | torch.qscheme():
             return f"torch.{type(value).__name__}", {"name": str(value).removeprefix("torch.")}
     return None
+
+
+def _has_more_than_vars(namespace: object) -> bool:
+    """Return True for an instance of a subclass that holds values which `vars` does not show."""
+    has_filled_slots = isinstance(object.__getstate__(namespace), tuple)
+    return has_filled_slots or isinstance(namespace, Mapping | list | tuple)
 
 
 def _stable_text(member: object) -> str:

@@ -248,3 +248,21 @@ def test_bytes_never_become_pointers(dtype):
     with pytest.warns(AiotensorWarning, match="cannot be created"):
         loaded = load(with_index(saved(None), tree=node, requires=["values"]))
     assert isinstance(loaded, Placeholder)
+
+
+def test_a_namespace_that_is_also_a_dict_saves_as_a_dict():
+    class Both(dict, argparse.Namespace):
+        pass
+
+    found, expected = io.BytesIO(), io.BytesIO()
+    sync.save({"args": Both(mean=WEIGHT)}, found)
+    sync.save({"args": {"mean": WEIGHT}}, expected)
+    assert found.getvalue() == expected.getvalue()
+
+
+def test_a_namespace_with_values_in_slots_is_refused():
+    class Slotted(argparse.Namespace):
+        __slots__ = ("mean",)
+
+    with pytest.raises(TypeError, match="'args' is of type Slotted"):
+        sync.save({"args": Slotted(mean=WEIGHT)}, io.BytesIO())
