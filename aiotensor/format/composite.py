@@ -28,6 +28,7 @@ TENSOR_TYPES = {"torch.sparse", "torch.quantized", "torch.nested"}
 """The types whose value is one tensor, which is made of several dense ones."""
 
 _MAX_LABEL_CHARS = 200
+_MAX_LABEL_ITEMS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +54,8 @@ class Composite:
         if self.type in ("numpy.scalar", "complex", "path"):
             with suppress(*plain_values.MALFORMED):
                 return str(plain_values.BUILDERS[self.type](self.parts))[:_MAX_LABEL_CHARS]
+        if self.type == "torch.Size" and _are_short(self.parts.get("items")):
+            return repr(tuple(self.parts["items"]))
         name = self.parts.get("name")
         if self.type.startswith("torch.") and isinstance(name, str):
             return (name if self.type == "torch.device" else f"torch.{name}")[:_MAX_LABEL_CHARS]
@@ -70,7 +73,25 @@ class Opaque(Composite):
         return False
 
     def __repr__(self) -> str:
-        return f"<{self.type[:_MAX_LABEL_CHARS]}>"
+        # The members of an enum differ only in their argument.
+        arguments = self.parts.get("args")
+        detail = (
+            f"({', '.join(map(repr, arguments))})" if arguments and _are_short(arguments) else ""
+        )
+        return f"<{(self.type[:_MAX_LABEL_CHARS] + detail)[:_MAX_LABEL_CHARS]}>"
+
+
+def _are_short(items: Tree) -> bool:
+    """Return True for a few small integers and strings, which are cheap to put in a label."""
+    return (
+        isinstance(items, list | tuple)
+        and len(items) <= _MAX_LABEL_ITEMS
+        and all(
+            (type(item) is int and item.bit_length() <= 64)
+            or (type(item) is str and len(item) <= _MAX_LABEL_CHARS)
+            for item in items
+        )
+    )
 
 
 def holds_tensors(node: Tree) -> bool:

@@ -1,6 +1,7 @@
 """Objects in a `torch.save` file whose classes are not understood, and the tensors inside them."""
 
 import collections
+import enum
 import io
 
 import pytest
@@ -156,3 +157,22 @@ def test_objects_that_refer_to_each_other_do_not_block_the_weights():
     loaded = load(torch_saved({"trainer": trainer, "model": module, "dtype": torch.int8}))
     assert isinstance(loaded["trainer"], Placeholder) and loaded["dtype"] is torch.int8
     assert_same(loaded["model"].contents, module.state_dict())
+
+
+class Split(enum.Enum):
+    TRAIN = 1
+    TEST = "test"
+
+
+def test_keys_that_are_shapes_or_enum_members_give_distinct_flat_names():
+    state = {
+        "masks": {torch.Size([1]): WEIGHT + 1, torch.Size([2, 3]): WEIGHT + 2},
+        "meter": Thing(sums={Split.TRAIN: WEIGHT + 3, Split.TEST: WEIGHT + 4}),
+    }
+    expected = {
+        "masks.(1,)": WEIGHT + 1,
+        "masks.(2, 3)": WEIGHT + 2,
+        f"meter.sums.<{__name__}.Split(1)>": WEIGHT + 3,
+        f"meter.sums.<{__name__}.Split('test')>": WEIGHT + 4,
+    }
+    assert_same(load(torch_saved(state), flat=True), expected)
