@@ -151,10 +151,11 @@ def list_refused(problems: Sequence[str]) -> str:
 
 def check_storable(structure: Tree) -> None:
     """Raise `TypeError` if a tree from another file has values that no format can store."""
-    refused = tree.opaque_objects(structure)
+    composites = list(tree.composites(structure))
+    refused = tree.opaque_objects(structure) if composites else {}
     refused |= {
         name: node.type
-        for name, node in tree.composites(structure)
+        for name, node in composites
         if not isinstance(node, Opaque) and node.type not in FEATURES
     }
     if refused:

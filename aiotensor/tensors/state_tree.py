@@ -206,6 +206,8 @@ def _to_primitive(value: object, name: str) -> object:
 
 def _to_key(key: object, name: str) -> str | int:
     """Return a key of the mapping `name` as exactly str or int, or raise."""
+    if type(key) is str and key.isascii():
+        return key
     if isinstance(key, numpy.integer) and not isinstance(key, numpy.timedelta64):
         return int(key)
     if isinstance(key, bool) or not isinstance(key, str | int):

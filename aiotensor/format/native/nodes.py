@@ -33,6 +33,8 @@ class NodeEncoder:
         self.features: set[str] = set()
 
     def encode(self, node: Tree) -> Any:
+        if type(node) is str:
+            return node
         if isinstance(node, TensorEntry):
             return ("tensor", self._numbers[node])
         if isinstance(node, Counter):
