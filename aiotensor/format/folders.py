@@ -2,7 +2,7 @@
 
 Trainers and hubs leave other files beside the weights: the optimizer's state, pickled arguments,
 the same weights in older formats or other precisions. Loading one of those in place of the weights
-would look like a success, so a choice that is in doubt is an error.
+would look like a success, so a choice that is in doubt is an error or a warning.
 """
 
 import re
@@ -28,7 +28,7 @@ _SHARD_NAME = re.compile(r".*-(\d+)-of-(\d+)\b.*")
 _SIDE_FILE = re.compile(
     r"""
     (   training_args | args | (.*[._-])? (optimizer | optim | scheduler) (_states?)?
-      | scaler | sampler | rng_state | random_states | dl_state_dict | train(er|ing)?_state
+      | scaler | sampler | rng_state | random_states | dl_state_dict
       | (.*[._-])? (de)?tokenizer
     ) ([._-]? \d+)? ([._-]of[._-]\d+)?
     | (rank\d+-of-\d+-)? (optimizer | rng_state) .* | (optim | extra_state)_world_size_.*
@@ -48,6 +48,7 @@ _LIBRARY_NAMES = (
     "adapter_model.safetensors",
 )
 _LIBRARY_PYTORCH_NAMES = ("diffusion_pytorch_model.bin", "adapter_model.bin")
+_MODEL_NAME = re.compile(r"(model|weights|consolidated)\.")
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoint|step|epoch|global_step|iter)[_-]?\d+")
 
 
@@ -74,55 +75,87 @@ def choose_file(names: Collection[str], format_name: str | None) -> str:
     If `format_name` is given, files of other formats are ignored. Raises `NotFoundError` if
     there is no candidate, and `FormatError` if several are equally good.
     """
+    has_dcp_data = format_name in (None, "dcp") and any(n.endswith(".distcp") for n in names)
     files, shards, side_files = [], [], []
     for name in sorted(names):
         match = _WEIGHTS_NAME.fullmatch(name)
         if not match or format_name not in (None, _FORMAT_BY_EXTENSION[match[2]]):
             continue
         stem, extension = match.groups()
-        if _SIDE_FILE.fullmatch(stem) or (extension == "gguf" and _GGUF_SIDE_FILE.search(stem)):
+        if (
+            _SIDE_FILE.fullmatch(stem)
+            or (extension == "gguf" and _GGUF_SIDE_FILE.search(stem))
+            or (has_dcp_data and name == "common.pt")  # Megatron's settings
+        ):
             side_files.append(name)
-        elif _is_shard(name):
+        elif _SHARD_NAME.fullmatch(name.removesuffix(".json")):
             shards.append(name)
         else:
             files.append(name)
-    has_dcp_data = format_name in (None, "dcp") and any(n.endswith(".distcp") for n in names)
+    formats = set(map(_format_of, files))
+    files += [name for name in shards if _opens_all_shards(name, formats)]
+    orphans = _without_index([name for name in shards if name not in files], files)
 
     # A model repository often has the same weights in older formats too.
-    preferred = [name for name in files if _format_of(name) in ("safetensors", "aiot")]
-    for usual in (_MAIN_NAMES, _LIBRARY_NAMES):
-        if choices := [name for name in preferred if name in usual]:
-            return _only(choices)
-    orphans = _without_index(shards, files)
-    if preferred:
-        choice = _only(preferred)
-        if orphans:
-            warn(
-                f"the folder's {choice!r} was chosen over the shards {list_names(orphans)}, which "
-                "have no index; name the file that you mean"
-            )
-        return choice
-    if choices := [name for name in files if name in _PYTORCH_NAMES]:
+    preferred = _preferred(files)
+    if choices := [name for name in preferred if name in _MAIN_NAMES]:
         return _only(choices)
-    if has_dcp_data:
+    if preferred:
+        choice = _only([name for name in preferred if name in _LIBRARY_NAMES] or preferred)
+    elif choices := [name for name in files if name in _PYTORCH_NAMES]:
+        return _only(choices)
+    elif has_dcp_data and (not files or _prefers_dcp(names, files)):
         return _dcp_index(names)
-    if orphans:  # whatever else is here, it is more likely to be a side file than the model
+    elif files:
+        choice = _only(_other_candidates(files))
+    elif orphans:
         raise NotFoundError(
             f"the folder holds no index of the shards {list_names(orphans)}; fetch the index or "
             "the first shard, finish the save that was writing them, or load each shard by name"
         )
-    if not files:
-        raise NotFoundError(_why_nothing(names, format_name, side_files))
-    return _only(_other_candidates(files))
+    else:
+        return _only_side_file(names, format_name, side_files)
+    rivals = [f"the shards {list_names(orphans)}, which have no index"] if orphans else []
+    rivals += ["a distributed checkpoint's .distcp files"] if has_dcp_data else []
+    if rivals:
+        warn(
+            f"the folder's {choice!r} was chosen over {' and '.join(rivals)}; "
+            "name the file that you mean"
+        )
+    return choice
 
 
-def _is_shard(name: str) -> bool:
-    """Return True for a numbered file that is not the one to open to get the whole checkpoint."""
-    match = _SHARD_NAME.fullmatch(name.removesuffix(".json"))
-    if not match:
-        return False
+def _preferred(files: list[str]) -> list[str]:
+    return [name for name in files if _format_of(name) in ("safetensors", "aiot")]
+
+
+def _opens_all_shards(name: str, unnumbered_formats: Collection[str | None]) -> bool:
+    """Return True for a numbered file that is the one to open to get its whole checkpoint."""
+    match = _SHARD_NAME.fullmatch(name)
+    assert match
+    if name.endswith(".gguf"):
+        return 1 in (int(match[1]), int(match[2]))
     is_whole = int(match[2]) == 1 and not is_generated_name(name)
-    return not (is_whole or (name.endswith(".gguf") and int(match[1]) == 1))
+    return is_whole and _format_of(name) not in unnumbered_formats
+
+
+def _prefers_dcp(names: Collection[str], files: list[str]) -> bool:
+    """Return True if a distributed checkpoint is whole, and none of `files` is named as a model."""
+    has_index = any(name in names for name in _DCP_NAMES)
+    return has_index and not any(map(_MODEL_NAME.match, files))
+
+
+def _only_side_file(names: Collection[str], format_name: str | None, side_files: list[str]) -> str:
+    """Return the side file that has a folder to itself, as an image tokenizer's weights may."""
+    choices = _preferred(side_files) or side_files
+    # A trainer writes its arguments even into a folder that gets no weights.
+    if len(choices) != 1 or choices[0] == "training_args.bin":
+        raise NotFoundError(_why_nothing(names, format_name, side_files))
+    warn(
+        f"the folder's {choices[0]!r} was chosen for lack of other weights, but such a file "
+        "usually does not hold the model; name the file if you mean it"
+    )
+    return choices[0]
 
 
 def _without_index(shards: list[str], files: list[str]) -> list[str]:

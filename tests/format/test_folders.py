@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aiotensor
-from aiotensor import FormatError, NotFoundError
+from aiotensor import AiotensorWarning, FormatError, NotFoundError
 from aiotensor.format.folders import choose_file
 from tests.support.forge import saved
 
@@ -42,6 +42,10 @@ SHARDS = "model-00001-of-00002.safetensors model-00002-of-00002.safetensors"
         (".metadata", "__0_0.distcp __0.metadata common.pt"),
         ("__0.metadata", "__0_0.distcp __1.metadata __1_0.distcp"),
         ("weights.pt", ".metadata"),
+        (".metadata", "__0_0.distcp dataloader.pt"),
+        ("train_state.aiot", "statistics.pt"),
+        ("training_state.pt", "config.json"),
+        ("weights.safetensors.index.json", "weights-00001-of-00001.safetensors"),
     ],
 )
 def test_the_weights_are_chosen(chosen, others):
@@ -54,7 +58,8 @@ def test_the_weights_are_chosen(chosen, others):
         (TRAINER, NotFoundError, "'optimizer.pt'.*name the file"),
         (ACCELERATE, NotFoundError, "name the file"),
         ("training_args.bin checkpoint-500", NotFoundError, "subfolders 'checkpoint-500'"),
-        (f"{SHARDS} {TRAINER} ema.pt", NotFoundError, "no index of the shards"),
+        ("training_args.bin", NotFoundError, "name the file"),
+        (f"{SHARDS} optimizer.pt", NotFoundError, "no index of the shards"),
         ("m-00002-of-00002.gguf", NotFoundError, "first shard"),
         ("model_index.json unet vae", NotFoundError, "diffusers pipeline"),
         ("__0_0.distcp .metadata.tmp common.pt", NotFoundError, "did not finish"),
@@ -66,6 +71,26 @@ def test_the_weights_are_chosen(chosen, others):
 def test_a_folder_without_clear_weights_is_explained(names, error, advice):
     with pytest.raises(error, match=advice):
         choose_file(names.split(), None)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "others", "doubt"),
+    [
+        ("merged.pt", SHARDS, "no index"),
+        ("adapter_model.safetensors", SHARDS, "no index"),
+        ("model.onnx", "data-00001-of-00002.bin data-00002-of-00002.bin", "no index"),
+        ("model.pt", "data-00000-of-00001.bin", "no index"),
+        ("model.pt", "__0_0.distcp .metadata", "distcp"),
+        ("converted.pt", "__0_0.distcp", "distcp"),
+        ("ema.safetensors", "__0_0.distcp .metadata", "distcp"),
+        ("optimizer.pt", "config.json", "lack of other weights"),
+        ("model_and_optimizer.pt", "", "lack of other weights"),
+        ("speech_tokenizer.safetensors", "speech_tokenizer.pt", "lack of other weights"),
+    ],
+)
+def test_a_doubtful_choice_warns(chosen, others, doubt):
+    with pytest.warns(AiotensorWarning, match=doubt):
+        assert choose_file([*others.split(), chosen], None) == chosen
 
 
 def test_format_narrows_the_choice():
