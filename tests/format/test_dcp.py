@@ -18,7 +18,9 @@ import aiotensor
 from aiotensor import AiotensorWarning, FormatError, IntegrityError, LimitError, NotFoundError
 from aiotensor.api.client import locate
 from aiotensor.drivers import memory
+from aiotensor.format import limits
 from aiotensor.format.dcp import index
+from aiotensor.format.pytorch.pickles import PickleMachine
 from harness.fuzz_samples import without_crcs
 from harness.ranks import run_ranks
 from tests.support.compare import assert_same, raw
@@ -275,6 +277,23 @@ async def test_the_limit_on_the_index(tmp_path, monkeypatch):
     monkeypatch.setattr(index, "MAX_STEPS", 100)
     with pytest.raises(LimitError, match="steps"):
         await aiotensor.load(save({"a": torch.ones(4)}, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("x" * 40_000, "size of data.pkl"),
+        ((None,) * 4000, "steps"),
+        ((((1,) * 40,) * 40,) * 40, "values"),
+    ],
+    ids=["bytes", "steps", "shared values"],
+)
+async def test_the_values_share_the_limits_of_one_pickle(tmp_path, monkeypatch, value, cause):
+    monkeypatch.setattr(limits, "PICKLE_NBYTES", 100_000)
+    monkeypatch.setattr(PickleMachine.__init__, "__defaults__", (10_000,))
+    assert await aiotensor.load(save({"a": value}, tmp_path / "one")) == {"a": value}
+    with pytest.raises(LimitError, match=cause):
+        await aiotensor.load(save(dict.fromkeys("abc", value), tmp_path / "three"))
 
 
 async def test_data_that_the_index_does_not_list_is_a_warning(tmp_path):

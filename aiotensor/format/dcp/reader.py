@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from aiotensor.core.errors import FormatError, IntegrityError
 from aiotensor.core.warnings import list_names
@@ -88,7 +89,8 @@ def parse(stored: ObjectInfo) -> Parser:
     blob_items = [(location.file, location) for location in blobs.values()]
     blob_manifests = yield from items.parse_embedded(blob_items, _parse_blob)
     value_items = [(name, record.location) for name, record in values.items()]
-    value_manifests = yield from items.parse_embedded(value_items, _parse_value)
+    parse_value = partial(_parse_value, archive.PickleTotals())
+    value_manifests = yield from items.parse_embedded(value_items, parse_value)
     has_crcs = not blobs and (yield from _has_crcs(tensors))
 
     blob_trees = {file: found.tree for file, found in zip(blobs, blob_manifests, strict=True)}
@@ -194,10 +196,10 @@ def _parse_blob(stored: ObjectInfo) -> Parser:
     return safetensors.parse(stored)
 
 
-def _parse_value(stored: ObjectInfo) -> Parser:
+def _parse_value(totals: archive.PickleTotals, stored: ObjectInfo) -> Parser:
     if not archive.looks_like(stored.head):
         raise FormatError("there is something that torch.save did not write")
-    return archive.parse(stored)
+    return archive.parse(stored, totals)
 
 
 def _has_crcs(tensors: Mapping[str, TensorRecord]) -> ParseSteps[bool]:

@@ -52,7 +52,18 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
-def parse(stored: ObjectInfo) -> Parser:
+@dataclass
+class PickleTotals:
+    """What the pickles of one checkpoint have used of their limits, if it has many archives."""
+
+    nbytes: int = 0
+    steps: int = 0
+    nodes: int = 0
+    repeated_nodes: int = 0
+
+
+def parse(stored: ObjectInfo, totals: PickleTotals | None = None) -> Parser:
+    totals = totals or PickleTotals()
     directory = yield from _read_directory(stored)
     members = {member.filename: member for member in directory.members}
     pickles = (name for name in members if name.partition("/")[2] == "data.pkl")
@@ -73,13 +84,19 @@ def parse(stored: ObjectInfo) -> Parser:
             "archives in a row; for a .distcp file, load the folder that holds it"
         )
     archive = _Archive(stored, folder, members)
+    totals.nbytes += members[f"{folder}data.pkl"].file_size
+    limits.check("the size of data.pkl", totals.nbytes, limits.PICKLE_NBYTES)
     pickle = yield from archive.read("data.pkl")
     if f"{folder}byteorder" in members:
         archive.is_big_endian = (yield from archive.read("byteorder")) == b"big"
     machine = PickleMachine()
+    machine.steps = totals.steps
     root = machine.run(stream := io.BytesIO(pickle))
     builder = TreeBuilder(archive.extent_of, machine.steps)
+    builder.node_count, builder.repeated_node_count = totals.nodes, totals.repeated_nodes
     structure = builder.build(root)
+    totals.steps = machine.steps
+    totals.nodes, totals.repeated_nodes = builder.node_count, builder.repeated_node_count
     skipped = builder.skipped(structure, machine.references)
     keys = {storage.key for storage in map(Storage.of, machine.references) if storage}
     skipped += _unexplained(directory, folder, keys, len(pickle) - stream.tell())

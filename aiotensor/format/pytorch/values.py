@@ -45,10 +45,10 @@ class TreeBuilder:
         # A pickle can refer to the same list many times at every level, so a small pickle can
         # describe an exponentially large tree.
         self._max_nodes = 4 * steps + 100_000
-        self._node_count = 0
+        self.node_count = 0
         # Ordinary objects can refer to each other as densely as that. So the repeats of objects
         # have an allowance of their own, and lose their contents when it is spent.
-        self._repeated_node_count = 0
+        self.repeated_node_count = 0
         self._is_in_repeat = False
         self._is_in_object = False
         self._seen_objects: set[Call] = set()
@@ -78,11 +78,11 @@ class TreeBuilder:
 
     def _count(self, nodes: int) -> None:
         if self._is_in_repeat:
-            self._repeated_node_count += nodes
+            self.repeated_node_count += nodes
         else:
-            self._node_count += nodes
+            self.node_count += nodes
             what = "the number of values, shared ones counted each time,"
-            limits.check(what, self._node_count, self._max_nodes)
+            limits.check(what, self.node_count, self._max_nodes)
 
     def _convert(self, node: Any, depth: int) -> Tree:
         self._count(1)
@@ -122,7 +122,7 @@ class TreeBuilder:
         if not self._is_in_object:
             # A checkpoint that is its own item is not one odd value, and meets the nesting limit.
             return id(node) in self._open and node is not self._root
-        is_spent = self._is_in_repeat and self._repeated_node_count > self._max_nodes
+        is_spent = self._is_in_repeat and self.repeated_node_count > self._max_nodes
         return id(node) in self._open or depth >= limits.NESTING or is_spent
 
     def _convert_call(self, call: Call, depth: int) -> Tree:
@@ -232,7 +232,7 @@ class TreeBuilder:
         self._seen_objects.add(call)
         self._is_in_object = True
         try:
-            if self._is_in_repeat and self._repeated_node_count > self._max_nodes:
+            if self._is_in_repeat and self.repeated_node_count > self._max_nodes:
                 return Opaque.of(name, {})
             try:
                 if module:
