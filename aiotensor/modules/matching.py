@@ -108,7 +108,10 @@ class ModuleMatch:
         problems: list[str | None] = []
         for pair in (*self.overridden, *self.pairs):
             if not transform:
-                problems.append(pair.mismatch(pair.stored_shape, pair.entry.dtype))
+                problems.append(
+                    _raw_mismatch(pair.name, pair.entry, pair.slot)
+                    or pair.mismatch(pair.stored_shape, pair.entry.dtype)
+                )
                 continue
             # A transform that needs real values fails here. Its result is checked during the load.
             with suppress(Exception):
@@ -117,7 +120,7 @@ class ModuleMatch:
                 result = transform(pair.name, meta)
                 problems.append(pair.mismatch(result.shape, ops.dtype_name(result.dtype)))
         for delegate in self.delegates:
-            problems += _quantization_mismatches(delegate)
+            problems += _quantization_mismatches(delegate, is_transformed=bool(transform))
         names = (self.missing, self.unexpected) if strict else ([], [])
         self.explainer.raise_if_any(*names, problems)
 
@@ -125,15 +128,31 @@ class ModuleMatch:
         return not self.delegates or self.found.owner_of(name) not in self.delegate_of
 
 
-def _quantization_mismatches(delegate: Delegate) -> list[str | None]:
+def _raw_mismatch(name: str, entry: TensorEntry, slot: Slot) -> str | None:
+    """Refuse to cast the bytes of a type that torch lacks, as if each byte were a value."""
+    raw_dtype = entry.notes and entry.notes.raw_dtype
+    if not raw_dtype or slot.tensor.dtype in (torch.uint8, torch.int8):
+        return None
+    return (
+        f"{name!r} is raw bytes of the type {raw_dtype[:200]!r} in the checkpoint, "
+        f"{ops.dtype_name(slot.tensor.dtype)} in the module; decode them with a transform"
+    )
+
+
+def _quantization_mismatches(delegate: Delegate, *, is_transformed: bool) -> list[str | None]:
     """Find these before anything is read, unless the module's code may convert the weights."""
     if any(hooks.has_custom_loading(member, delegate.tensors) for member in delegate.members):
         return []
-    return [
-        quantized.why_not_copyable(name, delegate.tensors[name][0], slot.tensor)
+    stored = [
+        (name, delegate.tensors[name][0], slot)
         for name, slot in delegate.slots.items()
-        if name in delegate.tensors and not slot.tensor.is_meta
+        if name in delegate.tensors
     ]
+    return [
+        quantized.why_not_copyable(name, entry, slot.tensor)
+        for name, entry, slot in stored
+        if not slot.tensor.is_meta
+    ] + [_raw_mismatch(*values) for values in stored if not is_transformed]
 
 
 def match_module(

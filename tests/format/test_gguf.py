@@ -110,6 +110,21 @@ async def test_every_quantized_type_comes_as_its_blocks(path, order):
                 assert info.raw_dtype == tensor.name + " big-endian" * (order is GGUFEndian.BIG)
 
 
+@pytest.mark.parametrize("width", [32, 34, None], ids=["elements", "bytes", "lazy"])
+async def test_blocks_are_not_cast_into_a_module(path, width):
+    kind = GGMLQuantizationType.Q8_0
+    blocks = gguf.quantize(numpy.full((4, 32), 127, "float32"), kind)
+    write(path, {}, lambda writer: writer.add_tensor("weight", blocks, raw_dtype=kind))
+    layer = torch.nn.Linear(width, 4, bias=False) if width else torch.nn.LazyLinear(4, bias=False)
+    with pytest.raises(aiotensor.MismatchError, match=r"raw bytes.*Q8_0"):
+        await aiotensor.load_into(layer, path)
+    if width != 34:
+        await aiotensor.load_into(
+            layer, path, transform=lambda _, t: torch.from_numpy(gguf.dequantize(t.numpy(), kind))
+        )
+        assert torch.equal(layer.weight, torch.full((4, 32), 127.0))
+
+
 async def test_a_type_from_the_future_does_not_block_the_others():
     file = forged(tensors=[(b"new", [5, 2], 999, 0), (b"old", [1], 24, 32)], data=bytes(range(33)))
     async with aiotensor.open(file) as checkpoint:
