@@ -28,7 +28,7 @@ class ShardedView:
         self._module = module
         self._sharded: dict[tuple[int, str], torch.Tensor] = {}
         for hook in _resharding_hooks(module):
-            for parameter in inspect.getclosurevars(hook).nonlocals["self"].fsdp_params:
+            for parameter in _parameter_group(hook).fsdp_params:
                 info = parameter._module_info
                 owners = [info.module, *info.shared_modules]
                 attributes = [info.param_name, *info.shared_param_names]
@@ -72,7 +72,24 @@ class ShardedView:
 def reshard(module: nn.Module) -> None:
     """Drop the unsharded parameters, so that the next forward gathers them from the shards."""
     for hook in _resharding_hooks(module):
+        _discard_prefetch(_parameter_group(hook))
         hook()
+
+
+def _discard_prefetch(group: Any) -> None:
+    """Drop an all-gather that no forward has used yet, because it has the old weights.
+
+    `wait_for_unshard` would not do: it cannot write to the buffers of a forward in inference mode.
+    """
+    if (prefetch := group._all_gather_result) is not None:
+        for pending in (prefetch.all_gather_event, prefetch.all_gather_work):
+            if pending is not None:
+                pending.wait()
+        group._all_gather_result = None
+
+
+def _parameter_group(hook: Any) -> Any:
+    return inspect.getclosurevars(hook).nonlocals["self"]
 
 
 def _resharding_hooks(module: nn.Module) -> set[Any]:

@@ -62,6 +62,12 @@ def swap(rank, folder, device):
     mixed = network(1)
     mixed[3] = network(2)[3]
     assert_computes(mixed)
+    for seed, options in [(2, {}), (1, {"atomic": True})]:
+        with torch.inference_mode():
+            prefetch = module[0].unshard(async_op=True)  # gathers the old weights
+        aiotensor.sync.load_into(module, folder / f"{seed}.aiot", **options)
+        prefetch.wait()
+        assert_computes(network(seed))
     return "done"
 
 
