@@ -65,10 +65,11 @@ class Ranks:
 
     def broadcast(self, buffer: memoryview, sender: int) -> None:
         """Fill every rank's `buffer` from the buffer of the rank `sender`."""
+        # The GPU may be full. That must show before the vote, while the others can still be told.
+        on_host = ops.from_buffer(buffer)
+        tensor = self._to_device(on_host, with_values=sender == self.rank)
         with self._translate_collective_errors():
             self._begin_step()
-            on_host = ops.from_buffer(buffer)
-            tensor = self._to_device(on_host, with_values=sender == self.rank)
             global_sender = distributed.get_global_rank(self._group, sender)
             distributed.broadcast(tensor, global_sender, self._group)
             if tensor is not on_host and sender != self.rank:

@@ -97,6 +97,27 @@ def test_a_shared_load_uses_only_the_ranks_own_gpu(kind, group, path):
     run_on_gpus(kind, group, fail_then_load, path, damaged)
 
 
+def run_out_of_memory_then_load(gpus, gpu, path):
+    empty = cuda.calls.empty
+
+    def only_small(shape, dtype, stream):
+        if distributed.get_rank() == 0 and shape[0] > MIB:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return empty(shape, dtype, stream)
+
+    expected = torch.OutOfMemoryError if distributed.get_rank() == 0 else aiotensor.TransportError
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(cuda.calls, "empty", only_small)
+        with pytest.raises(expected, match=r"out of memory|rank 0 raised OutOfMemoryError"):
+            aiotensor.sync.distributed.load(path)
+    assert_same(aiotensor.sync.distributed.load(path), large_state())
+
+
+def test_a_rank_without_memory_for_a_broadcast_leaves_the_group_usable(kind, path):
+    aiotensor.sync.save(large_state(), path)
+    run_on_gpus(kind, "default backend", run_out_of_memory_then_load, path)
+
+
 def weight(seed):
     return noise((1000, 600), torch.float32, seed)
 
