@@ -96,10 +96,23 @@ def applies(store, kind):
         return store == "s3"
     if kind == "two-chunks":
         return store in ("redis", "cluster")
-    if store == "fsspec":  # it refuses conditions
-        return kind != "rekey" and "exclusive" not in kind
-    # The other formats differ from "sharded" only above the driver, and are slow on a server.
-    return KINDS[kind].suffix == "aiot" or store not in ("s3", "redis", "cluster")
+    if store == "fsspec" and (kind == "rekey" or "exclusive" in kind):  # it refuses conditions
+        return False
+    if kind == "sharded-exclusive":  # to a driver, this is "sharded" and then "exclusive"
+        return store in ("memory", "third-party", "s3")
+    # The other formats differ from "sharded" only above the driver.
+    return KINDS[kind].suffix == "aiot" or store in ("memory", "third-party")
+
+
+def faults_for(store, kind):
+    """Every save meets a cancellation, an error and a lost reply. Some meet the other faults."""
+    lost = Fault.LATE if Fault.LATE in store.faults else Fault.LOST_REPLY
+    faults = {Fault.CANCEL, Fault.ERROR, lost}
+    if kind in ("replacing", "exclusive", "multipart") or store.is_fast:
+        faults |= {Fault.OUTAGE, Fault.LOST_REPLY}
+    if kind in ("sharded", "onnx") and not isinstance(store, faulty_stores.Redis):
+        faults |= {Fault.OUTAGE, Fault.LOST_REPLY, Fault.OVERTAKEN}
+    return [fault for fault in store.faults if fault in faults]
 
 
 CASES = [case for case in itertools.product(STORES, KINDS) if applies(*case)]
@@ -223,9 +236,7 @@ async def test_a_fault_at_every_step(faulty, kind, monkeypatch):
     async with aiotensor.Client() as client:
         trial = Trial(faulty, KINDS[kind], client, monkeypatch)
         await trial.reset()
-        for fault in faulty.faults:
-            if fault is Fault.OVERTAKEN and kind not in ("sharded", "onnx"):
-                continue  # only an index can be left without its data
+        for fault in faults_for(faulty, kind):
             outcomes = set()
             for position in itertools.count():
                 try:

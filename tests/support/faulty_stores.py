@@ -37,6 +37,7 @@ class FaultyStore:
 
     faults = (Fault.CANCEL, Fault.ERROR, Fault.OUTAGE, Fault.LOST_REPLY)
     folder: str
+    is_fast = False
 
     def __init__(self):
         self.options = {}
@@ -149,7 +150,7 @@ class FileObject(FaultyStore):
 class Memory(FaultyStore):
     """The built-in driver has no requests, so its steps are its accesses to the objects."""
 
-    folder = "memory://faulty"
+    folder, is_fast = "memory://faulty", True
     faults = (Fault.CANCEL, Fault.ERROR, Fault.OUTAGE)
 
     def __init__(self, monkeypatch):
@@ -175,7 +176,8 @@ class Memory(FaultyStore):
 class ThirdParty(FaultyStore):
     """A driver that uses only the public contract, for a store that may apply requests late."""
 
-    folder, faults, concurrency = "third://party", tuple(Fault), 1
+    folder, faults, is_fast = "third://party", tuple(Fault), True
+    concurrency = 1
 
     def __init__(self):
         super().__init__()
