@@ -148,6 +148,10 @@ set_public_module("aiotensor.distributed", load)
 @contextmanager
 def _exclusive_use_of(group: object) -> Iterator[None]:
     """Refuse a second load on the group, whose collectives would interleave with the first's."""
+    if group is not None:
+        from torch import distributed  # the caller has a group, so torch is already imported
+
+        group = None if group is distributed.group.WORLD else group
     if group in _groups_in_use:
         raise ValueError("another load is using the group; await it first, or pass another group")
     _groups_in_use.add(group)

@@ -68,6 +68,24 @@ def test_subgroups_ranks_that_differ_and_a_store_without_versions(web):
     assert run_ranks(3, load_with_per_rank_options, f"{web.url}/model") == ["same"] * 3
 
 
+def load_twice_at_once(rank, path):
+    async def load_both():
+        first = asyncio.create_task(aiotensor.distributed.load(path))
+        await asyncio.sleep(0)
+        for group in (None, distributed.group.WORLD):
+            with pytest.raises(ValueError, match="another load is using the group"):
+                await aiotensor.distributed.load(path, group=group)
+        assert_same(await first, model())
+
+    asyncio.run(load_both())
+    return "same"
+
+
+def test_a_group_runs_one_load_at_a_time(path):
+    aiotensor.sync.save(model(), path)
+    assert run_ranks(2, load_twice_at_once, path) == ["same"] * 2
+
+
 def load_then_barrier(rank, urls):
     try:
         aiotensor.sync.distributed.load(urls[rank])
