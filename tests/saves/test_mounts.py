@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 
+import aiofiles.os
 import pytest
 import torch
 
@@ -23,6 +24,7 @@ def refuse(monkeypatch, calls, number):
 
     for call in calls.split():
         monkeypatch.setattr(fcntl if call == "flock" else os, call, refused)
+    monkeypatch.setattr(aiofiles.os, "remove", aiofiles.os.wrap(os.remove))
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from enum import Enum
 from functools import partial
 
+import aiofiles.os
 import fsspec
 
 import aiotensor
@@ -115,6 +116,7 @@ class Files(FaultyStore):
         calls = "open close stat fstat fchmod pwritev preadv fsync rename replace link unlink"
         for module in (fileio, file_driver, replace):
             monkeypatch.setattr(module, "os", _Stepping(os, self, f"{calls} remove listdir"))
+        monkeypatch.setattr(aiofiles.os, "remove", aiofiles.os.wrap(file_driver.os.remove))
         monkeypatch.setattr(replace, "fcntl", _Stepping(fcntl, self, "flock"))
 
     def names(self):

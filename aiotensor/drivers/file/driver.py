@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import aiofiles.os
+
 from aiotensor.core.checks import check_flags, checked_count
 from aiotensor.core.errors import (
     NotFoundError,
@@ -25,7 +27,7 @@ from aiotensor.core.errors import (
     translate_os_errors,
 )
 from aiotensor.core.fileio import read_exactly, start_write_back, write_buffers
-from aiotensor.core.tasks import cancel_and_wait
+from aiotensor.core.tasks import cancel_and_wait, run_shielded
 from aiotensor.core.threads import ThreadPool, overlapping_threads
 from aiotensor.core.urls import scheme_of
 from aiotensor.drivers import liveness
@@ -198,7 +200,7 @@ class FileDriver(StagingDriver):
 
     async def delete(self, url: str) -> None:
         with translate_os_errors():
-            await self._workers.run(os.remove, local_path(url))
+            await run_shielded(aiofiles.os.remove(local_path(url), executor=self._workers))
 
     async def aclose(self) -> None:
         self._workers.shutdown()
