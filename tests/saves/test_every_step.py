@@ -227,6 +227,9 @@ class Trial:
             found = await self.found()
             assert found == "new" or not has_returned or fault is Fault.OVERTAKEN
         if fault is not Fault.OVERTAKEN and (found, store.names()) != ("old", self.starting_names):
+            if found == "old" and kind.old is None and "max_shard_bytes" in kind.options:
+                # With no index there, a pruning save must assume that it was renamed.
+                await save(self.url, state(1), durable=False, **self.access)
             await self.reset()
         return found
 

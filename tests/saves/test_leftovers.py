@@ -17,6 +17,7 @@ from aiotensor.api.client import locate
 from aiotensor.drivers import liveness
 from aiotensor.drivers.redis.journal import Journal
 from aiotensor.drivers.store import Store
+from aiotensor.pipeline.save.leftovers import Leftovers
 from harness.proxy import Proxy
 from harness.stores import BUCKET
 from tests.support.compare import assert_same
@@ -185,6 +186,26 @@ async def test_shards_that_no_record_lists_are_never_deleted(path):
         await aiotensor.save(state(version), path, **PRUNING)
     assert_same(await aiotensor.load(best), state(1))
     assert_same(await aiotensor.load(twin), state(2))
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+async def test_a_renamed_index_keeps_its_shards_though_a_record_lists_them(
+    path, monkeypatch, is_killed
+):
+    async def fail(*_, **__):
+        raise aiotensor.TransportError("the store is gone", retryable=True)
+
+    await aiotensor.save(state(0), path, **PRUNING)
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "delete", fail)
+        if is_killed:
+            patch.setattr(Leftovers, "leave", fail)
+        await aiotensor.save(state(1), path, **PRUNING)
+    assert list(path.parent.glob(".aiotensor-save-*"))
+    best = path.rename(path.with_name("best.aiot"))
+    for version in (2, 3):
+        await aiotensor.save(state(version), path, **PRUNING)
+    assert_same(await aiotensor.load(best), state(1))
 
 
 async def test_a_record_cannot_name_files_outside_its_folder(tmp_path, monkeypatch):

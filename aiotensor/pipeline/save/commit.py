@@ -265,7 +265,7 @@ class _Publication:
         elif state is State.COMMITTED and (self._is_pruned or not self._save_options.prune):
             await self._leftovers.finish()
         else:
-            await self._leftovers.leave(may_commit=state is State.UNKNOWN)
+            await self._leftovers.leave(state)
 
     async def _write_shards(self, advance: ProgressCallback, serial: bool) -> None:
         lanes = 1 if serial else self._lanes()

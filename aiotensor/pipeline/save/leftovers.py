@@ -32,6 +32,7 @@ from aiotensor.core.errors import (
 )
 from aiotensor.core.tasks import map_concurrently
 from aiotensor.drivers import liveness
+from aiotensor.drivers.commit import State
 from aiotensor.drivers.records import short_hash
 from aiotensor.drivers.store import Store
 from aiotensor.format import shards
@@ -53,6 +54,7 @@ class Record(msgspec.Struct):
     """The names of the shards of the checkpoint that it replaces, if it prunes."""
     is_committing: bool = False
     """True if the save's commit may yet take effect."""
+    has_committed: bool = False
     has_ended: bool = False
 
     @classmethod
@@ -69,6 +71,16 @@ class Record(msgspec.Struct):
 
     def is_live(self) -> bool:
         return not (self.has_ended or liveness.has_ended(self.writer, self.renewed))
+
+    def files_to_prune(self, *, found_an_index: bool) -> set[str]:
+        """Return the files that this ended save may have left unused.
+
+        If the destination was empty, its index may have been moved, and still need its shards.
+        That can be the index that this save replaced, or its own.
+        """
+        if found_an_index:
+            return {*self.written, *self.replaced}
+        return set() if self.is_committing or self.has_committed else set(self.written)
 
 
 class Leftovers:
@@ -165,13 +177,15 @@ class Leftovers:
         record.written, record.replaced = list(started), []
         if started:
             with suppress(AiotensorError):  # first, because the deadline may cut the rest short
-                await self.leave(may_commit=False)
+                await self.leave(State.NOT_SENT)
         if not await self._delete(started) and not may_appear:
             await self.finish()
 
-    async def leave(self, *, may_commit: bool) -> None:
+    async def leave(self, state: State) -> None:
         """End the save, and leave its record for the next pruning save."""
-        self._record.has_ended, self._record.is_committing = True, may_commit
+        self._record.has_ended = True
+        self._record.is_committing = state is State.UNKNOWN
+        self._record.has_committed = state is State.COMMITTED
         if not (self._record.written or self._record.replaced or self._is_kept):
             await self.finish()
         elif self._may_be_stored:
@@ -210,11 +224,7 @@ class Leftovers:
         spared = {*in_use, *own.written, self._main_name, self._main_name + shards.INDEX_SUFFIX}
         spared.update(name for id_, r in others.items() if id_ not in ended for name in r.written)
 
-        # If the destination was empty, its index may have been moved, and still need its shards.
-        files = {
-            id_: {*record.written, *(record.replaced if replaced_an_index else ())}
-            for id_, record in ended.items()
-        }
+        files = {i: r.files_to_prune(found_an_index=replaced_an_index) for i, r in ended.items()}
         listed = set(own.replaced).union(*files.values())
         remaining = (listed & spared) | await self._delete(sorted(listed - spared))
         await self._remove_records([id_ for id_ in ended if remaining.isdisjoint(files[id_])])
