@@ -208,6 +208,20 @@ async def test_a_renamed_index_keeps_its_shards_though_a_record_lists_them(
     assert_same(await aiotensor.load(best), state(1))
 
 
+async def test_a_record_that_cannot_be_deleted_gives_no_shards_to_prune(path, monkeypatch):
+    async def refuse(*_):
+        raise aiotensor.AccessError("access denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "delete", refuse)
+        await aiotensor.save(state(1), path, max_shard_bytes=16)
+        (kept := path.with_name("kept.aiot")).write_bytes(path.read_bytes())
+        await aiotensor.save(state(2), path, max_shard_bytes=16)
+    await aiotensor.save(state(3), path, **PRUNING)
+    assert_same(await aiotensor.load(kept), state(1))
+    assert not list(path.parent.glob(".aiotensor-save-*"))
+
+
 async def test_a_record_cannot_name_files_outside_its_folder(tmp_path, monkeypatch):
     (folder := tmp_path / "run").mkdir()
     (outside := tmp_path / "outside").touch()

@@ -60,7 +60,7 @@ class Record(msgspec.Struct):
     @classmethod
     def decode(cls, data: bytes) -> "Record | None":
         """Return the record, or None if this release cannot read it."""
-        if not data:  # records are not synced, so a power failure can empty one
+        if not data:  # it was withdrawn, or emptied by a power failure, as it is not synced
             return cls("", 0, [])
         with suppress(msgspec.MsgspecError, FormatError):
             record = msgspec.json.decode(data, type=cls)
@@ -141,7 +141,8 @@ class Leftovers:
         if self._records and self._was_stored:
             ids = [short_hash(name) for name in self._record.written]
             self._may_be_swept = True  # nothing has renewed the ranks' records
-            await self._remove_records([id_ for id_ in ids if id_ != self._id])
+            others = [id_ for id_ in ids if id_ != self._id]
+            await map_concurrently(others, self._withdraw, self._store.concurrency)
 
     async def announce_commit(self, replaced: Collection[str]) -> None:
         """Mark the record as committing, and list the shards that the commit would supersede."""
@@ -194,7 +195,7 @@ class Leftovers:
     async def finish(self) -> None:
         """End a save that leaves nothing."""
         if self._may_be_stored:
-            await self._remove_records([self._id])
+            await self._withdraw(self._id)
 
     def mark_ended(self) -> None:
         """Let this process's later saves know that this one has ended, whatever the store says."""
@@ -246,6 +247,16 @@ class Leftovers:
         with suppress(AccessError):
             found = await self._records.read_others(self._id) if self._records else {}
         return {id_: record for id_, data in found.items() if (record := Record.decode(data))}
+
+    async def _withdraw(self, record_id: str) -> None:
+        """Remove a record of this save, or else empty it, so that its files are not pruned."""
+        assert self._records
+        try:
+            await self._records.remove(record_id)
+        except AccessError:
+            if self._was_stored:
+                with suppress(AccessError):
+                    await self._records.put(record_id, b"")
 
     async def _remove_records(self, ids: list[str]) -> None:
         if self._records:
