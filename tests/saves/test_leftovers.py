@@ -1,6 +1,7 @@
 """What a pruning save deletes, and what it must not: racing, killed, slow and distant writers."""
 
 import asyncio
+import itertools
 import json
 import os
 import signal
@@ -14,12 +15,13 @@ import torch.distributed.checkpoint as dcp
 
 import aiotensor
 from aiotensor.api.client import locate
-from aiotensor.drivers import liveness
+from aiotensor.drivers import liveness, retry
 from aiotensor.drivers.redis.journal import Journal
 from aiotensor.drivers.store import Store
 from aiotensor.pipeline.save.leftovers import Leftovers
 from harness.proxy import Proxy
 from harness.stores import BUCKET
+from tests.support import faulty_stores
 from tests.support.compare import assert_same
 
 PRUNING = {"max_shard_bytes": 16, "prune": True, "durable": False}
@@ -220,6 +222,33 @@ async def test_a_record_that_cannot_be_deleted_gives_no_shards_to_prune(path, mo
     await aiotensor.save(state(3), path, **PRUNING)
     assert_same(await aiotensor.load(kept), state(1))
     assert not list(path.parent.glob(".aiotensor-save-*"))
+
+
+async def test_a_late_index_that_was_sent_after_the_pruning_saves_commit(minio, name, monkeypatch):
+    """The index names the pruning save's as the one to replace, so the store accepts it."""
+    prune = Leftovers.prune
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
+
+    async def fail_another_save_first(leftovers, *args, **options):
+        saving = aiotensor.save(state(2), url, max_shard_bytes=16, **access)
+        await store.run(saving, faulty_stores.Fault.LATE, position)
+        return await prune(leftovers, *args, **options)
+
+    monkeypatch.setattr(Leftovers, "prune", fail_another_save_first)
+    with Proxy(minio.port) as proxy:
+        store = faulty_stores.S3(minio, proxy, name)
+        async with aiotensor.Client() as client:
+            access = {"client": client, "storage_options": store.options | {"retries": 0}}
+            for position in itertools.count():
+                url = f"{store.folder}/{position}.aiot"
+                await aiotensor.save(state(1), url, max_shard_bytes=16, **access)
+                await aiotensor.save(state(1), url, **PRUNING, **access)
+                store.apply_held()
+                loaded = await aiotensor.load(url, **access)
+                assert_same(loaded, state(int(loaded["a"][0])))
+                if not store.has_fired:
+                    break
+    assert position > 3
 
 
 async def test_a_record_cannot_name_files_outside_its_folder(tmp_path, monkeypatch):

@@ -98,6 +98,8 @@ class Leftovers:
         self._is_kept = False
         self._may_be_swept = False
         """True if another save may have taken this one for dead."""
+        self._fenced: set[str] = set()
+        """The records whose commits cannot take effect after this save's."""
 
     def renewed(self) -> AbstractAsyncContextManager[None]:
         """Keep the record's lease from running out for the length of the block."""
@@ -150,6 +152,15 @@ class Leftovers:
         if not record.is_committing or sorted(replaced) != record.replaced:
             record.is_committing, record.replaced = True, sorted(replaced)
             await self.store_record()
+
+    async def note_ended(self) -> None:
+        """Before the commit, find the saves whose late commits it will make the store refuse.
+
+        A save that ends later may have sent a commit that expects to replace this very one.
+        """
+        if self._store.fences_commits:
+            others = await self._read_others()
+            self._fenced = {id_ for id_, record in others.items() if not record.is_live()}
 
     async def check_not_swept(self) -> None:
         """Raise if a save that took this one for dead has deleted any of its shards."""
@@ -218,10 +229,11 @@ class Leftovers:
         # Read after the records, so that it shows any commit of a writer that has ended.
         in_use = await names_in_use() if others else set()
         was_overtaken = not in_use <= set(own.written)
-        if was_overtaken:
-            ended = {}
-        elif not store.fences_commits:
-            ended = {id_: r for id_, r in ended.items() if not self._may_yet_commit(r)}
+        ended = {
+            id_: record
+            for id_, record in ended.items()
+            if not was_overtaken and (id_ in self._fenced or not self._may_yet_commit(record))
+        }
         spared = {*in_use, *own.written, self._main_name, self._main_name + shards.INDEX_SUFFIX}
         spared.update(name for id_, r in others.items() if id_ not in ended for name in r.written)
 
