@@ -75,9 +75,13 @@ async def paused_save(monkeypatch, url, version, *, at):
 
 
 @pytest.mark.parametrize("at", ["3-of-00003.aiot", "model.aiot"])
-async def test_a_live_save_is_spared_and_the_loser_is_pruned(folder, written, monkeypatch, at):
+@pytest.mark.parametrize("is_first", [True, False])
+async def test_a_live_save_is_spared_and_the_loser_is_pruned(
+    folder, written, monkeypatch, at, is_first
+):
     url = f"{folder}/model.aiot"
-    await aiotensor.save(state(0), url, **PRUNING)
+    if not is_first:
+        await aiotensor.save(state(0), url, **PRUNING)
     async with paused_save(monkeypatch, url, 1, at=at) as slow:
         monkeypatch.setattr(liveness, "LEASE_SECONDS", -1)  # no matter, for a process that runs
         await aiotensor.save(state(2), url, **PRUNING)

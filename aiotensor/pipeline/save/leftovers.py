@@ -72,13 +72,13 @@ class Record(msgspec.Struct):
     def is_live(self) -> bool:
         return not (self.has_ended or liveness.has_ended(self.writer, self.renewed))
 
-    def files_to_prune(self, *, found_an_index: bool) -> set[str]:
+    def files_to_prune(self, *, may_be_moved: bool) -> set[str]:
         """Return the files that this ended save may have left unused.
 
-        If the destination was empty, its index may have been moved, and still need its shards.
-        That can be the index that this save replaced, or its own.
+        If the destination was empty after the save had ended, an index may have been moved, and
+        still need its shards. That can be the index that the save replaced, or its own.
         """
-        if found_an_index:
+        if not may_be_moved:
             return {*self.written, *self.replaced}
         return set() if self.is_committing or self.has_committed else set(self.written)
 
@@ -98,8 +98,8 @@ class Leftovers:
         self._is_kept = False
         self._may_be_swept = False
         """True if another save may have taken this one for dead."""
-        self._fenced: set[str] = set()
-        """The records whose commits cannot take effect after this save's."""
+        self._ended_earlier: set[str] = set()
+        """The records of the saves that had ended when this one last looked at the destination."""
 
     def renewed(self) -> AbstractAsyncContextManager[None]:
         """Keep the record's lease from running out for the length of the block."""
@@ -154,13 +154,13 @@ class Leftovers:
             await self.store_record()
 
     async def note_ended(self) -> None:
-        """Before the commit, find the saves whose late commits it will make the store refuse.
+        """Before the last look at the destination, note which other saves have ended.
 
-        A save that ends later may have sent a commit that expects to replace this very one.
+        Any other save races this one. Its commit may come after that look, or even be sent to
+        replace this save's own.
         """
-        if self._store.fences_commits:
-            others = await self._read_others()
-            self._fenced = {id_ for id_, record in others.items() if not record.is_live()}
+        others = await self._read_others()
+        self._ended_earlier = {id_ for id_, record in others.items() if not record.is_live()}
 
     async def check_not_swept(self) -> None:
         """Raise if a save that took this one for dead has deleted any of its shards."""
@@ -229,15 +229,18 @@ class Leftovers:
         # Read after the records, so that it shows any commit of a writer that has ended.
         in_use = await names_in_use() if others else set()
         was_overtaken = not in_use <= set(own.written)
+        fenced = self._ended_earlier if store.fences_commits else set()
         ended = {
             id_: record
             for id_, record in ended.items()
-            if not was_overtaken and (id_ in self._fenced or not self._may_yet_commit(record))
+            if not was_overtaken and (id_ in fenced or not self._may_yet_commit(record))
         }
         spared = {*in_use, *own.written, self._main_name, self._main_name + shards.INDEX_SUFFIX}
         spared.update(name for id_, r in others.items() if id_ not in ended for name in r.written)
 
-        files = {i: r.files_to_prune(found_an_index=replaced_an_index) for i, r in ended.items()}
+        # An empty destination says nothing about a save that may have committed since.
+        moved = set() if replaced_an_index else self._ended_earlier
+        files = {id_: r.files_to_prune(may_be_moved=id_ in moved) for id_, r in ended.items()}
         listed = set(own.replaced).union(*files.values())
         remaining = (listed & spared) | await self._delete(sorted(listed - spared))
         await self._remove_records([id_ for id_ in ended if remaining.isdisjoint(files[id_])])
