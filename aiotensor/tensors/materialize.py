@@ -104,8 +104,9 @@ class TorchMaterializer:
                 # The overlap of the part and the piece, counted from the start of their extent.
                 start = max(part.start, piece.start)
                 stop = min(part.start + part.nbytes, piece.start + len(elements))
-                if target.takes_raw_bytes and part.nbytes and not part.tile:
-                    first, source = start - part.start, address + start - piece.start
+                if target.takes_raw_bytes and part.nbytes and part.position is not None:
+                    first = part.position + start - part.start
+                    source = address + start - piece.start
                     if target.is_user_tensor:
                         live_memory.write(target.name, target.tensor, first, source, stop - start)
                     else:
