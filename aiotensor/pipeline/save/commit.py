@@ -237,7 +237,7 @@ class _Publication:
     async def _prepare_commit(self, superseded: set[str]) -> None:
         await self._leftovers.announce_commit(superseded)
         if self._save_options.prune:
-            await self._leftovers.note_ended()
+            await self._leftovers.find_ended_saves()
             # Another save may have committed meanwhile. If it used another key, its shards stay.
             with suppress(WrongKeyError):
                 superseded = await self._destination.check(has_shards=bool(self._shards))

@@ -55,6 +55,7 @@ class Record(msgspec.Struct):
     is_committing: bool = False
     """True if the save's commit may yet take effect."""
     has_committed: bool = False
+    """True if the save ended after its commit had taken effect."""
     has_ended: bool = False
 
     @classmethod
@@ -153,7 +154,7 @@ class Leftovers:
             record.is_committing, record.replaced = True, sorted(replaced)
             await self.store_record()
 
-    async def note_ended(self) -> None:
+    async def find_ended_saves(self) -> None:
         """Before the last look at the destination, note which other saves have ended.
 
         Any other save races this one. Its commit may come after that look, or even be sent to
