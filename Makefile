@@ -14,7 +14,7 @@ demo: $(DEMO_VENV)/demo-installed
 	no_proxy=127.0.0.1 $(DEMO_VENV)/bin/python -m examples.demo
 
 test: $(VENV)/installed servers
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # Turns every "name>=version" of pyproject.toml into "name==version", and tests with those.
 test-lowest:
