@@ -3,11 +3,13 @@
     save, start_save, create    Write a checkpoint: at once, in the background, or tensor by tensor.
     load, load_into, open       Read a checkpoint: into new tensors, into a module, or in parts.
     verify, convert, rekey      Check a checkpoint, copy it, or change its keys.
+    unpack                      Write out its companion files, such as a config and a tokenizer.
     Client                      Share connections and a memory budget between calls.
 
 `aiotensor.sync` has a blocking version of every call. `aiotensor.distributed` is for many ranks,
-and `aiotensor.testing` is for the authors of drivers. The names in these three modules and in
-`aiotensor` itself are the public interface. All other modules are private.
+`aiotensor.integrations` is for transformers and vLLM, and `aiotensor.testing` is for the authors of
+drivers. The names in these modules and in `aiotensor` itself are the public interface. All other
+modules are private.
 
 Example:
     model = torch.nn.Linear(8, 4)
@@ -30,6 +32,7 @@ from aiotensor.api.open import Checkpoint, open
 from aiotensor.api.pending import PendingSave
 from aiotensor.api.rekey import rekey
 from aiotensor.api.save import save, start_save
+from aiotensor.api.unpack import unpack
 from aiotensor.api.verify import VerifyReport, verify
 from aiotensor.core.errors import (
     AccessError,
@@ -99,6 +102,7 @@ __all__ = [
     "start_save",
     "sync",
     "to_burn",
+    "unpack",
     "verify",
 ]
 

@@ -19,11 +19,12 @@ from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.memory import address_of
 from aiotensor.core.warnings import list_names, warn
-from aiotensor.format import dtypes, torchao, tree
+from aiotensor.format import dtypes, registry, torchao, tree
 from aiotensor.format.checksums import BLAKE3
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
+from aiotensor.pipeline.companions import CompanionFiles
 from aiotensor.pipeline.keys import Keys, checked_keys
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
@@ -67,6 +68,7 @@ async def convert(
     new_key: Keys | _Default = _Default.NOT_GIVEN,
     u16_as_bfloat16: bool = False,
     metadata: Mapping[str, str] | None = None,
+    files: bool | Mapping[str, bytes] | None = None,
     format: str | None = None,
     checksum: Checksum | None = None,
     max_shard_bytes: int | None = None,
@@ -81,9 +83,9 @@ async def convert(
     """Copy a checkpoint to another store or format, without loading all of it.
 
     The source is verified as it is read, and the copy is published all or nothing. Memory use is
-    at most the client's budget plus one tensor. If the destination's format cannot hold something,
-    the call raises an error that names it. Tensors of the source that the copy still lacks are
-    named in an `AiotensorWarning`. Writing safetensors reads the source twice.
+    at most the client's budget plus one tensor and the companion files. If the destination's format
+    cannot hold something, the call raises an error that names it. Tensors of the source that the
+    copy still lacks are named in an `AiotensorWarning`. Writing safetensors reads the source twice.
 
     Args:
         source: The checkpoint to read: a local path, a URL or a binary file object.
@@ -98,6 +100,9 @@ async def convert(
             `key`, so that nothing is decrypted by accident. Pass None for a plaintext copy.
         metadata: Strings to store instead of the source's metadata, which is copied by
             default. Passing any mapping, even `{}`, also drops Burn's parameter ids.
+        files: True copies the companion files, such as the config and the tokenizer, and
+            False leaves them out. A mapping of names to bytes is stored instead of them.
+            By default, they are copied only from one .aiot file to another.
         checksum: "xxh3", or the cryptographic "blake3" that `expect` needs. By default, the
             copy has BLAKE3 checksums if the source does, and otherwise xxh3. Only .aiot and
             safetensors files store checksums.
@@ -134,6 +139,7 @@ async def convert(
         overwrite,
         durable,
         progress,
+        None if isinstance(files, bool) else files,
     )
     # When a checkpoint is converted in place, `key` opens the old index that lists its shards.
     save_options.keys_for_pruning += checked_keys(key)
@@ -168,11 +174,31 @@ async def convert(
                     f"the copy loses the source's BLAKE3 checksums, as {output_format.name} has "
                     "none; .aiot keeps them, and checksum='xxh3' drops them without this warning"
                 )
+        if files is True or files is None:
+            save_options.files = await _source_files(session, output_format, files is True)
         await session.open_shards(tensor_source.source_files)
         # One stream at a time, because each stream reads ahead and may hold a large tensor.
         return await publish(
             location, save_options, tensor_source, serial=True, close_input=reading.aclose
         )
+
+
+async def _source_files(
+    session: ReadSession, output_format: registry.Format, is_requested: bool
+) -> dict[str, bytes]:
+    """Return the companion files to copy from the source."""
+    companion_files, held = CompanionFiles(session), list(session.opened.manifest.files)
+    if is_requested or (held and output_format is registry.NATIVE):
+        contents = await companion_files.read_all()
+        if not contents:
+            warn("files=True found no companion files, so the copy has only the weights")
+        return contents
+    if held:
+        warn(
+            f"the copy lacks the companion files {list_names(held)}; files=True writes them beside "
+            "it, and files=False drops them without this warning"
+        )
+    return {}
 
 
 class _StreamSource:

@@ -33,7 +33,8 @@ from aiotensor.format.native.writer import NativeEncoder
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.blocks import FileProducer
-from aiotensor.pipeline.save.commit import Receipt, write_object
+from aiotensor.pipeline.save.commit import Receipt
+from aiotensor.pipeline.save.objects import write_object
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.tensors.options import TensorOptions
 
@@ -225,7 +226,9 @@ class Writer:
             del pending, chunks  # so that the caller's tensor is not held until the next write
         await self._location.resources.workers.run(tree.check_names, self._tree)
         await self._location.resources.workers.run(self._encoder.finish, self._tree)
-        yield await producer.tail()
+        async with aclosing(producer.ending()) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def _publish(self) -> None:
         await asyncio.sleep(0)  # a write that was only just made a task takes its place in line
@@ -249,6 +252,7 @@ async def create(
     url: URL,
     *,
     metadata: Mapping[str, str] | None = None,
+    files: Mapping[str, bytes] | None = None,
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
@@ -284,7 +288,7 @@ async def create(
         print(writer.receipt.digest)
     """
     save_options = SaveOptions(
-        metadata, format, key, checksum, None, False, overwrite, durable, None
+        metadata, format, key, checksum, None, False, overwrite, durable, None, files
     )
     TensorOptions(framework=framework)  # rejects an unknown framework before anything is written
     async with locate(url, client, storage_options) as location:

@@ -56,6 +56,9 @@ _OPTIONS = """
     u16_as_bfloat16: If true, read the bits of uint16 tensors as bfloat16. Some Paddle
         files label bfloat16 tensors as uint16.
     metadata: A mapping of strings to strings to store with the checkpoint.
+    files: Companion files, such as a config, as `{relative name: bytes}`. An .aiot file
+        holds them, verified and encrypted like tensors. With other formats they are
+        written beside the weights, after those are published.
     checksum: "xxh3" detects accidental damage. "blake3" is a cryptographic hash, which
         lets readers pin the content of an .aiot file with `expect`. Only .aiot and
         safetensors files store checksums.

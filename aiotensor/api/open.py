@@ -13,8 +13,10 @@ from aiotensor.api.load import build_request
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
 from aiotensor.api.stream import Stream
 from aiotensor.core.calls import public_call, public_context_manager
+from aiotensor.core.checks import check_flags
 from aiotensor.format.manifest import TensorEntry, TensorInfo
 from aiotensor.format.view import Ranges
+from aiotensor.pipeline.companions import CompanionFiles
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
@@ -43,8 +45,11 @@ class Checkpoint:
     Reads are possible only inside the `with` block.
     """
 
-    def __init__(self, session: ReadSession, tensors: dict[str, TensorInfo]) -> None:
+    def __init__(
+        self, session: ReadSession, tensors: dict[str, TensorInfo], files: CompanionFiles
+    ) -> None:
         self._session = session
+        self._files = files
         self._manifest = session.opened.manifest
         self._tensors = MappingProxyType(tensors)
 
@@ -52,6 +57,16 @@ class Checkpoint:
     def tensors(self) -> Mapping[str, TensorInfo]:
         """The dtype, shape and size of every tensor, as `{flat name: TensorInfo}`."""
         return self._tensors
+
+    @property
+    def files(self) -> dict[str, int]:
+        """The size in bytes of each companion file, such as a config, as `{name: size}`.
+
+        An .aiot file holds its companion files. For other formats they are the files beside the
+        weights, except hidden files and other weights. If the search for those failed, this raises
+        the store's error.
+        """
+        return self._files.sizes
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -133,6 +148,34 @@ class Checkpoint:
         await session.transfer(request, progress)
         return (await session.run_in_worker(request.take_results))[name]
 
+    @public_call
+    async def read_file(self, name: str) -> bytes:
+        """Read one companion file.
+
+        In an .aiot checkpoint the file is verified and decrypted like a tensor. A file beside the
+        weights of another format has no checksum, and can be read even if `files` lacks it.
+
+        Args:
+            name: The file's name, as in `files`.
+
+        Returns:
+            The content of the file.
+
+        Raises:
+            NotFoundError: There is no such file.
+            FormatError: The name, or a link with that name, leads out of the folder.
+            IntegrityError: The bytes are damaged.
+            SourceChangedError: The file has changed since the checkpoint was opened.
+            TransportError: The store failed or was out of reach, after any retries.
+            TypeError, ValueError: The name is not a string, or the checkpoint is closed.
+
+        Example:
+            await aiotensor.save({}, "model.aiot", files={"config.json": b"{}"})
+            async with aiotensor.open("model.aiot") as checkpoint:
+                assert await checkpoint.read_file("config.json") == b"{}"
+        """
+        return await self._files.read(name)
+
     @with_option_docs
     def stream(
         self,
@@ -202,6 +245,7 @@ async def open(
     key: Keys = None,
     format: str | None = None,
     u16_as_bfloat16: bool = False,
+    files: bool = True,
     client: AnyClient = None,
     storage_options: StorageOptions = None,
 ) -> AsyncIterator[Checkpoint]:
@@ -209,6 +253,10 @@ async def open(
 
     Use it as a context manager. Opening reads no tensor data, and does not import torch. Leaving
     the block stops any transfers that are still in flight.
+
+    Args:
+        files: If false, do not search the folder for companion files, which saves a few
+            requests. An .aiot file needs no search, so it is not affected.
 
     Yields:
         A `Checkpoint`.
@@ -229,9 +277,14 @@ async def open(
             print(checkpoint.tensors["weight"].shape)
             bias = await checkpoint.get("bias")
     """
+    check_flags(files=files)
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
     async with open_session(url, open_options, client, storage_options) as session:
         if session.opened.store.is_local:
             # An open file stays readable if a later save prunes it, and opening costs no request.
             await session.open_shards()
-        yield Checkpoint(session, await session.run_in_worker(_list_tensors, session.catalog))
+        tensors = await session.run_in_worker(_list_tensors, session.catalog)
+        companion_files = CompanionFiles(session)
+        if files:
+            await companion_files.find()
+        yield Checkpoint(session, tensors, companion_files)

@@ -35,7 +35,8 @@ from aiotensor.pipeline.progress import (
     progress_reporter,
 )
 from aiotensor.pipeline.resources import Resources
-from aiotensor.pipeline.save.commit import Receipt, write_object
+from aiotensor.pipeline.save.commit import Receipt
+from aiotensor.pipeline.save.objects import write_object
 
 
 @with_option_docs

@@ -33,6 +33,7 @@ async def save(
     url: URL,
     *,
     metadata: Mapping[str, str] | None = None,
+    files: Mapping[str, bytes] | None = None,
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
@@ -78,7 +79,7 @@ async def save(
         print(receipt.nbytes, receipt.digest)
     """
     save_options = SaveOptions(
-        metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress
+        metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress, files
     )
     tensor_options = TensorOptions(framework=framework, transform=transform)
     save_input = _SaveInput(
@@ -94,6 +95,7 @@ async def start_save(
     url: URL,
     *,
     metadata: Mapping[str, str] | None = None,
+    files: Mapping[str, bytes] | None = None,
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
@@ -136,7 +138,7 @@ async def start_save(
         receipt = await pending.wait()
     """
     save_options = SaveOptions(
-        metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress
+        metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress, files
     )
     tensor_options = TensorOptions(framework=framework, transform=transform)
     save_input = _SaveInput(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from aiotensor.api.client import AnyClient, open_session
@@ -35,10 +35,13 @@ class VerifyReport:
         unchecked: The names of tensors that have no checksums, and of data in the file that
             belongs to no tensor. With a module, the names of its extra state and of buffers
             that are still on the meta device.
+        files: The names of the companion files that passed the check. Only those of an .aiot
+            file have checksums. They are left out with `module`, `root` or `select`.
     """
 
     checked: list[str]
     unchecked: list[str]
+    files: list[str] = field(default_factory=list)
 
 
 @with_option_docs
@@ -99,11 +102,15 @@ async def verify(
     selection, wanted = select_for_module(select, slices, rename)
     async with open_session(url, open_options, client, storage_options, wanted) as session:
         if module is None:
-            if select is None and not root:  # this includes a shard that no tensor refers to
+            is_whole = select is None and not root
+            if is_whole:  # this includes a shard that no tensor refers to
                 await session.open_shards()
             request, report = await session.run_in_worker(
                 _checksum_request, session, selection.select
             )
+            for name, entry in session.opened.manifest.files.items() if is_whole else ():
+                request.add(Target.of_file(name, entry), entry, None)
+                report.files.append(name)
             await session.plan(request)
             await session.transfer(request, progress)
             return report

@@ -93,6 +93,10 @@ def _add_selection_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--select", action="append", metavar="GLOB", help="read only the tensors that match"
     )
+    _add_expect_flag(command)
+
+
+def _add_expect_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--expect", metavar="DIGEST", help="fail unless the checkpoint has this digest"
     )
@@ -136,6 +140,11 @@ def _add_convert_arguments(command: argparse.ArgumentParser) -> None:
         "--no-metadata",
         action="store_true",
         help="leave out the source's metadata and Burn's parameter ids",
+    )
+    add(
+        "--files",
+        action=argparse.BooleanOptionalAction,
+        help="copy the config, the tokenizer and other companion files; default: .aiot to .aiot",
     )
     add(
         "--checksum",
@@ -192,6 +201,10 @@ def _build_parser() -> argparse.ArgumentParser:
     _add_selection_flags(verify)
     verify.add_argument("--required", action="store_true", help="fail if there are no checksums")
     _add_convert_arguments(add_command(commands.convert, has_url=False))
+    unpack = add_command(commands.unpack)
+    unpack.add_argument("folder", help="the local folder to write the files to")
+    unpack.add_argument("--no-overwrite", action="store_true", help="fail if a file exists")
+    _add_expect_flag(unpack)
     _add_key_flags(add_command(commands.rekey), "new-", "that will open it instead")
     add_command(commands.keygen, has_url=False).add_argument(
         "path", nargs="?", help="the file to create; without it, the key is printed"

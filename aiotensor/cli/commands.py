@@ -40,9 +40,10 @@ def _format_size(nbytes: float) -> str:
 
 
 def inspect(arguments: Namespace) -> None:
-    """List the tensors of a checkpoint, reading only its index."""
+    """List the tensors and the companion files of a checkpoint, without reading them."""
     with sync.open(arguments.url, root=arguments.root, **_access_options(arguments)) as checkpoint:
         metadata, types = checkpoint.metadata, checkpoint.metadata_types
+        files = _files_of(checkpoint)
         summary = {
             "format": checkpoint.format,
             "digest": checkpoint.digest,
@@ -56,10 +57,20 @@ def inspect(arguments: Namespace) -> None:
             typed = {key: json.loads(metadata[key], parse_constant=str) for key in types}
             summary |= {"metadata": metadata | typed, "metadata_types": types}
         tensors = {name: _fields_of(info) for name, info in checkpoint.tensors.items()}
-        print(json.dumps(summary | {"tensors": tensors}, indent=2))
+        print(json.dumps(summary | {"files": files, "tensors": tensors}, indent=2))
     else:
         _print_table(checkpoint.tensors)
         _print_summary(summary, types)
+        for name, nbytes in files.items():
+            print(printable(f"file {name}: {_format_size(nbytes)}"))
+
+
+def _files_of(checkpoint: sync.Checkpoint) -> dict[str, int]:
+    try:
+        return checkpoint.files
+    except Exception as error:  # the tensors can be listed, whatever became of the search
+        warn(f"the companion files are not shown: {error}")
+        return {}
 
 
 def _fields_of(info: TensorInfo) -> dict[str, Any]:
@@ -95,7 +106,7 @@ def _table_row(name: str, info: TensorInfo) -> tuple[str, str, str, str]:
 
 
 def verify(arguments: Namespace) -> None:
-    """Check every tensor against the file's checksums."""
+    """Check every tensor and companion file against the checksums."""
     report = sync.verify(
         arguments.url,
         root=arguments.root,
@@ -106,7 +117,8 @@ def verify(arguments: Namespace) -> None:
         **_access_options(arguments),
     )
     unchecked = f"; {len(report.unchecked):,} have no checksums" if report.unchecked else ""
-    print(f"{len(report.checked):,} tensors verified{unchecked}")
+    files = f" and {len(report.files):,} files" if report.files else ""
+    print(f"{len(report.checked):,} tensors{files} verified{unchecked}")
 
 
 def convert(arguments: Namespace) -> None:
@@ -131,6 +143,7 @@ def convert(arguments: Namespace) -> None:
         verify=not arguments.no_verify,
         key=key,
         new_key=new_key,
+        files=arguments.files,
         format=arguments.format,
         metadata=dict(arguments.metadata or ()) if replaces_metadata else None,
         checksum=arguments.checksum,
@@ -171,6 +184,19 @@ def _print_receipt(receipt: Receipt) -> None:
     print(f"{receipt.url}: {_format_size(receipt.nbytes)}{digest}")
 
 
+def unpack(arguments: Namespace) -> None:
+    """Write the config, the tokenizer and other companion files to a local folder."""
+    names = sync.unpack(
+        arguments.url,
+        arguments.folder,
+        overwrite=not arguments.no_overwrite,
+        expect=arguments.expect,
+        **_access_options(arguments),
+    )
+    for name in names:
+        print(printable(os.path.join(arguments.folder, name)))
+
+
 def rekey(arguments: Namespace) -> None:
     """Replace the keys that open an encrypted file."""
     new_key, progress = keys.read_keys(arguments, "new_"), sys.stderr.isatty()
@@ -198,7 +224,8 @@ def bench(arguments: Namespace) -> None:
     importlib.import_module("aiotensor.tensors.request")  # so that importing torch is not timed
     with sync.Client() as client:
         start = time.perf_counter()
-        with sync.open(arguments.url, client=client, **_access_options(arguments)) as checkpoint:
+        access = _access_options(arguments)
+        with sync.open(arguments.url, files=False, client=client, **access) as checkpoint:
             open_seconds = time.perf_counter() - start
             for _ in checkpoint.stream(device=arguments.device, progress=sys.stderr.isatty()):
                 pass

@@ -12,6 +12,8 @@ from aiotensor.core.warnings import AiotensorWarning
 # What to say for a phrase of the library. The first word of a replacement is its flag.
 _PHRASES = {
     "flat=True": "--flat",
+    "files=True": "--files",
+    "files=False": "--no-files",
     "prune=True": "--prune",
     "u16_as_bfloat16=True": "--u16-as-bfloat16",
     "metadata={}": "--no-metadata",
@@ -49,7 +51,7 @@ def with_flags(message: str, flags: Collection[str]) -> str:
             text = f"--{token['subject']}"
         else:
             return token[0]
-        flag = text.split()[0]
+        flag = text.split()[0].replace("--no-files", "--files")  # two forms of one flag
         # `convert` has every flag that another command's message can advise.
         return f"`convert {text}`" if flag.startswith("--") and flag not in flags else text
 

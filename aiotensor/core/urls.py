@@ -170,8 +170,10 @@ def sibling(url: str, name: str) -> str:
 
     The query is dropped, because a signature in it is valid for only one object.
     """
-    folder, _, _ = re.split(r"[?#]", url, maxsplit=1)[0].rpartition("/")
-    return f"{folder}/{quote(name)}"
+    path = re.split(r"[?#]", url, maxsplit=1)[0]
+    if scheme_of(url) in ("http", "https") and path.count("/") == 2:
+        path += "/"  # without a path, `name` would take the place of the host
+    return f"{path.rpartition('/')[0]}/{quote(name)}"
 
 
 def is_under(url: str, prefix: str) -> bool:

@@ -325,6 +325,22 @@ class PrefixListingDriver(ABC):
         """Return the entries of `list_folder` whose names start with `prefix`."""
 
 
+class EntryListingDriver(ABC):
+    """A built-in driver whose `list_folder` leaves out subfolders, or may take long."""
+
+    @abstractmethod
+    async def list_entries(self, folder_url: str, limit: int) -> list[str] | None:
+        """Return the names of a folder's files and subfolders. It may stop after `limit` names."""
+
+
+class StatDriver(ABC):
+    """A built-in driver that can describe an object without opening it."""
+
+    @abstractmethod
+    async def stat(self, url: str) -> tuple[int, str | None]:
+        """Return the object's size and version, or raise as `Driver.open` would."""
+
+
 class StagingDriver(ABC):
     """A built-in driver whose killed writers leave data that is no object, and does not expire."""
 

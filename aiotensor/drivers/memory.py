@@ -10,7 +10,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiotensor.core.errors import NotFoundError
-from aiotensor.drivers.base import IsFolderError, check_conditions
+from aiotensor.drivers.base import EntryListingDriver, IsFolderError, check_conditions
 from aiotensor.drivers.commit import State, track
 
 _objects_lock = threading.Lock()  # clients may run on loops in different threads
@@ -33,7 +33,7 @@ objects: dict[str, MemorySource] = {}
 """The stored objects, by URL."""
 
 
-class MemoryDriver:
+class MemoryDriver(EntryListingDriver):
     """Keeps objects in the `objects` dict of this module."""
 
     is_local = True
@@ -58,6 +58,12 @@ class MemoryDriver:
         folder = url.removesuffix("/") + "/"
         names = (other.removeprefix(folder) for other in list(objects) if other.startswith(folder))
         return {name: folder + name for name in names if "/" not in name}
+
+    async def list_entries(self, folder_url: str, limit: int) -> list[str]:
+        paths = (
+            url.removeprefix(folder_url) for url in list(objects) if url.startswith(folder_url)
+        )
+        return list({path.partition("/")[0] for path in paths})
 
     async def write(
         self,

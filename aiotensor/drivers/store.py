@@ -36,9 +36,11 @@ from aiotensor.drivers.base import (
     Buffers,
     Driver,
     DriverAttributes,
+    EntryListingDriver,
     PrefixListingDriver,
     Source,
     StagingDriver,
+    StatDriver,
     SupportsDelete,
     SupportsWrite,
     ThreadedSource,
@@ -150,6 +152,13 @@ class Store:
             with error_context(url), translate_os_errors():
                 await run_shielded(cleanup.aclose())
 
+    async def stat(self, url: str) -> tuple[int, str | None]:
+        """Return the size and the version of an object, or raise `NotFoundError`."""
+        if isinstance(self._driver, StatDriver):
+            return await self.request(url, partial(self._driver.stat, url))
+        async with self.open(url) as reader:
+            return reader.source.size, reader.source.version
+
     def sibling(self, url: str, name: str) -> str:
         """Return the URL of the object called `name` in the same folder as `url`."""
         if base.supports_sibling(self._driver):
@@ -181,6 +190,16 @@ class Store:
         if base.supports_list_folder(self._driver):
             return await self.request(url, partial(self._driver.list_folder, url))
         return None
+
+    async def list_entries(self, url: str, limit: int) -> list[str] | None:
+        """Return the names in a folder, with its subfolders if the store shows them.
+
+        The listing may stop after `limit` names. It is None if the folder cannot be listed.
+        """
+        if isinstance(self._driver, EntryListingDriver):
+            return await self.request(url, partial(self._driver.list_entries, url, limit))
+        listing = await self.list_folder(url)
+        return None if listing is None else list(listing)
 
     async def names_beside(self, url: str, prefix: str) -> list[str]:
         """Return the names in the folder of `url` that start with `prefix`, if it can be listed."""

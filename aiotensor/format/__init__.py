@@ -7,6 +7,7 @@ package may import only `aiotensor.core`, and never asyncio or torch.
 Shared by all formats:
 - `registry`: the table of formats, and detecting a file's format from its content.
 - `folders`: choosing which file of a folder to open.
+- `companions`: the names of companion files, and which of a folder's files they are.
 - `manifest`: what a parsed index consists of (tensor entries, extents and tiles).
 - `parsing`: the requests that a parser can make, and checks that parsers share.
 - `cursor`: reading consecutive binary fields within a parser.

@@ -55,12 +55,18 @@ class WriteSettings:
     max_shard_nbytes: int | None = None
     token: str = ""
     """12 random hexadecimal digits that make the names of the save's other files unique."""
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """The companion files. Only the native format stores their content."""
 
 
 class Encoder:
     """The layout of one file: a head, then the placements, then a tail."""
 
     placements: Sequence[Placement] = ()
+    file_placements: Sequence[Placement] = ()
+    """The companion files, which follow the tensors."""
+    file_contents: Mapping[TensorEntry, bytes]
+    """The content of each entry of `file_placements`."""
     size: int
     """The size of the whole file, which is known before anything is written."""
     chunk_nbytes = 1 << 20

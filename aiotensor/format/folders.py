@@ -58,10 +58,10 @@ def usual_names(format_name: str | None) -> list[str]:
     If `format_name` is given, the result has only the names of that format.
     """
     names = (*_MAIN_NAMES, *_PYTORCH_NAMES, *_LIBRARY_NAMES, *_DCP_NAMES, *_LIBRARY_PYTORCH_NAMES)
-    return [name for name in names if format_name in (None, _format_of(name))]
+    return [name for name in names if format_name in (None, format_of(name))]
 
 
-def _format_of(name: str) -> str | None:
+def format_of(name: str) -> str | None:
     """Return the format that a file's name suggests, or None if it is not a name for weights."""
     if name in _DCP_NAMES:
         return "dcp"
@@ -92,7 +92,7 @@ def choose_file(names: Collection[str], format_name: str | None) -> str:
             shards.append(name)
         else:
             files.append(name)
-    formats = set(map(_format_of, files))
+    formats = set(map(format_of, files))
     files += [name for name in shards if _opens_all_shards(name, formats)]
     orphans = _without_index([name for name in shards if name not in files], files)
 
@@ -126,7 +126,7 @@ def choose_file(names: Collection[str], format_name: str | None) -> str:
 
 
 def _preferred(files: list[str]) -> list[str]:
-    return [name for name in files if _format_of(name) in ("safetensors", "aiot")]
+    return [name for name in files if format_of(name) in ("safetensors", "aiot")]
 
 
 def _opens_all_shards(name: str, unnumbered_formats: Collection[str | None]) -> bool:
@@ -136,7 +136,7 @@ def _opens_all_shards(name: str, unnumbered_formats: Collection[str | None]) -> 
     if name.endswith(".gguf"):
         return 1 in (int(match[1]), int(match[2]))
     is_whole = int(match[2]) == 1 and not is_generated_name(name)
-    return is_whole and _format_of(name) not in unnumbered_formats
+    return is_whole and format_of(name) not in unnumbered_formats
 
 
 def _prefers_dcp(names: Collection[str], files: list[str]) -> bool:
@@ -160,8 +160,8 @@ def _only_side_file(names: Collection[str], format_name: str | None, side_files:
 
 def _without_index(shards: list[str], files: list[str]) -> list[str]:
     """Return the shards that none of `files` can stand for, except those of a killed save."""
-    indexed = {_format_of(n) for n in files if n.endswith(".json") or _SHARD_NAME.fullmatch(n)}
-    return [n for n in shards if _format_of(n) not in indexed and not is_generated_name(n)]
+    indexed = {format_of(n) for n in files if n.endswith(".json") or _SHARD_NAME.fullmatch(n)}
+    return [n for n in shards if format_of(n) not in indexed and not is_generated_name(n)]
 
 
 def _dcp_index(names: Collection[str]) -> str:
@@ -176,7 +176,7 @@ def _dcp_index(names: Collection[str]) -> str:
 
 def _other_candidates(files: list[str]) -> list[str]:
     """Return the best of the files, none of which has a preferred format."""
-    if any(_format_of(name) == "onnx" for name in files):
+    if any(format_of(name) == "onnx" for name in files):
         # A ".bin" file beside an ONNX model may be the model's external data.
         files = [name for name in files if not name.endswith(".bin")]
     if usual := [name for name in files if name in _LIBRARY_PYTORCH_NAMES]:

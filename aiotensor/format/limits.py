@@ -51,6 +51,13 @@ SHARDS = 10_000
 # the tensor takes time that is exponential in this number.
 SPLIT_AXES = 4
 
+# The number of companion files, and their total size. Calls hold them in memory.
+FILES = 1000
+FILES_NBYTES = 1 << 30
+# The length of a companion file's relative path, and of each name in it, in UTF-8.
+PATH_NBYTES = 512
+FILE_NAME_NBYTES = 255
+
 # The bytes that one call reads. A server can claim any size, and planning the reads must end.
 READ_NBYTES = 4 << 40
 # The bytes that one load allocates beyond what is stored: for meta tensors, broadcasts and

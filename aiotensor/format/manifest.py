@@ -275,6 +275,10 @@ class Manifest:
     """True if some entries may be parts of quantized weights. It spares other loads a search."""
     extra_roots: Mapping[str, Tree] = field(default_factory=dict)
     """Trees that are not part of `tree`, by the value of the `root` option that selects each."""
+    files: Mapping[str, TensorEntry] = field(default_factory=dict)
+    """The companion files that an .aiot file holds, by name, each as a tensor of bytes."""
+    names_beside: Sequence[str] = ()
+    """The companion files that were saved beside a safetensors file. They may since have gone."""
 
 
 ShardResolver: TypeAlias = Callable[[Manifest], dict[Extent, Extent]]

@@ -18,7 +18,7 @@ import msgspec
 import xxhash
 
 from aiotensor.core.errors import FormatError
-from aiotensor.format import checksums, limits, shards, torchao
+from aiotensor.format import checksums, companions, limits, shards, torchao
 from aiotensor.format.checksums import ALGORITHMS, Checksums, count_chunks
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.encoding import (
@@ -134,9 +134,10 @@ def parse(stored: ObjectInfo) -> Parser:
         raise FormatError("the header does not have one checksum per chunk")
     move_notes_to_entries(metadata, records)
     has_parts = (not ours or ours.torchao) and torchao.note_parts(metadata, records)
-    return Manifest(
+    manifest = Manifest(
         "safetensors", records, metadata, unverifiable=unverifiable, has_torchao_parts=has_parts
     )
+    return companions.with_names_from_metadata(manifest)
 
 
 def _as_record(members: dict[str, Any]) -> Any:
@@ -234,7 +235,8 @@ def output(structure: Tree, settings: WriteSettings) -> OutputFiles:
     """Lay out one file, or shards and their JSON index if the settings have a shard size."""
     entries = flat_entries(structure, "safetensors")
     # Every shard describes all weights, because transformers merges the shards' metadata.
-    settings = replace(settings, metadata=torchao.safetensors_metadata(settings.metadata, entries))
+    metadata = torchao.safetensors_metadata(settings.metadata, entries)
+    settings = replace(settings, metadata=companions.metadata_with_names(metadata, settings.files))
     if _CHECKSUMS_KEY in settings.metadata:
         raise ValueError(f"the metadata key {_CHECKSUMS_KEY!r} is reserved")
     if _METADATA_KEY in entries:

@@ -77,6 +77,7 @@ def _merge(weight_map: Mapping[str, str], shards: Mapping[str, Manifest]) -> Man
         omitted=[what for shard in shards.values() for what in shard.omitted],
         skipped=skipped,
         has_torchao_parts=any(shard.has_torchao_parts for shard in shards.values()),
+        names_beside=next(iter(shards.values())).names_beside,
     )
 
 

@@ -127,6 +127,11 @@ class OpenCheckpoint:
     open_shard: Callable[[str], Awaitable[Manifest]]
     """Parses one of `manifest.shards`, and adds it to `readers` and `cached`."""
 
+    @property
+    def file_name(self) -> str:
+        """The name of the main file in its folder."""
+        return urls.name_of(self.url)
+
 
 class ManifestLoader:
     """Runs parsers and answers their requests. Objects that it opens stay open until `aclose`.

@@ -32,6 +32,7 @@ from aiotensor.api import open as _open
 from aiotensor.api import pending as _pending
 from aiotensor.api import rekey as _rekey
 from aiotensor.api import save as _save
+from aiotensor.api import unpack as _unpack
 from aiotensor.api import verify as _verify
 from aiotensor.api.module_helpers import empty_weights
 from aiotensor.format.manifest import TensorInfo
@@ -53,6 +54,7 @@ __all__ = [
     "rekey",
     "save",
     "start_save",
+    "unpack",
     "verify",
 ]
 _Class = TypeVar("_Class", bound=type)
@@ -93,6 +95,10 @@ class Checkpoint(_blocking.Handle):
         return self._inner.tensors
 
     @property
+    def files(self) -> dict[str, int]:
+        return self._inner.files
+
+    @property
     def metadata(self) -> dict[str, str]:
         return self._inner.metadata
 
@@ -109,6 +115,7 @@ class Checkpoint(_blocking.Handle):
         return self._inner.digest
 
     get = _blocking.blocking_method(_open.Checkpoint.get)
+    read_file = _blocking.blocking_method(_open.Checkpoint.read_file)
     stream = _blocking.blocking_stream(_open.Checkpoint.stream)
 
 
@@ -164,6 +171,7 @@ open = _blocking.blocking_context(_open.open, Checkpoint)
 rekey = _blocking.blocking(_rekey.rekey)
 save = _blocking.blocking(_save.save)
 start_save = _blocking_save.blocking_start_save(_save.start_save, PendingSave)
+unpack = _blocking.blocking(_unpack.unpack)
 verify = _blocking.blocking(_verify.verify)
 
 # `empty_weights` is the same function as `aiotensor.empty_weights`, so it keeps that module name.

@@ -183,6 +183,7 @@ async def test_a_step_right_after_start_save(store):
 def test_a_background_save_that_fails_or_is_cancelled(store, path):
     with pytest.raises(TypeError, match="'a'"):
         aiotensor.sync.start_save({"a": object()}, path)
+    path.touch()
     with pytest.raises(aiotensor.NotFoundError):
         aiotensor.sync.start_save({}, path / "below").wait()
     store.before_chunk = lambda _: asyncio.sleep(3600)

@@ -139,10 +139,24 @@ async def test_only_regular_files_are_read_or_replaced(path):
     assert path.is_fifo()
 
 
+@pytest.mark.parametrize("options", [{}, {"prune": True}, {"prune": True, "max_shard_bytes": 8}])
+async def test_a_save_creates_its_folders(tmp_path, options):
+    await aiotensor.save(OLD, tmp_path / "a/b/model.aiot", **options)
+    assert_same(await aiotensor.load(tmp_path / "a/b"), OLD)
+
+
+async def test_a_save_creates_no_folder_called_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(aiotensor.NotFoundError):
+        await aiotensor.save(OLD, "~/model.aiot")
+    assert not os.listdir()
+
+
 async def test_missing_and_unreadable(path, monkeypatch):
     with pytest.raises(FileNotFoundError, match=r"model\.aiot"):
         await aiotensor.load(path)
-    with pytest.raises(aiotensor.NotFoundError):
+    path.touch()
+    with pytest.raises(aiotensor.NotFoundError, match="Not a directory"):
         await aiotensor.save(OLD, path / "below")
 
     def deny(*_):  # chmod would not stop a test that runs as root

@@ -7,6 +7,7 @@ import numpy
 import torch
 
 FOLDER = Path(__file__).parent
+FILES = {"config.json": b'{"layers": 2}', "empty": b"", "sub/é.bin": bytes(range(256))}
 
 
 def _counting(dtype, *shape):

@@ -31,7 +31,14 @@ from aiotensor.core.tasks import cancel_and_wait, run_shielded
 from aiotensor.core.threads import ThreadPool, overlapping_threads
 from aiotensor.core.urls import scheme_of
 from aiotensor.drivers import liveness
-from aiotensor.drivers.base import Buffers, IsFolderError, StagingDriver, ThreadedSource, as_list
+from aiotensor.drivers.base import (
+    Buffers,
+    IsFolderError,
+    StagingDriver,
+    StatDriver,
+    ThreadedSource,
+    as_list,
+)
 from aiotensor.drivers.commit import track
 from aiotensor.drivers.file import direct_io
 from aiotensor.drivers.file.replace import Replacement, remove_abandoned, version_of
@@ -85,7 +92,7 @@ class FileSource(ThreadedSource):
             on_filled()
 
 
-class FileDriver(StagingDriver):
+class FileDriver(StatDriver, StagingDriver):
     """Reads and writes local files, making the blocking calls in its own workers."""
 
     is_local = True
@@ -130,6 +137,15 @@ class FileDriver(StagingDriver):
             if opened:
                 with suppress(OSError):  # a file that was only read has nothing to lose
                     await self._workers.run_shielded(os.close, opened[0])
+
+    async def stat(self, url: str) -> tuple[int, str | None]:
+        # Opening has effects: it wakes a pipe's writer, and closing drops the process's locks.
+        path = local_path(url)
+        with translate_os_errors():
+            if not await self._workers.run(os.path.isfile, path):
+                raise NotFoundError("not a regular file")
+            status = await self._workers.run(os.stat, path)
+        return status.st_size, version_of(status)
 
     def sibling(self, url: str, name: str) -> str:
         # Do not resolve links. In a Hugging Face cache, only the links have the shards' names.

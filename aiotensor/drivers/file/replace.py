@@ -58,6 +58,7 @@ class Replacement:
         self._path = self._temporary = self._writer_id = ""
         self._names: set[str] = set()
         """The paths that this write may have created, and has not yet removed."""
+        self._new_folders: list[str] = []
 
     def create(self, path: str, proven: set[tuple[str, str]]) -> None:
         """Raise if the commit cannot succeed, and otherwise open the temporary file.
@@ -68,6 +69,8 @@ class Replacement:
         self._path = os.path.realpath(path)
         mode = _check_destination(self._path, self._overwrite)
         folder = os.path.dirname(self._path)
+        if not path.startswith("~"):  # which is a shell's home folder, and not one to create
+            self._new_folders = _make_folders(folder)
         self._writer_id = liveness.new_writer_id()
         self._temporary = os.path.join(folder, _PREFIX + self._writer_id)
         need = "link" if not self._overwrite else "rename" if self._if_version is None else "lock"
@@ -159,12 +162,13 @@ class Replacement:
     def sync_folder(self) -> None:
         """Flush the destination's folder, so that the new name survives a power failure."""
         try:
-            with _unless_errno_in({*_REFUSED, errno.EBADF, errno.EISDIR}):
-                folder = os.open(os.path.dirname(self._path), os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+            for path in (self._path, *self._new_folders):
+                with _unless_errno_in({*_REFUSED, errno.EBADF, errno.EISDIR}):
+                    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+                    try:
+                        os.fsync(folder)
+                    finally:
+                        os.close(folder)
         except OSError as error:
             message = f"written, but its folder could not be flushed to disk: {error.strerror}"
             raise TransportError(message) from error
@@ -208,6 +212,17 @@ def remove_abandoned(path: str) -> None:
                 elif _LOCK_NAME.fullmatch(name):
                     with _locked(found):
                         pass
+
+
+def _make_folders(folder: str) -> list[str]:
+    """Create the absolute path `folder` with its parents, and return those that were missing."""
+    missing = [folder]
+    while not os.path.lexists(missing[-1]):
+        missing.append(os.path.dirname(missing[-1]))
+    missing.pop()
+    if missing:
+        os.makedirs(folder, exist_ok=True)
+    return missing
 
 
 def _check_destination(path: str, overwrite: bool) -> int | None:

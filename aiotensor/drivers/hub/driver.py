@@ -16,7 +16,7 @@ import msgspec
 
 from aiotensor.core.checks import checked_count
 from aiotensor.core.errors import AccessError, AiotensorError, NotFoundError
-from aiotensor.drivers.base import IsFolderError
+from aiotensor.drivers.base import EntryListingDriver, IsFolderError
 from aiotensor.drivers.http.response import BodySink, Response, error_for_status, read_body
 from aiotensor.drivers.http.route import RedirectingRoute
 from aiotensor.drivers.http.source import HttpSource
@@ -87,7 +87,7 @@ class _RenewingRoute:
             yield response
 
 
-class HubDriver:
+class HubDriver(EntryListingDriver):
     """Opens files on the hub.
 
     The keyword arguments are the storage options in docs/stores.md. Options that are not named here
@@ -174,6 +174,17 @@ class HubDriver:
         address = HubUrl.parse(url)
         if settings.is_offline():
             return await self._cache.list_folder(address)
+        listing = await self._fetch_listing(address)
+        return await self._transport.workers.run(_files_in, listing, address) if listing else None
+
+    async def list_entries(self, folder_url: str, limit: int) -> list[str] | None:
+        address = HubUrl.parse(folder_url)
+        if settings.is_offline():
+            return await self._cache.list_entries(address)
+        listing = await self._fetch_listing(address)
+        return await self._transport.workers.run(_entries_in, listing, address) if listing else None
+
+    async def _fetch_listing(self, address: HubUrl) -> _Listing | None:
         async with self._route(address.listing_path, await self._headers()).get({}) as response:
             if response.status != 200:
                 error = _hub_error(response)
@@ -183,19 +194,29 @@ class HubDriver:
                     raise AccessError("no such repository, or HF_TOKEN does not give access to it")
                 return None  # a mirror may serve only files
             body = await read_body(response, _MAX_LISTING_NBYTES)
-        return await self._transport.workers.run(_files_in, body, address)
+        return await self._transport.workers.run(_parse_listing, body)
 
     async def aclose(self) -> None:
         await self._cache.aclose()
         await self._transport.aclose()
 
 
-def _files_in(body: bytes, folder: HubUrl) -> dict[str, str] | None:
-    """Parse a listing into the files directly in `folder`, with URLs pinned to its commit."""
+def _parse_listing(body: bytes) -> _Listing | None:
     try:
-        listing = msgspec.json.decode(body, type=_Listing)
+        return msgspec.json.decode(body, type=_Listing)
     except msgspec.MsgspecError:
         return None
+
+
+def _entries_in(listing: _Listing, folder: HubUrl) -> list[str]:
+    """Return the names of the files and the subfolders in `folder`, whose path ends in a slash."""
+    paths = (file.rfilename for file in listing.siblings)
+    inside = (path.removeprefix(folder.path) for path in paths if path.startswith(folder.path))
+    return list({path.partition("/")[0] for path in inside})
+
+
+def _files_in(listing: _Listing, folder: HubUrl) -> dict[str, str]:
+    """Return the files directly in `folder`, with URLs pinned to the listing's commit."""
     paths = (PurePosixPath(file.rfilename) for file in listing.siblings)
     return {
         path.name: str(replace(folder, revision=listing.sha, path=str(path)))

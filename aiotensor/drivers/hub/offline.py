@@ -51,6 +51,9 @@ class HubCache:
     async def list_folder(self, address: HubUrl) -> dict[str, str]:
         return await self._workers.run(_list_folder, address)
 
+    async def list_entries(self, address: HubUrl) -> list[str]:
+        return await self._workers.run(lambda: os.listdir(_locate(address)[1]))
+
     async def aclose(self) -> None:
         await self._files.aclose()
 

@@ -18,6 +18,7 @@ from aiotensor.core.tasks import map_concurrently, run_shielded
 from aiotensor.drivers.base import (
     BufferingDriver,
     Buffers,
+    EntryListingDriver,
     IsFolderError,
     PrefixListingDriver,
     StagingDriver,
@@ -35,7 +36,7 @@ from aiotensor.drivers.s3.upload import Upload
 _DEFAULT_BUFFER_NBYTES = 128 << 20
 
 
-class S3Driver(BufferingDriver, PrefixListingDriver, StagingDriver):
+class S3Driver(BufferingDriver, EntryListingDriver, PrefixListingDriver, StagingDriver):
     """Moves objects to and from S3 or a compatible store.
 
     The keyword arguments are the storage options in docs/stores.md. Options that are not named here
@@ -125,6 +126,20 @@ class S3Driver(BufferingDriver, PrefixListingDriver, StagingDriver):
                 page = await self._list(folder, prefix, ContinuationToken=token)
         except AccessError:
             return None
+
+    async def list_entries(self, folder_url: str, limit: int) -> list[str]:
+        folder = ObjectPath.parse(folder_url)
+        names: list[str] = []
+        more: dict[str, str] = {}
+        while len(names) < limit:
+            page = await self._list(folder, **more)
+            keys = [listed["Key"] for listed in page.get("Contents", [])]
+            keys += [listed["Prefix"][:-1] for listed in page.get("CommonPrefixes", [])]
+            names += [key.rpartition("/")[2] for key in keys]
+            if not page.get("IsTruncated"):
+                break
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+        return names
 
     def sibling(self, url: str, name: str) -> str:
         location = ObjectPath.parse(url)

@@ -62,6 +62,14 @@ class ShardRecord(msgspec.Struct, array_like=True):
         return f"ShardRecord({self.name!r})"  # leaves out the key, which is secret
 
 
+class FileRecord(msgspec.Struct, array_like=True):
+    """A companion file. Its data is stored like that of a tensor of bytes, after all tensors."""
+
+    name: str
+    nbytes: int
+    offset: int | None
+
+
 class Features(msgspec.Struct, omit_defaults=True):
     """The member of the index that is decoded first: the features that a reader must know."""
 
@@ -79,6 +87,7 @@ class Index(Features):
     tree: Any
     tags: bytes = b""
     shards: tuple[ShardRecord, ...] = ()
+    files: tuple[FileRecord, ...] = ()
 
 
 def digest_of(plaintext_index: bytes | memoryview) -> str:

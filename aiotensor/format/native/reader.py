@@ -13,7 +13,7 @@ import blake3
 import msgspec
 
 from aiotensor.core.errors import FormatError, IntegrityError, LimitError
-from aiotensor.format import checksums, dtypes, limits, torchao, tree
+from aiotensor.format import checksums, companions, dtypes, limits, torchao, tree
 from aiotensor.format.checksums import ALGORITHMS, BLAKE3, Checksums, count_chunks
 from aiotensor.format.composite import FEATURES
 from aiotensor.format.manifest import (
@@ -30,6 +30,8 @@ from aiotensor.format.native.layout import HEADER, MAGIC, TRAILER, VERSION, Inde
 from aiotensor.format.parsing import HEAD_NBYTES, ObjectInfo, Parser, ParseSteps, Span, Unlock
 
 T = TypeVar("T")
+
+_KNOWN_FEATURES = {companions.FEATURE, layout.SHARDS_FEATURE, torchao.FEATURE, *FEATURES.values()}
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ def parse(stored: ObjectInfo) -> Parser:
     envelope = yield from open_envelope(stored)
     index = _decode_index(envelope.plain_index)
     entries = _tensor_entries(index, stored, envelope)
+    files = {file.name: entries[n] for n, file in enumerate(index.files, len(index.tensors))}
+    del entries[len(index.tensors) :]
     shards = (yield from sharded.assemble(index, entries)) if index.shards else {}
     structure, unused = nodes.decode(index.tree, entries, index.requires)
     skipped = []
@@ -122,20 +126,31 @@ def parse(stored: ObjectInfo) -> Parser:
         shards=shards,
         skipped=skipped,
         has_torchao_parts=torchao.FEATURE in index.requires,
+        files=files,
     )
 
 
 def _decode_index(packed: bytes | memoryview) -> Index:
     # Check the features first, because an unknown one may have changed the rest of the index.
     for feature in _unpack(packed, layout.Features).requires:
-        if feature not in (layout.SHARDS_FEATURE, torchao.FEATURE, *FEATURES.values()):
+        if feature not in _KNOWN_FEATURES:
             raise FormatError(f"the file requires {feature[:80]!r}, which this release lacks")
     index = _unpack(packed, Index)
     limits.check("the tensor count", len(index.tensors), limits.TENSORS)
     checksums.check_chunk_size(index.chunk_nbytes)
     if index.checksum not in ALGORITHMS:
         raise FormatError(f"unknown checksum {index.checksum[:80]!r}")
+    _check_files(index)
     return index
+
+
+def _check_files(index: Index) -> None:
+    if index.files and companions.FEATURE not in index.requires:
+        raise FormatError("the index has companion files, but does not require them")
+    companions.check_names([file.name for file in index.files])
+    if any(file.nbytes < 0 or (file.nbytes and file.offset is None) for file in index.files):
+        raise FormatError("the index has a companion file without data")
+    companions.check_total(sum(file.nbytes for file in index.files))
 
 
 def _unpack(packed: bytes | memoryview, schema: type[T]) -> T:
@@ -159,7 +174,7 @@ def _chunk_cipher(index: Index, key: bytes | None, chunk_count: int) -> Cipher |
 
 
 def _tensor_entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> list[TensorEntry]:
-    """Return an entry for each record, after checking that the records account for all data.
+    """Return an entry for each tensor and then for each file. They must account for all data.
 
     The records are visited from last to first, because a tensor's padding ends where the next
     tensor starts.
@@ -170,7 +185,8 @@ def _tensor_entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> lis
     entries = []
     nbytes_of = cache(tensor_nbytes)  # many tensors have the same dtype and shape
     next_offset, chunk = envelope.index_offset, len(chunk_checksums)
-    for record in reversed(index.tensors):
+    files = [layout.FullTensorRecord("uint8", (f.nbytes,), f.offset, "tensor") for f in index.files]
+    for record in reversed(index.tensors + files):
         nbytes = nbytes_of(record.dtype, record.shape)
         if record.kind in ("ndarray", "npscalar") and record.dtype not in dtypes.NUMPY:
             raise FormatError(f"NumPy has no dtype {record.dtype}")

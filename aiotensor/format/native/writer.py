@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from aiotensor.format import checksums, limits, torchao, tree
+from aiotensor.format import checksums, companions, limits, torchao, tree
 from aiotensor.format.checksums import count_chunks
 from aiotensor.format.encoding import (
     Encoder,
@@ -21,6 +21,7 @@ from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
 from aiotensor.format.native import layout, nodes
 from aiotensor.format.native.layout import (
     HEADER,
+    FileRecord,
     FullTensorRecord,
     Index,
     RecordExtra,
@@ -46,6 +47,7 @@ class NativeEncoder(Encoder):
         self.chunk_count = 0
         self._file_key = settings.file_key
         self._key_block = b""
+        self._files = settings.files
         if self._file_key:
             from aiotensor.format.native import encryption  # importing cryptography is slow
 
@@ -105,17 +107,37 @@ class NativeEncoder(Encoder):
         self._index.tensors.append(record)  # type: ignore[arg-type]
         if tiles or not entry.stored_nbytes:
             return []
+        record.offset, placement = self._place(entry)
+        return [placement]
+
+    def _place(self, entry: TensorEntry) -> tuple[int, Placement]:
+        """Append an entry's data to the file, and return its offset and its placement."""
         alignment = layout.PAGE_NBYTES if entry.nbytes >= _PAGE_ALIGN_MIN_NBYTES else 64
         # An encrypted file has no padding, because zeros between tensors would reveal their sizes.
         padding = 0 if self._file_key else -self._end % alignment
-        record.offset = self._end + padding
-        self._end = record.offset + entry.nbytes
+        offset = self._end + padding
+        self._end = offset + entry.nbytes
         self.chunk_count += count_chunks(entry.nbytes, self.chunk_nbytes)
-        return [(bytes(padding), entry)]
+        return offset, (bytes(padding), entry)
+
+    def _add_files(self) -> None:
+        records, placements, contents = [], [], {}
+        for name, content in sorted(self._files.items()):  # equal files give equal bytes
+            entry, offset = TensorEntry("uint8", (len(content),), len(content)), None
+            if content:
+                offset, placement = self._place(entry)
+                placements.append(placement)
+                contents[entry] = content
+            records.append(FileRecord(name, len(content), offset))
+        self.file_placements, self.file_contents = placements, contents
+        self._index.files = tuple(records)
+        self._index.requires.append(companions.FEATURE)
 
     def finish(self, structure: Tree) -> None:
-        """Add the tree to the index, and compute `size`. Its tensors must have been added."""
+        """Add the companion files and the tree, whose tensors must have been added. Sets `size`."""
         assert self.algorithm
+        if self._files:
+            self._add_files()
         node_encoder = nodes.NodeEncoder(self._numbers)
         self._index.tree = node_encoder.encode(structure)
         self._index.requires = sorted(node_encoder.features.union(self._index.requires))
@@ -153,7 +175,9 @@ def _shard_settings(
 
     Each shard gets a random key, which the index stores. Rekeying then rewrites only the index.
     """
-    unencrypted = dataclasses.replace(settings, metadata={}, file_key=None, max_shard_nbytes=None)
+    unencrypted = dataclasses.replace(
+        settings, metadata={}, file_key=None, max_shard_nbytes=None, files={}
+    )
     if not is_encrypted:
         return unencrypted, None
     from aiotensor.format.native import encryption

@@ -47,6 +47,12 @@ class Target(Struct, eq=False, gc=False):
     """The number of the last batch in the plan that this target depends on."""
     is_ready: bool = False
     """True once the tensor is complete and checked, and may be handed to the caller."""
+    is_file: bool = False
+    """True if the target is a companion file, which messages must not call a tensor."""
+
+    @classmethod
+    def of_file(cls, name: str, entry: TensorEntry) -> "Target":
+        return cls(name, entry.dtype, entry.dtype, entry.shape, entry.nbytes, is_file=True)
 
 
 class Part(Struct, gc=False):
@@ -82,6 +88,12 @@ class Piece(Struct, gc=False):
     def offset(self) -> int:
         """Where the piece starts in its object."""
         return self.extent.offset + self.start
+
+    @property
+    def label(self) -> str:
+        """What an error message calls the piece's tensor or file."""
+        is_file = any(part.target.is_file for part in self.parts)
+        return f"{'file' if is_file else 'tensor'} {self.name!r}"
 
 
 class Batch(Struct, eq=False):

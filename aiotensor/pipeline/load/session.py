@@ -8,9 +8,9 @@ import asyncio
 import logging
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from aiotensor.core.errors import SourceChangedError, error_context
 from aiotensor.core.tasks import cancel_and_wait
@@ -123,9 +123,14 @@ class ReadSession:
     async def open_shards(self, names: Iterable[str] | None = None) -> None:
         """Open the named shards, or all shards, without waiting for a request to need them."""
         if shards := self.opened.manifest.shards:
-            self.check_open()
-            opening = self._shards.open(shards if names is None else names)
-            await self._wait_for(self._track(asyncio.create_task(opening)))
+            await self.run_until_closed(
+                partial(self._shards.open, shards if names is None else names)
+            )
+
+    async def run_until_closed(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Await `start()` in a task, which is cancelled if the session is closed."""
+        self.check_open()
+        return await self._wait_for(self._track(asyncio.create_task(start())))
 
     async def resolve_extents(self, request: ReadRequest) -> None:
         """Replace the request's provisional extents, by opening shards and fetching headers."""

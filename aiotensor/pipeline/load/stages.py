@@ -27,7 +27,7 @@ def decrypt(batch: Batch, ciphertext: memoryview, plaintext: memoryview) -> None
             chunk = ciphertext[start : stop + TAG_NBYTES]
             if not extent.cipher.decrypt(extent.first_chunk + number, chunk, plaintext[start:stop]):
                 raise IntegrityError(
-                    f"tensor {piece.name!r} has been changed: chunk {number} is not authentic"
+                    f"{piece.label} has been changed: chunk {number} is not authentic"
                 )
 
 
@@ -52,7 +52,7 @@ class Verifier:
             if extent.whole_checksum and piece.nbytes:
                 self._update_running_checksum(piece, extent.whole_checksum, data[start:end])
             if piece.padding and data[end : end + piece.padding].tobytes().strip(b"\0"):
-                raise IntegrityError(f"the padding after tensor {piece.name!r} is damaged")
+                raise IntegrityError(f"the padding after {piece.label} is damaged")
 
     def _update_running_checksum(
         self, piece: Piece, checksum: WholeChecksum, data: memoryview
@@ -63,7 +63,7 @@ class Verifier:
         if piece.start + piece.nbytes < piece.extent.nbytes:
             self._running[piece.extent] = running
         elif mismatch := running.mismatch():
-            raise IntegrityError(f"tensor {piece.name!r} is damaged: {mismatch}")
+            raise IntegrityError(f"{piece.label} is damaged: {mismatch}")
 
 
 def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: int) -> None:
@@ -79,7 +79,7 @@ def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: 
             # The checksums of an encrypted file are secrets.
             values = "" if extent.cipher else f" {found.hex()}, expected {expected.hex()}"
             raise IntegrityError(
-                f"tensor {piece.name!r} is damaged: chunk {number} has the wrong "
+                f"{piece.label} is damaged: chunk {number} has the wrong "
                 f"{checksums.algorithm.name} checksum{values}"
                 + (f"; {checksums.advice}" if checksums.advice else "")
             )

@@ -24,9 +24,10 @@ A save, step by step
 3. For each file, `blocks.FileProducer` cuts the placements into blocks. A worker *gathers* a
    block's bytes from the tensors into a staging buffer, then checksums and *encrypts* them there.
    `pipeline.prefetch` keeps a few blocks in flight, within the budget, and yields them in order.
-4. `commit.write_object` passes the head, the blocks and the tail to the driver, which *writes* the
+4. `objects.write_object` passes the head, the blocks and the tail to the driver, which *writes* the
    object completely or not at all. The tail of an `.aiot` file is its index, which holds the
    checksums that were collected from the blocks.
 5. `commit` writes any shards first and the main file last. After a success it deletes the files
    that `prune=True` supersedes, and returns a `Receipt`. After a failure it deletes its own shards.
+6. `companions` writes the companion files beside the weights, unless the format holds them itself.
 """

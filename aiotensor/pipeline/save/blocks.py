@@ -22,8 +22,8 @@ Invariants:
 - A yielded buffer is valid only until the next one is requested.
 """
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -35,7 +35,7 @@ from aiotensor.format.checksums import count_chunks
 from aiotensor.format.encoding import Encoder, Placement
 from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
 from aiotensor.pipeline import prefetch
-from aiotensor.pipeline.budget import Allocator
+from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.progress import ProgressCallback
 from aiotensor.pipeline.resources import Resources, is_python_bound
 
@@ -88,6 +88,33 @@ class BlockPart(Struct, gc=False):
     """The offset within the block."""
     prefix: bytes
     """The format's bytes just before `position`, such as padding. Empty unless `start` is 0."""
+
+
+class _FileSource:
+    """The `TensorSource` for companion files. They are immutable bytes that are all in memory."""
+
+    tree: Tree = None
+    allocator: Allocator = staticmethod(allocate_pageable)
+
+    def __init__(self, contents: Mapping[TensorEntry, bytes]) -> None:
+        self._contents = contents
+
+    def gather(self, parts: Sequence[BlockPart], buffer: memoryview, /) -> None:
+        for part in parts:
+            data = memoryview(self._contents[part.entry])[part.start : part.start + part.nbytes]
+            buffer[part.position : part.position + part.nbytes] = data
+
+    def reading_pass(self, placements: Sequence[Placement]) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    async def wait_ready(self, count: int) -> None:
+        pass
+
+    def release(self, parts: Sequence[BlockPart]) -> None:
+        pass
+
+    def check_unchanged(self, placements: Sequence[Placement]) -> None:
+        pass
 
 
 @dataclass(eq=False)
@@ -157,7 +184,7 @@ class FileProducer:
     """Produces the bytes of one file, for a driver to write.
 
     Use `whole_file` if all the tensors are known in advance. To write tensors as they arrive, call
-    `blocks` for each group of them, and then `tail`. `num_writes` is how many files the save
+    `blocks` for each group of them, and then `ending`. `num_writes` is how many files the save
     writes at a time.
     """
 
@@ -194,8 +221,9 @@ class FileProducer:
                 yield buffer
         if encoder.head_has_checksums and self._digests != head_digests:
             raise SourceChangedError("a tensor was changed while it was being saved")
-        if tail := await self.tail():
-            yield tail
+        async with aclosing(self.ending()) as buffers:
+            async for buffer in buffers:
+                yield buffer
 
     async def blocks(
         self,
@@ -223,12 +251,16 @@ class FileProducer:
                     advance(block.data_nbytes)
         await run(source.check_unchanged, placements)
 
-    async def tail(self) -> memoryview:
-        """Return the end of the file, given the checksums and tags of all the blocks so far."""
-        tail = self._encoder.tail
-        return memoryview(
-            await self._resources.workers.run(tail, bytes(self._digests), bytes(self._tags))
-        )
+    async def ending(self) -> AsyncGenerator[Buffers]:
+        """Yield what follows the tensors: the companion files, and then the tail."""
+        encoder, run = self._encoder, self._resources.workers.run
+        if encoder.file_placements:
+            source = _FileSource(encoder.file_contents)
+            async with aclosing(self.blocks(encoder.file_placements, source)) as buffers:
+                async for buffer in buffers:
+                    yield buffer
+        if tail := await run(encoder.tail, bytes(self._digests), bytes(self._tags)):
+            yield memoryview(tail)
 
     def _cut_into_blocks(
         self, placements: Sequence[Placement], source: TensorSource

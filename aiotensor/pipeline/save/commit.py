@@ -13,37 +13,32 @@ This is the commit protocol of `drivers.commit`, applied to a checkpoint of seve
    - UNKNOWN: delete nothing, and leave the record for the next pruning save.
    - COMMITTED: with `prune`, delete the superseded shards and what earlier saves left. If the save
      was cancelled or failed after its commit, leave that to the next pruning save too.
+6. Write the companion files, unless the format holds them itself (`companions`).
 
 A failure to delete a file is logged, and does not fail the save. The one exception is an earlier
 single file that would hide the new index from a load.
 """
 
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
-from contextlib import aclosing, suppress
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from aiotensor.core import urls
 from aiotensor.core.errors import AiotensorError, FormatError, WrongKeyError, error_context
 from aiotensor.core.tasks import map_concurrently
-from aiotensor.drivers.base import Buffers
 from aiotensor.drivers.commit import SAVE_CLEAN_UP_SECONDS, Commit, State, clean_up
+from aiotensor.format import registry, shards
 from aiotensor.format.encoding import Encoder, OutputFiles
 from aiotensor.pipeline.budget import allocate_pageable
 from aiotensor.pipeline.progress import ProgressCallback, progress_reporter
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, FileProducer, TensorSource
+from aiotensor.pipeline.save.companions import FilesBeside
 from aiotensor.pipeline.save.destination import Destination
 from aiotensor.pipeline.save.leftovers import Leftovers
+from aiotensor.pipeline.save.objects import CloseInput, write_object
 from aiotensor.pipeline.save.options import SaveOptions
-
-CloseInput: TypeAlias = Callable[[], Awaitable[object]] | None
-"""Closes the checkpoint that a save reads from, once all of it has been read.
-
-That may be the very file that the commit replaces, and on NFS an open file is not replaced in one
-step.
-"""
 
 _log = logging.getLogger("aiotensor")
 
@@ -55,7 +50,8 @@ class Receipt:
     Attributes:
         url: The URL of the file to load, without credentials or query. For a sharded checkpoint,
             this is the URL of its index.
-        nbytes: The total size of the files that the call wrote, including shards and indexes.
+        nbytes: The total size of the files that the call wrote, including shards, indexes and
+            companion files.
         digest: `"blake3:<hex>"` for an `.aiot` checkpoint, and None for other formats. It equals
             `Checkpoint.digest`. If the checkpoint was saved with `checksum="blake3"`, pass it as
             `expect` to make a load refuse any other content.
@@ -70,51 +66,6 @@ class Receipt:
     url: str
     nbytes: int
     digest: str | None
-
-
-async def write_object(
-    location: Location,
-    url: str,
-    buffers: AsyncGenerator[Buffers],
-    *,
-    size: int | None,
-    overwrite: bool,
-    durable: bool,
-    if_version: str | None = None,
-    commit: Commit | None = None,
-    close_input: CloseInput = None,
-) -> None:
-    """Write `buffers` as one object, atomically, and close the generator.
-
-    Memory that the driver needs for its own buffers is reserved from the budget meanwhile. `size`
-    is None if the application supplies the data as it goes. With `if_version`, the write replaces
-    only that version of the object. `commit` receives the state in which the write ends.
-    """
-    budget = location.resources.budget
-    with error_context(url):
-        buffer_nbytes = location.store.write_buffer_nbytes(size, budget.limit // 2)
-    if close_input:
-        buffers = _followed_by(buffers, close_input)
-    async with budget.reserve(buffer_nbytes, may_wait=size is not None), aclosing(buffers):
-        await location.store.write(
-            url,
-            buffers,
-            size=size,
-            overwrite=overwrite,
-            durable=durable,
-            if_version=if_version,
-            buffer_nbytes=buffer_nbytes,
-            commit=commit,
-        )
-
-
-async def _followed_by(
-    buffers: AsyncGenerator[Buffers], action: Callable[[], Awaitable[object]]
-) -> AsyncGenerator[Buffers]:
-    async with aclosing(buffers):
-        async for buffer in buffers:
-            yield buffer
-    await action()
 
 
 async def publish(
@@ -134,7 +85,14 @@ async def publish(
     assert format.output
     with error_context(location.url):
         output = await location.resources.workers.run(format.output, source.tree, settings)
+    files = {} if format is registry.NATIVE else settings.files
+    beside = FilesBeside(
+        location, files, overwrite=save_options.overwrite, durable=save_options.durable
+    )
+    await beside.check(reserved={settings.name, settings.name + shards.INDEX_SUFFIX})
     receipt = await _Publication(location, save_options, source, output).run(serial, close_input)
+    await beside.write("the weights were saved, but ")
+    receipt = replace(receipt, nbytes=receipt.nbytes + sum(map(len, files.values())))
     _log.info("saved %s: %d bytes", urls.redact(receipt.url), receipt.nbytes)
     return receipt
 

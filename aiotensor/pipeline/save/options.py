@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from aiotensor.core import urls
 from aiotensor.core.checks import check_flags, checked_count
-from aiotensor.core.errors import error_context
+from aiotensor.core.errors import FormatError, LimitError, error_context
 from aiotensor.core.warnings import warn
-from aiotensor.format import limits, registry, shards
+from aiotensor.format import companions, limits, registry, shards
 from aiotensor.format.checksums import ALGORITHMS
 from aiotensor.format.encoding import WriteSettings
 from aiotensor.pipeline.keys import Keys, checked_keys
@@ -42,12 +42,14 @@ class SaveOptions:
     overwrite: bool
     durable: bool
     progress: Progress
+    files: Mapping[str, bytes] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_flags(prune=self.prune, overwrite=self.overwrite, durable=self.durable)
         check_progress(self.progress)
         self._has_checked_suffix = False
         self.metadata = checked_metadata(self.metadata)
+        self.files = checked_files(self.files)
         self.keys = self.keys_for_pruning = checked_keys(self.key)
         if len(self.keys) > limits.KEY_SLOTS:
             raise ValueError(f"a file has at most {limits.KEY_SLOTS} key slots")
@@ -83,8 +85,9 @@ class SaveOptions:
             )
         name = urls.name_of(location.url).removesuffix(shards.INDEX_SUFFIX)
         algorithm, token = ALGORITHMS[self.checksum], secrets.token_hex(6)
+        metadata, files = self.metadata or {}, self.files or {}
         return WriteSettings(
-            name, self.metadata or {}, algorithm, file_key, self.max_shard_bytes, token
+            name, metadata, algorithm, file_key, self.max_shard_bytes, token, files
         )
 
 
@@ -95,6 +98,30 @@ def _warn_of_foreign_suffix(path: str) -> None:
             f"aiotensor does not write .{path.rpartition('.')[2]} files, so the file is in the "
             f"aiot format; end its name in one of {', '.join(suffixes)}, or pass format='aiot'"
         )
+
+
+def checked_files(files: Mapping[str, bytes] | None) -> dict[str, bytes]:
+    """Validate the `files` option, and return a copy that the caller cannot change."""
+    if files is None:
+        return {}
+    if not isinstance(files, Mapping):
+        raise TypeError(f"files must map names to bytes, but is a {type(files).__name__}")
+    for name, content in files.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a file's name must be a string, not {type(name).__name__}")
+        if not isinstance(content, bytes | bytearray | memoryview):
+            raise TypeError(
+                f"the content of {name[:200]!r} must be bytes, not {type(content).__name__}; "
+                "encode text, or use Path.read_bytes"
+            )
+    try:
+        companions.check_names(files)
+    except LimitError:
+        raise
+    except FormatError as error:
+        raise ValueError(*error.args) from None
+    companions.check_total(sum(memoryview(content).nbytes for content in files.values()))
+    return {str.encode(name).decode(): bytes(content) for name, content in files.items()}
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
