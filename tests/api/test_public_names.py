@@ -16,8 +16,17 @@ import torch
 import aiotensor
 from aiotensor import sync
 from aiotensor.api.docstrings import with_option_docs
+from aiotensor.integrations import huggingface
+from aiotensor.sync import huggingface as sync_huggingface
 
-PUBLIC_MODULES = [aiotensor, aiotensor.distributed, sync, sync.distributed]
+PUBLIC_MODULES = [
+    aiotensor,
+    aiotensor.distributed,
+    sync,
+    sync.distributed,
+    huggingface,
+    sync_huggingface,
+]
 # Calls return these objects. Users never construct them, so their constructors are private.
 HANDLES = ("Checkpoint", "PendingSave", "Writer")
 STORAGE_CLASSES = {"aiotensor.distributed.StorageReader", "aiotensor.distributed.StorageWriter"}
@@ -86,7 +95,7 @@ CALLS = {
     if is_function(value)
     and inspect.unwrap(value)
     .__globals__["__name__"]
-    .startswith(("aiotensor.api.", "aiotensor.distributed."))
+    .startswith(("aiotensor.api.", "aiotensor.distributed.", "aiotensor.integrations."))
     and parameters_of(value)
 }
 WITH_EXAMPLES = CALLS | {
