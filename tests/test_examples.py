@@ -1,11 +1,9 @@
-"""Runs the LoRA server, the transformers model, the training loop and the notebook in examples/.
+"""Runs the model server, the training loop and the notebook in examples/.
 
 The other examples are tested beside the features that they show.
 """
 
 import asyncio
-import subprocess
-import sys
 from pathlib import Path
 
 import nbclient
@@ -14,57 +12,81 @@ import pytest
 import torch
 from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
+from peft import LoraConfig, get_peft_model
+from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 
 import aiotensor
-from examples import lora_server, training
+from aiotensor.integrations import huggingface
+from examples import model_server, training
+from harness.stores import BUCKET
 from tests.support.compare import assert_same
-from tests.support.samples import flipped
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-async def test_the_server_swaps_under_traffic_and_cancels_for_a_client_that_leaves(store):
-    for version, value in [("initial", 1.0), ("next", 2.0), ("bad", 3.0)]:
-        state = {"weight": torch.full((16, 16), value), "bias": torch.full((16,), value)}
-        await aiotensor.save(state, f"test://m/base/{version}.aiot")
-    store.objects["test://m/base/bad.aiot"] = flipped(store.objects["test://m/base/bad.aiot"], 100)
-    await aiotensor.save(
-        {"down": torch.ones(1, 16), "up": torch.ones(16, 1)}, "test://m/adapters/a.aiot"
-    )
+async def test_the_server_swaps_weights_and_adapters_under_traffic(minio, name, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.url)
+    folder, key, tokenizer = f"s3://{BUCKET}/{name}", aiotensor.generate_key(), ByT5Tokenizer()
+    inputs = tokenizer("Hello", return_tensors="pt")
 
-    async with Client(Server(lora_server.application("test://m"))) as client:
-
-        async def predict():
-            return (await (await client.post("/predict/a", json=[1] * 16)).json())[0]
-
-        # The base model outputs 17 before the swap and 34 after it. The adapter adds 16.
-        swap, *outputs = await asyncio.gather(
-            client.post("/swap/next"), *(predict() for _ in range(30))
+    def new_model(seed, width=16):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": width, "intermediate_size": 16, "vocab_size": 128}
+        config = LlamaConfig(
+            num_hidden_layers=1, num_attention_heads=2, initializer_range=1.0, **sizes
         )
-        assert swap.status == 204 and set(outputs) <= {17 + 16, 34 + 16}
-        assert (await client.post("/swap/bad")).status == 502
-        assert (await client.post("/predict/b", json=[1] * 16)).status == 404
-        assert await predict() == 34 + 16
+        return LlamaForCausalLM(config).eval()
 
-        # When the HTTP client gives up, the server must cancel the load and close its source.
-        store.before_read = lambda *_: asyncio.sleep(3600)
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(predict(), 0.2)
-        async with asyncio.timeout(10):
-            while store.opened:
-                await asyncio.sleep(0.01)
+    def with_adapter(model, seed):
+        torch.manual_seed(seed)
+        config = LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=512)
+        return get_peft_model(model, config).eval()
 
+    def text_of(model):
+        tokens = model.generate(**inputs, max_new_tokens=model_server.MAX_NEW_TOKENS)
+        return tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
-def test_a_transformers_model_generates_the_same_tokens():
-    script = """
-import asyncio
-from examples.transformers_model import *
-ours, theirs = asyncio.run(load_model()), AutoModelForCausalLM.from_pretrained(MODEL)
-assert ours.lm_head.weight is ours.transformer.wte.weight
-assert continue_text(ours, "The weights arrived") == continue_text(theirs, "The weights arrived")
-aiotensor.sync.verify(f"hf://{MODEL}", module=theirs, select="*.mlp.c_fc.bias")
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=EXAMPLES.parent)
+    async def publish(model, path):
+        await huggingface.save_model(model, f"{folder}/{path}.aiot", tokenizer=tokenizer, key=key)
+
+    expected = {}  # by version, and by the seed of the adapter
+    for seed, version in enumerate(["v1", "v2"]):
+        await publish(new_model(seed), f"models/{version}")
+        expected[version, None] = text_of(new_model(seed))
+        expected |= {(version, n): text_of(with_adapter(new_model(seed), n)) for n in (5, 6)}
+    assert len(set(expected.values())) == 6
+    await publish(new_model(0, width=32), "models/wide")
+    await aiotensor.save(new_model(0), f"{folder}/models/foreign.aiot", key=key[::-1])
+
+    async with Client(Server(model_server.application(folder, "v1", key))) as client:
+
+        async def check(adapter, seeds):
+            reply = await client.post("/generate", json={"prompt": "Hello", "adapter": adapter})
+            answer = await reply.json()
+            assert answer["text"] in [expected[answer["version"], seed] for seed in seeds]
+            return answer["version"]
+
+        async def post_under_traffic(path, *checks):
+            change = asyncio.ensure_future(client.post(path))
+            while not change.done():
+                await asyncio.gather(*(check(*arguments) for arguments in checks))
+            return change.result().status
+
+        base = (None, [None])
+        await publish(with_adapter(new_model(0), 5), "adapters/a")
+        assert await post_under_traffic("/adapters/a", base) == 204
+        assert await post_under_traffic("/models/v2", base, ("a", [5])) == 204
+        await publish(with_adapter(new_model(0), 6), "adapters/a")
+        assert await post_under_traffic("/adapters/a", base, ("a", [5, 6])) == 204
+        for version, status in [("absent", 404), ("wide", 409), ("foreign", 502)]:
+            assert (await client.post(f"/models/{version}")).status == status
+        for query, status in [
+            ({}, 400),
+            ({"prompt": "x" * 999}, 400),
+            ({"prompt": "x", "adapter": "b"}, 404),
+        ]:
+            assert (await client.post("/generate", json=query)).status == status
+        assert await check(*base) == await check("a", [6]) == "v2"
 
 
 def test_training_resumes_bit_for_bit(tmp_path):

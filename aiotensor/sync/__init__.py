@@ -4,7 +4,8 @@ Each call takes the same arguments as its async version in `aiotensor`. The work
 loop in another thread, so the calls also work where a loop is already running. Ctrl-C cancels the
 work, and `KeyboardInterrupt` is raised once the work has cleaned up.
 
-`aiotensor.sync.distributed` has the blocking `distributed.load`.
+`aiotensor.sync.distributed` has the blocking `distributed.load`, and `aiotensor.sync.huggingface`
+has the blocking calls for transformers models.
 
 Example:
     aiotensor.sync.save(torch.nn.Linear(8, 4), "model.aiot")
@@ -37,7 +38,7 @@ from aiotensor.api import verify as _verify
 from aiotensor.api.module_helpers import empty_weights
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline.save.commit import Receipt
-from aiotensor.sync import distributed
+from aiotensor.sync import distributed, huggingface
 
 __all__ = [
     "Checkpoint",
@@ -48,6 +49,7 @@ __all__ = [
     "create",
     "distributed",
     "empty_weights",
+    "huggingface",
     "load",
     "load_into",
     "open",

@@ -10,6 +10,7 @@ variants.
 - `formats`: other projects' file formats, `convert` and `inspect`.
 - `sharing`: the cache, and ranks that share one download.
 - `cancelling`: how soon a cancelled load returns.
+- `whole_model`: from a bucket to the first token of a transformers model.
 - `gpu`: loading to a GPU and saving from one.
 
 These modules may import aiotensor, `harness`, and the cases and fixtures in `benchmarks`.
@@ -26,9 +27,13 @@ from benchmarks.scenarios import (
     serving,
     sharing,
     tiny,
+    whole_model,
 )
 
-_MODULES = (local, remote, encrypted, cold_start, tiny, serving, formats, sharing, cancelling, gpu)
+_MODULES = (
+    *(local, remote, encrypted, cold_start, tiny, serving, formats, sharing, cancelling),
+    *(whole_model, gpu),
+)
 _LOADS = [
     *("file", "cold", "encrypted", "small", "real", "cold-start", "tiny"),
     *("http", "capped", "uneven", "latency", "https", "s3", "s3-tls", "redis"),
