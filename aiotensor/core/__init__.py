@@ -6,6 +6,7 @@ This is the lowest layer: every other package may import it, and it imports none
 - `checks`: validation of numeric and boolean options.
 - `errors`: the public error classes, and helpers that add a URL to them or translate `OSError`.
 - `fileio`: positional reads and writes on a file descriptor, and the state of the page cache.
+- `key_files`: reads keys and passphrases from files and environment variables.
 - `loop_thread`: an event loop that runs on its own thread, for a driver's client library.
 - `loops`: the classes of the event loops in `blocking_loop` and `loop_thread`.
 - `memory`: buffer addresses, anonymous memory maps and huge pages.
