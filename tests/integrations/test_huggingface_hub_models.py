@@ -71,15 +71,6 @@ async def test_a_model_equals_from_pretrained(repository, minio, tmp_path, monke
     assert_same_model(model, expected)
     assert torch.equal(output_of(model), output_of(expected))
 
-    # Old names and prefixes must also find their way into a live model.
-    if repository in ("distilbert/distilgpt2", "google-bert/bert-base-uncased"):
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter.zero_()
-        report = await huggingface.update_model(model, url, key=key)
-        assert report.missing == []
-        assert_same_model(model, expected)
-
     if files:
         tokenizer = await huggingface.load_tokenizer(url, key=key)
         stock = transformers.AutoTokenizer.from_pretrained(folder)

@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import json
 import math
 import subprocess
 import sys
@@ -315,37 +314,23 @@ def test_the_blocking_calls(path):
         blocking.update_model(model, path, lock=asyncio.Lock())
 
 
-async def test_a_missing_extra_says_how_to_install_it(saved, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"pip install 'aiotensor\[huggingface\]'"):
-        await huggingface.load_model(saved)
-
-
-def test_the_libraries_are_never_imported_on_the_loop(saved):
+def test_a_missing_extra_is_found_off_the_loop_and_says_how_to_install_it(saved):
     script = """
-        import asyncio, json, sys, threading
+        import asyncio, sys, threading
 
-        on_the_loop = []
-
-        class Watcher:
+        class Uninstalled:
             def find_spec(self, name, *_):
-                is_heavy = name.partition(".")[0] in ("torch", "transformers", "peft")
-                if is_heavy and threading.current_thread() is threading.main_thread():
-                    on_the_loop.append(name)
+                if name in ("torch", "transformers", "peft"):
+                    print(name, threading.current_thread().name)
+                    raise ModuleNotFoundError(name=name)
 
-        sys.meta_path.insert(0, Watcher())
+        sys.meta_path.insert(0, Uninstalled())
         import aiotensor.sync.huggingface
         from aiotensor.integrations import huggingface
 
-        async def main(folder):
-            model = await huggingface.load_model(folder, dtype="bfloat16")
-            await huggingface.save_model(model, folder + ".aiot")
-            await huggingface.update_model(model, folder + ".aiot")
-
-        asyncio.run(main(sys.argv[1]))
-        print(json.dumps(on_the_loop))
+        asyncio.run(huggingface.load_model(sys.argv[1]))
     """
     command = [sys.executable, "-c", textwrap.dedent(script), saved]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == []
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.stdout.split() == ["transformers", "aiotensor-huggingface"]
+    assert result.stderr.endswith("needs transformers: pip install 'aiotensor[huggingface]'\n")

@@ -58,6 +58,20 @@ async def test_the_weights_are_replaced_in_place(create, save, path):
     assert torch.equal(logits(model), logits(new))
 
 
+async def test_old_names_and_prefixes_find_their_weights(path):
+    config = transformers.BertConfig(
+        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    model, new = transformers.BertModel(config), transformers.BertModel(config)
+    torch.nn.init.normal_(new.embeddings.LayerNorm.weight)
+    tensors = new.state_dict() | {"embeddings.position_ids": new.embeddings.position_ids}
+    await aiotensor.save(
+        tensors, path, rename=lambda name: "bert." + name.replace("Norm.weight", "Norm.gamma")
+    )
+    await huggingface.update_model(model, path)
+    torch.testing.assert_close(model.state_dict(), new.state_dict(), rtol=0, atol=0)
+
+
 async def test_each_weight_keeps_its_dtype(path):
     with torch.inference_mode():
         model = mixtral().to(torch.bfloat16)

@@ -17,6 +17,7 @@ from aiotensor.api.save import save
 from aiotensor.core import urls
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
+from aiotensor.core.sizes import Size
 from aiotensor.core.warnings import list_names
 from aiotensor.integrations.huggingface._files import (
     ADAPTER_CONFIG,
@@ -52,7 +53,7 @@ async def save_model(
     metadata: Mapping[str, str] | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
-    max_shard_bytes: int | None = None,
+    max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
     progress: Progress = None,
