@@ -143,6 +143,7 @@ def stand_in_for_vllm(monkeypatch, tmp_path):
     modules = {
         "vllm": {"__spec__": ModuleSpec("vllm", None)},
         "vllm.config": {"set_current_vllm_config": nullcontext},
+        "vllm.model_executor.layers.vocab_parallel_embedding": {"UnquantizedEmbeddingMethod": ()},
         "vllm.model_executor.model_loader.reload": {"finalize_layerwise_reload": lambda *_: None},
     }
     for name, members in modules.items():
@@ -320,6 +321,20 @@ def test_an_update_inherits_the_key_and_is_what_a_reload_reads():
         vllm.update_weights(llm, save(state(3), "v3.aiot"))
     vllm.update_weights(llm, "v3.aiot", inherit_key=False)
     assert llm.values() == {3}
+
+
+def test_the_budget_reaches_the_workers_and_the_updates(monkeypatch):
+    budgets, client_class = [], aiotensor.sync.Client
+
+    def create_client(max_inflight_bytes):
+        budgets.append(max_inflight_bytes)
+        return client_class(max_inflight_bytes=max_inflight_bytes)
+
+    monkeypatch.setattr(aiotensor.sync, "Client", create_client)
+    llm = LLM(engine_args(save(state(1), "v1.aiot"), max_inflight_bytes=32 << 20))
+    assert budgets == [32 << 20] * 3
+    vllm.update_weights(llm, save(state(2), "v2.aiot"))
+    assert budgets == [32 << 20] * 8
 
 
 def test_storage_options_stay_with_their_store():

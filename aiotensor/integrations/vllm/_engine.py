@@ -45,6 +45,7 @@ def engine_args(
     passphrase_env: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     storage_options_file: PathLike | None = None,
+    max_inflight_bytes: int | None = None,
     expect: str | None = None,
     folder: PathLike | None = None,
     check_missing: bool = True,
@@ -69,6 +70,8 @@ def engine_args(
         passphrase_env: The environment variable that holds the passphrase.
         storage_options: The settings of the store that are not secret, such as `endpoint_url`.
         storage_options_file: A JSON file with more settings of the store, which may be secret.
+        max_inflight_bytes: Each worker's budget for the bytes on their way, as for
+            `aiotensor.Client`. Updates use it too. The default is 256 MiB.
         expect: The digest that the checkpoint must have. It is not part of the result.
         folder: Where to create the local folder. Its name then depends only on the files in it,
             and you remove it. By default it is a temporary folder, which is removed when this
@@ -100,6 +103,7 @@ def engine_args(
         passphrase_env=passphrase_env,
         storage_options=storage_options,
         storage_options_file=storage_options_file,
+        max_inflight_bytes=max_inflight_bytes,
         check_missing=check_missing,
     )
     settings.refuse_secrets()

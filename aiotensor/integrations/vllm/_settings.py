@@ -59,6 +59,7 @@ class Settings:
     passphrase_env: str | None = None
     storage_options: dict[str, Any] | None = None
     storage_options_file: str | None = None
+    max_inflight_bytes: int | None = None
     check_config: bool = True
     check_missing: bool = True
 
@@ -156,11 +157,16 @@ class Settings:
     def open(self, *, expect: str | None = None) -> Iterator[sync.Checkpoint]:
         """Open the checkpoint, with the secrets that the settings name."""
         with ExitStack() as cleanup:
+            client = None
+            if self.max_inflight_bytes is not None:
+                client = sync.Client(max_inflight_bytes=self.max_inflight_bytes)
+                cleanup.enter_context(client)
             opening = sync.open(
                 self.read_url(),
                 key=self._read_keys() or None,
                 storage_options=self._read_storage_options(),
                 expect=expect,
+                client=client,
             )
             try:
                 checkpoint = cleanup.enter_context(opening)

@@ -80,7 +80,9 @@ class _Update:
         return replies[0]
 
     def _with_inherited_settings(self, new: Settings) -> Settings:
-        groups: list[tuple[str, ...]] = [KEY_SETTINGS] if self.inherit_key else []
+        groups: list[tuple[str, ...]] = [("max_inflight_bytes",)]
+        if self.inherit_key:
+            groups.append(KEY_SETTINGS)
         if self._old.has_same_store(new.read_url()):
             groups.append(("storage_options", "storage_options_file"))
         for names in groups:

@@ -89,15 +89,29 @@ def _load(worker: Any, settings: Settings, progress: dict[str, bool]) -> Reply:
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 
-    loaded = _loaded_model(worker)
-    with loaded.open_replacement(settings) as weights:
+    loaded, model = _loaded_model(worker), worker.get_model()
+    with loaded.open_replacement(settings) as weights, set_current_vllm_config(worker.vllm_config):
         progress["written"] = True
         try:
             worker.reload_weights(weights_iterator=weights)
         except Exception:
             # vLLM keeps the parts of unfinished layers, and would mix them into the next load.
-            with set_current_vllm_config(worker.vllm_config):
-                finalize_layerwise_reload(worker.get_model(), worker.model_config)
+            finalize_layerwise_reload(model, worker.model_config)
             raise
+        _refresh_tied_layers(model, loaded.ties)
         loaded.settings = replace(settings, version=weights.finish())
     return {"version": weights.version}
+
+
+def _refresh_tied_layers(model: Any, ties: dict[str, str]) -> None:
+    """Make each output layer that is tied to an embedding use that embedding's new values.
+
+    vLLM's reload skips such a layer, because no tensor is loaded into it. On a CPU the layer
+    computes with a rearranged copy of its weight, which would keep the old values.
+    """
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    for name in ties:
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(method := getattr(layer, "quant_method", None), UnquantizedEmbeddingMethod):
+            method.process_weights_after_loading(layer)
