@@ -7,6 +7,7 @@
 - `proxy`: a TCP proxy that injects faults.
 - `latency`: a TCP proxy that delays each round trip.
 - `ranks`: runs a function on several `torch.distributed` ranks.
+- `vllm_cpu`: the settings and the model of the vLLM tests and benchmark.
 - `soak`: a long run of random operations, cancellations and faults.
 - `fuzz`, `fuzz_samples`: a mutation fuzzer for the parsers, and the files that it starts from.
 
