@@ -2,6 +2,7 @@
 
     slots         finds a module's submodules and tensors, under the names of its state dict
     stored        presents a checkpoint as that module's state dict
+    wrappers      translates names between a compiled or parallel model and its plain twin
     hooks         knows which code a module runs when it loads
     delegation    hands a submodule's values to that code, where streaming would differ from it
     matching      pairs the other tensors with the checkpoint's

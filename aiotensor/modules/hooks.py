@@ -7,6 +7,8 @@ as large as transformer blocks. Their effect is known, so those modules are stil
 
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -49,6 +51,32 @@ def has_custom_loading(submodule: Submodule, stored_names: Container[str]) -> bo
 
 def overrides_load_state_dict(module: nn.Module) -> bool:
     return getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+
+
+def mentions(module: nn.Module, texts: Collection[str]) -> bool:
+    """Return whether the module's own loading code has a string literal with one of `texts`.
+
+    The code cannot be tried out, because it has side effects, so this is the only sign of which
+    names it looks for. The functions that it calls are not searched.
+    """
+    functions = [hook for name, hook in _pre_hooks(module) if name is None]
+    if not _is_torchs(module._load_from_state_dict):
+        functions.append(module._load_from_state_dict)
+    pending: list[object] = list(functions)
+    while pending:
+        match pending.pop():
+            case str(literal) if " " not in literal:  # not a docstring or a message
+                if any(text in literal for text in texts):
+                    return True
+            case tuple(items) | CodeType(co_consts=items):
+                pending += items
+            case partial(func=function, args=args, keywords=keywords):
+                pending += [function, *args, *keywords.values()]
+            case MethodType(__func__=function):
+                pending.append(function)
+            case FunctionType(__code__=code, __defaults__=defaults):
+                pending += [code, defaults]
+    return False
 
 
 def _pre_hooks(module: nn.Module) -> Iterator[tuple[str | None, Any]]:

@@ -118,7 +118,7 @@ class Explainer:
 
     def _suggestions(self, missing: list[str]) -> list[str]:
         """Return the options that would give the module every name that it needs."""
-        if not missing or self._selection.rename is not None:
+        if not missing or self._selection.rename is not None or self._stored.translation:
             return []
         suggestions = []
         for old, new, is_prefix in self._candidates(missing):

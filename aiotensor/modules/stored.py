@@ -15,6 +15,7 @@ from aiotensor.format import tree
 from aiotensor.format.composite import Composite, Opaque
 from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.modules.slots import EXTRA_STATE, ModuleSlots, Submodule
+from aiotensor.modules.wrappers import find_translation
 from aiotensor.pipeline.selection import Catalog, Selection, Selector, apply_rename
 from aiotensor.pipeline.skipped import warn_of
 
@@ -23,7 +24,7 @@ _EXTRA_STATE_PREFIX = re.compile(rf"(.*?\.)??{EXTRA_STATE}(?=\.|$)")
 
 
 class StoredState:
-    """The selected values of a checkpoint, by their names after `rename`."""
+    """The selected values of a checkpoint, by their names after `rename` and `translation`."""
 
     def __init__(self, catalog: Catalog, selection: Selection, found: ModuleSlots) -> None:
         self._catalog, self._selection, self._found = catalog, selection, found
@@ -33,12 +34,20 @@ class StoredState:
         if any(name.startswith(".") for name in origins):
             # tensorizer puts a dot before the names of the root module's own tensors.
             origins = apply_rename(origins, {f".{name}": name for name in found.slots})
+        self._extra_roots = self._find_extra_state()
+        extra_state = apply_rename(tree.subtrees(catalog.tree, self._extra_roots), selection.rename)
+        # The tensors that `select` leaves out also show which levels are wrappers.
+        all_names = catalog.entries if selection.rename is None else origins
+        self.translation = find_translation({*all_names, *extra_state}, found)
+        """Adds and removes the levels of wrappers such as `torch.compile`, after `rename`."""
+        self._origins = origins
+        if self.translation:
+            origins = apply_rename(origins, self.translation.to_module)
+            extra_state = apply_rename(extra_state, self.translation.to_module)
         self._new_names = {old: new for new, old in origins.items()}
         self.tensors = {new: picked[old] for new, old in origins.items() if not _is_extra(new)}
         """Every dense tensor outside extra state, including those inside `whole_values`."""
-        self._extra_roots = self._find_extra_state()
-        extra_state = tree.subtrees(catalog.tree, self._extra_roots)
-        self.extra_state = apply_rename(extra_state, selection.rename)
+        self.extra_state = extra_state
         self._old_names: dict[str, str] = {}
         self.whole_values: dict[str, Tree] = dict(self._other_values("", catalog.tree))
         """The other values. Call `take_whole` before using one."""
@@ -83,12 +92,13 @@ class StoredState:
         it is the new name of a stored tensor that was left out.
         """
         if self._selection.rename is None:
-            return self._selector(name)
+            return self._selector(self.translation.to_stored(name))
         return name not in self._deselected
 
     def metadata_of(self, submodule: Submodule) -> dict[str, Any]:
         """Return what `state_dict` recorded about a submodule, such as its version."""
-        own = self._recorded.get(self._old_paths.get(submodule.path, submodule.path))
+        path = self.translation.to_stored(submodule.path)
+        own = self._recorded.get(self._old_paths.get(path, path))
         # The second key is a request of an earlier `load_state_dict`, and says nothing of the file.
         own = dict(own) if isinstance(own, dict) else {}
         own.pop("assign_to_params_buffers", None)
@@ -102,7 +112,7 @@ class StoredState:
     def _old_paths(self) -> dict[str, str]:
         """The stored path of each submodule that `rename` moves, as its tensors' names show it."""
         paths: dict[str, str] = {}
-        for old, new in self._new_names.items():
+        for new, old in self._origins.items():
             while old != new and old and new:
                 (old, _, old_leaf), (new, _, new_leaf) = old.rpartition("."), new.rpartition(".")
                 if old_leaf != new_leaf or new in paths:
@@ -119,7 +129,7 @@ class StoredState:
         """Apply `rename`, which need not handle any name but those of the selected tensors."""
         with suppress(Exception):
             [new] = apply_rename({name: None}, self._selection.rename)
-            return new
+            return self.translation.to_module(new)
         return None
 
     def _find_extra_state(self) -> list[str]:
@@ -145,6 +155,8 @@ class StoredState:
         """Tell a container that nests the module's names from one that is a value itself."""
         if name is not None and name in self._found:
             return False
+        if name == "" and self.translation:  # the level of a wrapper around the whole model
+            return True
         return self._selection.rename is not None or f"{name}." in self._found.by_prefix
 
     def _is_selected(self, name: str, value: Tree) -> bool:

@@ -104,12 +104,12 @@ def renamed(rename):
 @pytest.mark.parametrize(
     ("wrap", "root", "advice"),
     [
-        (renamed("module.{}".format), None, "root='module'"),
+        (renamed("net.{}".format), None, "root='net'"),
         (lambda state: {"model": state, "opt": {"bias": torch.ones(3)}}, None, "root='model'"),
         (lambda state: {"run": {"model": state}}, "run", "root='run.model'"),
         (renamed(lambda name: name.removeprefix("blocks.")), None, "'blocks.' + name"),
         (renamed(lambda name: name.replace("blocks", "h")), None, "rename="),
-        (renamed(lambda name: re.sub(r"^(\w+\.\d+)", r"\1._orig_mod", name)), None, "_orig_mod"),
+        (renamed(lambda name: re.sub(r"^(\w+\.\d+)", r"\1.inner", name)), None, "'inner.'"),
         (lambda state: {"net": state | {"head": torch.ones(1)}}, None, "'net' and strict=False"),
     ],
 )
