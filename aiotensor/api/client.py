@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple, Self, TypeAlias, cast
 
 from aiotensor.api.options import URL, StorageOptions
 from aiotensor.core.blocking_loop import BlockingLoop, Job
-from aiotensor.core.checks import checked_count
+from aiotensor.core.sizes import Size, checked_size
 from aiotensor.core.stats import Stats
 from aiotensor.core.stray_errors import translate_stray_errors
 from aiotensor.core.tasks import run_shielded
@@ -46,13 +46,14 @@ class Client:
     Args:
         max_inflight_bytes: The budget: how many bytes may be in staging buffers between
             stores and tensors, over all calls. Memory is allocated only when it is needed.
-            The tensors themselves do not count. The default is 256 MiB.
+            The tensors themselves do not count. Pass a number, or a size such as "1GB" or
+            "64MiB". The default is 256 MiB.
         storage_options: Settings for stores by URL prefix, such as
             `{"https://host/": {"timeout": 10}}`, so that one store's secrets never reach
             another. The longest matching prefix applies. A call's own settings override it.
         cache_dir: A local folder in which to keep what is read from other machines. All
             processes that use the folder share its contents. By default, nothing is cached.
-        cache_bytes: The size limit of `cache_dir`. The default is 100 GB.
+        cache_bytes: The size limit of `cache_dir`, as a number or a size. The default is "100GB".
 
     Raises:
         TypeError, ValueError: An argument is wrong.
@@ -67,14 +68,14 @@ class Client:
     def __init__(
         self,
         *,
-        max_inflight_bytes: int = DEFAULT_MAX_INFLIGHT_BYTES,
+        max_inflight_bytes: Size = DEFAULT_MAX_INFLIGHT_BYTES,
         storage_options: Mapping[str, Mapping[str, Any]] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_bytes: int | None = None,
+        cache_bytes: Size | None = None,
     ) -> None:
-        self._resources = Resources(checked_count("max_inflight_bytes", max_inflight_bytes))
+        self._resources = Resources(checked_size("max_inflight_bytes", max_inflight_bytes))
         if cache_dir is not None:
-            limit = checked_count(
+            limit = checked_size(
                 "cache_bytes", _DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes
             )
             self._resources.add_cache(Path(cache_dir).expanduser().absolute(), limit)
@@ -165,10 +166,10 @@ class BlockingClient:
     def __init__(
         self,
         *,
-        max_inflight_bytes: int = DEFAULT_MAX_INFLIGHT_BYTES,
+        max_inflight_bytes: Size = DEFAULT_MAX_INFLIGHT_BYTES,
         storage_options: Mapping[str, Mapping[str, Any]] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_bytes: int | None = None,
+        cache_bytes: Size | None = None,
     ) -> None:
         self._new_client = partial(
             Client,

@@ -18,6 +18,7 @@ from aiotensor.api.stream import Stream
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.memory import address_of
+from aiotensor.core.sizes import Size
 from aiotensor.core.warnings import list_names, warn
 from aiotensor.format import dtypes, registry, torchao, tree
 from aiotensor.format.checksums import BLAKE3
@@ -71,7 +72,7 @@ async def convert(
     files: bool | Mapping[str, bytes] | None = None,
     format: str | None = None,
     checksum: Checksum | None = None,
-    max_shard_bytes: int | None = None,
+    max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
     durable: bool = True,
@@ -94,8 +95,8 @@ async def convert(
             name is a tensor's path joined with dots. `select` and `rename` also flatten.
         select: The tensors to copy, by flat name. Pass a name, a glob, a compiled pattern,
             a list of these, or a function of the name. Other tensors are not fetched.
-        key: The key that opens the source: 32 bytes, a `Passphrase`, a `KeyProvider`, or a
-            list of candidates.
+        key: The key that opens the source: 32 bytes or their 64 hexadecimal digits, a
+            `Passphrase`, a `KeyProvider`, or a list of candidates.
         new_key: The key, or list of keys, to encrypt the copy with. It is required with
             `key`, so that nothing is decrypted by accident. Pass None for a plaintext copy.
         metadata: Strings to store instead of the source's metadata, which is copied by

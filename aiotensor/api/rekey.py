@@ -63,8 +63,8 @@ async def rekey(
     Args:
         url: The encrypted checkpoint: a local path, or a URL on a store that can be written
             and that reports the versions of its objects.
-        key: A key that opens the file: 32 bytes, a `Passphrase`, a `KeyProvider`, or a list
-            of candidates.
+        key: A key that opens the file: 32 bytes or their 64 hexadecimal digits, a
+            `Passphrase`, a `KeyProvider`, or a list of candidates.
         new_key: The key that will open the file. With a list of keys, any one of them will.
 
     Returns:

@@ -47,8 +47,8 @@ async def unpack(
         folder: The local folder to write to. It is created if necessary, and its other
             files are left alone.
         overwrite: If false, raise `AlreadyExistsError` rather than replace a file.
-        key: The key of an encrypted checkpoint: 32 bytes, a `Passphrase`, a `KeyProvider`,
-            or a list of candidates.
+        key: The key of an encrypted checkpoint: 32 bytes or their 64 hexadecimal digits,
+            a `Passphrase`, a `KeyProvider`, or a list of candidates.
 
     Returns:
         The names of the files, relative to `folder`.

@@ -1,14 +1,18 @@
 """The kinds of key that the `key` option takes, and the validation of that option."""
 
+import re
 import secrets
 import unicodedata
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from aiotensor.core.checks import checked_count
+from aiotensor.core.sizes import Size, checked_size
 from aiotensor.format import limits
 
 _KEY_NBYTES = 32
+# What `keygen` prints. Its file ends in a line break, and Windows editors may add a BOM.
+_HEX_KEY = re.compile(r"\ufeff?\s*([0-9a-fA-F]{64})\s*")
 
 
 def generate_key() -> bytes:
@@ -41,13 +45,13 @@ class Passphrase:
     Args:
         text: The passphrase, which must not be empty. It is normalized to Unicode NFC, so it does
             not matter how a keyboard composes accents.
-        memory_bytes: The memory that one derivation uses, from 32 KiB to 1 GiB. The default is
-            64 MiB.
+        memory_bytes: The memory that one derivation uses, from 32 KiB to 1 GiB, as a number or
+            a size. The default is "64MiB".
         iterations: The number of passes over that memory, from 1 to 256. `memory_bytes` times
             `iterations` may be at most 4 GiB.
 
     Raises:
-        TypeError: `text` is not a string, or a cost is not an integer.
+        TypeError: `text` is not a string, or a cost has the wrong type.
         ValueError: `text` is empty, or a cost is out of range.
 
     Example:
@@ -60,12 +64,13 @@ class Passphrase:
 
     __slots__ = ("_iterations", "_memory_nbytes", "_spellings")
 
-    def __init__(self, text: str, *, memory_bytes: int = 64 << 20, iterations: int = 3) -> None:
+    def __init__(self, text: str, *, memory_bytes: Size = 64 << 20, iterations: int = 3) -> None:
         if not isinstance(text, str):
             raise TypeError(f"a passphrase must be a string, not {type(text).__name__}")
         if not text:
             raise ValueError("the passphrase is empty")
-        self._memory_nbytes = checked_count("memory_bytes", memory_bytes, minimum=32 << 10)
+        memory_bytes = checked_size("memory_bytes", memory_bytes, minimum=32 << 10)
+        self._memory_nbytes = memory_bytes
         self._iterations = checked_count("iterations", iterations)
         is_too_costly = memory_bytes > limits.ARGON2_NBYTES or iterations > limits.ARGON2_PASSES
         if is_too_costly or memory_bytes * iterations > limits.ARGON2_WORK_NBYTES:
@@ -137,7 +142,7 @@ class KeyProvider(Protocol):
 
 
 Key: TypeAlias = bytes | Passphrase | KeyProvider
-Keys: TypeAlias = Key | Sequence[Key] | None
+Keys: TypeAlias = Key | str | Sequence[Key | str] | None
 """The `key` option. A save lets each key of a list open the file, and a load tries each."""
 
 
@@ -157,10 +162,17 @@ def checked_keys(keys: object, option: str = "key") -> tuple[Key, ...]:
             key = bytes(key)
             if len(key) != _KEY_NBYTES:
                 raise ValueError(f"a raw {option} must be 32 bytes, not {len(key)}")
+        elif isinstance(key, str) and not isinstance(key, KeyProvider):
+            if not (digits := _HEX_KEY.fullmatch(key)):
+                raise TypeError(
+                    f"{option} can be text only if that is the 64 hexadecimal digits from "
+                    "`aiotensor keygen`; for a passphrase, pass aiotensor.Passphrase(text)"
+                )
+            key = bytes.fromhex(digits[1])
         elif not isinstance(key, Passphrase | KeyProvider):
             raise TypeError(
-                f"{option} must be 32 bytes, an aiotensor.Passphrase, a KeyProvider or a list of "
-                f"those, not {type(key).__name__}"
+                f"{option} must be 32 bytes, 64 hexadecimal digits, an aiotensor.Passphrase, "
+                f"a KeyProvider or a list of those, not {type(key).__name__}"
             )
         checked.append(key)
     return tuple(checked)

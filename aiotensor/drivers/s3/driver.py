@@ -14,6 +14,7 @@ from aiotensor.core.errors import (
     TransportError,
     already_exists,
 )
+from aiotensor.core.sizes import Size, checked_size
 from aiotensor.core.tasks import map_concurrently, run_shielded
 from aiotensor.drivers.base import (
     BufferingDriver,
@@ -57,16 +58,14 @@ class S3Driver(BufferingDriver, EntryListingDriver, PrefixListingDriver, Staging
         proxy: str | None = None,
         in_place: bool = True,
         concurrency: int = 32,
-        part_nbytes: int | None = None,
+        part_nbytes: Size | None = None,
         **api_options: Any,
     ) -> None:
         self.concurrency = checked_count("concurrency", concurrency)
-        if part_nbytes is not None and not (
-            parts.MIN_PART_NBYTES
-            <= checked_count("part_nbytes", part_nbytes)
-            <= parts.MAX_PART_NBYTES
-        ):
-            raise ValueError("part_nbytes must be from 5 MiB to 5 GiB")
+        if part_nbytes is not None:
+            part_nbytes = checked_size("part_nbytes", part_nbytes)
+            if not parts.MIN_PART_NBYTES <= part_nbytes <= parts.MAX_PART_NBYTES:
+                raise ValueError("part_nbytes must be from 5 MiB to 5 GiB")
         self._part_nbytes = part_nbytes
         timeout = checked_seconds("timeout", timeout)
         self._api = S3Api(

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from aiotensor.core import urls
-from aiotensor.core.checks import check_flags, checked_count
+from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import FormatError, LimitError, error_context
+from aiotensor.core.sizes import Size, checked_size
 from aiotensor.core.warnings import warn
 from aiotensor.format import companions, limits, registry, shards
 from aiotensor.format.checksums import ALGORITHMS
@@ -37,7 +38,7 @@ class SaveOptions:
     format: str | None
     key: Keys = field(repr=False)
     checksum: str
-    max_shard_bytes: int | None
+    max_shard_bytes: Size | None
     prune: bool
     overwrite: bool
     durable: bool
@@ -55,8 +56,8 @@ class SaveOptions:
             raise ValueError(f"a file has at most {limits.KEY_SLOTS} key slots")
         if self.checksum not in ALGORITHMS:
             raise ValueError(f"checksum must be one of {list(ALGORITHMS)}, not {self.checksum!r}")
-        if self.max_shard_bytes is not None:
-            checked_count("max_shard_bytes", self.max_shard_bytes)
+        size = self.max_shard_bytes
+        self._shard_nbytes = None if size is None else checked_size("max_shard_bytes", size)
 
     def format_for(self, location: Location) -> registry.Format:
         """Choose the format. Raises `ValueError` if it or the store cannot honour an option."""
@@ -86,9 +87,7 @@ class SaveOptions:
         name = urls.name_of(location.url).removesuffix(shards.INDEX_SUFFIX)
         algorithm, token = ALGORITHMS[self.checksum], secrets.token_hex(6)
         metadata, files = self.metadata or {}, self.files or {}
-        return WriteSettings(
-            name, metadata, algorithm, file_key, self.max_shard_bytes, token, files
-        )
+        return WriteSettings(name, metadata, algorithm, file_key, self._shard_nbytes, token, files)
 
 
 def _warn_of_foreign_suffix(path: str) -> None:
