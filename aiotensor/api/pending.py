@@ -12,8 +12,10 @@ import asyncio
 import atexit
 import os
 import weakref
+from collections.abc import Generator
 from contextvars import Context
 from dataclasses import dataclass
+from typing import Any
 
 from aiotensor.core.tasks import cancel_and_wait
 from aiotensor.core.warnings import warn
@@ -34,8 +36,9 @@ _untold: dict[asyncio.Task[Receipt], _Untold] = {}
 class PendingSave:
     """A save that runs in the background, from `start_save`.
 
-    Call `wait` to learn whether the save succeeded. Async code must do so before its event loop
-    ends. A save that is lost without `wait` having said so issues an `AiotensorWarning`.
+    Call `wait` to learn whether the save succeeded. Async code can also await the object itself,
+    and must do either before its event loop ends. A save that is lost without `wait` having said
+    so issues an `AiotensorWarning`.
     """
 
     def __init__(self, task: asyncio.Task[Receipt], url: str = "its URL") -> None:
@@ -59,6 +62,10 @@ class PendingSave:
         """
         await asyncio.wait([self._task])
         return self._receipt()
+
+    def __await__(self) -> Generator[Any, None, Receipt]:
+        """Make `await pending` mean `await pending.wait()`, also in `gather` and `wait_for`."""
+        return self.wait().__await__()
 
     def _receipt(self) -> Receipt:
         """Return the receipt of the save, which has ended, or raise its error."""
@@ -105,7 +112,7 @@ def _report(task: asyncio.Task[Receipt]) -> None:
     Context().run(
         warn,
         f"the background save to {untold.url} {problem}. "
-        "Call wait() on the result of start_save to be sure of a save",
+        "Call wait() on the result of start_save, or on the manager, to be sure of a save",
     )
 
 
