@@ -158,7 +158,7 @@ class _BlockingContext(AbstractContextManager[_H]):
 
     def _enter(self) -> _H:
         function, options = self._calls.pop()
-        job = self._job = job_for(partial(_hold_open, function), options)
+        job = self._job = job_for(partial(hold_open, function), options)
         # Ctrl-C can land before the first line of `__exit__`.
         self._finalizer = weakref.finalize(self, job.cancel)
         self._finalizer.atexit = False  # an exit handler may still use the handle
@@ -178,9 +178,10 @@ class _BlockingContext(AbstractContextManager[_H]):
             raise
 
 
-async def _hold_open(
+async def hold_open(
     function: Callable[..., AbstractAsyncContextManager[Any]], /, **options: Any
 ) -> None:
+    """Enter a context, answer with its value, and stay inside until the job is resumed."""
     context = function(**options)
     del function, options
     async with context as inner:

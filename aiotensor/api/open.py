@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
-from functools import partial
+import copy
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterator,
+    KeysView,
+    Mapping,
+)
+from contextlib import AbstractAsyncContextManager
+from functools import partial, wraps
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, Self
 
 from aiotensor.api.client import AnyClient, open_session
+from aiotensor.api.display import Table
 from aiotensor.api.docstrings import with_option_docs
 from aiotensor.api.load import build_request
 from aiotensor.api.options import URL, DeviceLike, DType, Framework, StorageOptions, Transform
 from aiotensor.api.stream import Stream
 from aiotensor.core.calls import public_call, public_context_manager
 from aiotensor.core.checks import check_flags
+from aiotensor.core.kept_open import KeptOpen
+from aiotensor.core.urls import redact
 from aiotensor.format.manifest import TensorEntry, TensorInfo
 from aiotensor.format.view import Ranges
 from aiotensor.pipeline.companions import CompanionFiles
@@ -29,6 +42,7 @@ from aiotensor.pipeline.selection import (
     Selection,
     Selector,
     Slices,
+    did_you_mean,
     ranges_for,
 )
 from aiotensor.pipeline.skipped import warn_of
@@ -37,12 +51,17 @@ from aiotensor.tensors.options import TensorOptions
 if TYPE_CHECKING:
     from aiotensor.tensors.request import TensorRequest
 
+_P = ParamSpec("_P")
+
 
 class Checkpoint:
     """An open checkpoint, from `open`.
 
     All reads see the version of the checkpoint that was opened, and they may run concurrently.
-    Reads are possible only inside the `with` block.
+    Reads are possible until the checkpoint is closed, which the end of its `with` block does.
+
+    `checkpoint[name]` is `checkpoint.get(name)`, but raises `KeyError` for an unknown name. `in`,
+    `len` and iteration go by the names of the tensors. `repr` and notebooks show them as a table.
     """
 
     def __init__(
@@ -52,6 +71,59 @@ class Checkpoint:
         self._files = files
         self._manifest = session.opened.manifest
         self._tensors = MappingProxyType(tensors)
+        self._kept_open: KeptOpen[Checkpoint] | None = None  # None if a `with` block keeps it open
+
+    async def __aenter__(self) -> Self:
+        self._session.check_open()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    @public_call
+    async def aclose(self) -> None:
+        """Stop the reads that are running, and release the files, connections and threads.
+
+        Closing again does nothing. `tensors` and `metadata` can still be read afterwards. Inside
+        `async with aiotensor.open(...)`, the release waits for the end of the block.
+        """
+        await (self._kept_open or self._session).aclose()
+
+    def __getitem__(self, name: str) -> Coroutine[Any, Any, Any]:
+        self._check_name(name)
+        return self.get(name)
+
+    def _check_name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if name not in self._tensors:
+            raise KeyError(f"no tensor is named {name!r}{did_you_mean(name, self._tensors)}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __bool__(self) -> bool:
+        return True  # `if checkpoint:` asks whether there is one, even if it has no tensors
+
+    def keys(self) -> KeysView[str]:
+        """Return the flat names of the tensors."""
+        return self._tensors.keys()
+
+    def __repr__(self) -> str:
+        return self._table().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()
+
+    def _table(self) -> Table:
+        url = redact(self._session.opened.url)
+        return Table(f"Checkpoint {url} ({self.format})", self._tensors)
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -217,7 +289,54 @@ class Checkpoint:
         session = self._session
         selection = Selection(select, slices, rename, flat=True)
         build = partial(build_request, session.catalog, selection, tensor_options)
-        return Stream(session, build, progress, session.resources.budget.limit // 2)
+        return Stream(session, build, progress, session.resources.budget.limit // 2, owner=self)
+
+
+class _Opening(AbstractAsyncContextManager[Checkpoint]):
+    """The result of `open`, which is either entered or awaited."""
+
+    def __init__(self, context: AbstractAsyncContextManager[Checkpoint]) -> None:
+        self._context = context
+        self._is_used = False
+
+    def _use(self) -> AbstractAsyncContextManager[Checkpoint]:
+        if self._is_used:
+            raise RuntimeError("the result of open can be entered or awaited only once")
+        self._is_used = True
+        return self._context
+
+    # These two are not coroutines, whose frames would keep the keys in an exception's traceback.
+    def __aenter__(self) -> Coroutine[Any, Any, Checkpoint]:
+        return self._use().__aenter__()
+
+    def __aexit__(self, *exc_info: Any) -> Coroutine[Any, Any, bool | None]:
+        return self._context.__aexit__(*exc_info)
+
+    def __await__(self) -> Generator[Any, None, Checkpoint]:
+        return _keep_open(self._use()).__await__()
+
+    def __repr__(self) -> str:
+        return "<aiotensor.open(...), to use with `await` or `async with`>"
+
+
+@public_call
+async def _keep_open(context: AbstractAsyncContextManager[Checkpoint]) -> Checkpoint:
+    kept_open = KeptOpen(context)
+    # The context refers to the checkpoint that it yields, so only a copy can ever be dropped.
+    checkpoint = copy.copy(await kept_open.__aenter__())
+    checkpoint._kept_open = kept_open
+    kept_open.close_with(checkpoint)
+    return checkpoint
+
+
+def _also_awaitable(
+    function: Callable[_P, AbstractAsyncContextManager[Checkpoint]],
+) -> Callable[_P, _Opening]:
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _Opening:
+        return _Opening(function(*args, **kwargs))
+
+    return call
 
 
 def _list_tensors(catalog: Catalog) -> dict[str, TensorInfo]:
@@ -235,6 +354,7 @@ def _single_tensor_request(
 
 
 @with_option_docs
+@_also_awaitable
 @public_context_manager
 async def open(
     url: URL,
@@ -251,8 +371,9 @@ async def open(
 ) -> AsyncIterator[Checkpoint]:
     """Open a checkpoint, to list its tensors or to read some of them.
 
-    Use it as a context manager. Opening reads no tensor data, and does not import torch. Leaving
-    the block stops any transfers that are still in flight.
+    Use it as a context manager, or await it to keep the checkpoint open, as in a notebook. Such a
+    checkpoint stays open until it is closed or dropped. Opening reads no tensor data, and does not
+    import torch. Closing stops any transfers that are still in flight.
 
     Args:
         files: If false, do not search the folder for companion files, which saves a few
@@ -276,6 +397,10 @@ async def open(
         async with aiotensor.open("model.aiot") as checkpoint:
             print(checkpoint.tensors["weight"].shape)
             bias = await checkpoint.get("bias")
+
+        checkpoint = await aiotensor.open("model.aiot")
+        weight = await checkpoint["weight"]
+        await checkpoint.aclose()
     """
     check_flags(files=files)
     open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)

@@ -34,7 +34,8 @@ class Stream:
 
     The first iteration calls `build_request` in a worker and starts the transfer, which reads about
     `read_ahead_nbytes` ahead of the consumer. Tensors come in file order, or with `in_given_order`
-    in the order of the request.
+    in the order of the request. The stream keeps `owner` alive, because dropping a checkpoint
+    closes its session.
     """
 
     def __init__(
@@ -45,7 +46,9 @@ class Stream:
         read_ahead_nbytes: int,
         *,
         in_given_order: bool = False,
+        owner: object = None,
     ) -> None:
+        self._owner = owner
         self._session = session
         self._build_request = build_request
         self._progress = progress

@@ -52,6 +52,14 @@ def stream(url, client=None):
         return {"a": checkpoint.get("a"), **dict(checkpoint.stream(select="b"))}
 
 
+def open_without_a_block(url, client=None):
+    checkpoint = sync.open(url, client=client)
+    try:
+        return {"a": checkpoint["a"], "b": OLD["b"]}
+    finally:
+        checkpoint.close()
+
+
 def start_save(url, client=None):
     pending = sync.start_save(NEW, url, client=client, durable=False)
     try:
@@ -65,7 +73,7 @@ def with_a_new_client(url, client=None):
         save(url, client)
 
 
-SCENARIOS = [save, load, create, stream, start_save, with_a_new_client]
+SCENARIOS = [save, load, create, stream, open_without_a_block, start_save, with_a_new_client]
 
 
 class Trial:
