@@ -4,6 +4,9 @@
     load, load_into, open       Read a checkpoint: into new tensors, into a module, or in parts.
     verify, convert, rekey      Check a checkpoint, copy it, or change its keys.
     unpack                      Write out its companion files, such as a config and a tokenizer.
+    list_checkpoints, exists    Find checkpoints.
+    diff, delete                Compare two checkpoints, or remove one.
+    CheckpointManager           Keep the last steps of a training run, resume it, or follow it.
     Client                      Share connections and a memory budget between calls.
 
 `aiotensor.sync` has a blocking version of every call. `aiotensor.distributed` is for many ranks,
@@ -24,7 +27,9 @@ from aiotensor._version import __version__
 from aiotensor.api.client import Client
 from aiotensor.api.convert import convert
 from aiotensor.api.create import Writer, create
+from aiotensor.api.diff import DiffReport, diff
 from aiotensor.api.docstrings import set_public_module as _set_public_module
+from aiotensor.api.folders import delete, exists, list_checkpoints
 from aiotensor.api.load import load
 from aiotensor.api.load_into import LoadReport, load_into
 from aiotensor.api.module_helpers import empty_weights, from_burn, to_burn
@@ -55,6 +60,7 @@ from aiotensor.drivers.registry import register_driver
 from aiotensor.format.manifest import Placeholder, TensorInfo
 from aiotensor.pipeline.keys import KeyProvider, Passphrase, generate_key
 from aiotensor.pipeline.save.commit import Receipt
+from aiotensor.runs.manager import CheckpointManager
 
 _logging.getLogger("aiotensor").addHandler(_logging.NullHandler())
 
@@ -64,7 +70,9 @@ __all__ = [
     "AiotensorWarning",
     "AlreadyExistsError",
     "Checkpoint",
+    "CheckpointManager",
     "Client",
+    "DiffReport",
     "Driver",
     "FormatError",
     "IntegrityError",
@@ -89,10 +97,14 @@ __all__ = [
     "__version__",
     "convert",
     "create",
+    "delete",
+    "diff",
     "distributed",
     "empty_weights",
+    "exists",
     "from_burn",
     "generate_key",
+    "list_checkpoints",
     "load",
     "load_into",
     "open",

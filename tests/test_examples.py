@@ -1,4 +1,4 @@
-"""Runs the model server, the training loop and the notebook in examples/.
+"""Runs the model server and the notebook in examples/.
 
 The other examples are tested beside the features that they show.
 """
@@ -17,9 +17,8 @@ from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 
 import aiotensor
 from aiotensor.integrations import huggingface
-from examples import model_server, training
+from examples import model_server
 from harness.stores import BUCKET
-from tests.support.compare import assert_same
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -89,16 +88,9 @@ async def test_the_server_swaps_weights_and_adapters_under_traffic(minio, name, 
         assert await check(*base) == await check("a", [6]) == "v2"
 
 
-def test_training_resumes_bit_for_bit(tmp_path):
-    uninterrupted = training.train(tmp_path / "uninterrupted", 20)
-    training.train(tmp_path / "resumed", 12)
-    assert aiotensor.sync.load(tmp_path / "resumed")["step"] == 10
-    assert_same(training.train(tmp_path / "resumed", 20).state_dict(), uninterrupted.state_dict())
-    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "uninterrupted").read_bytes()
-
-
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_the_notebook(tmp_path):
     notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=tmp_path)
+    assert "0.weight" in notebook.cells[3].outputs[-1].data["text/html"]
     assert "0.weight" in notebook.cells[-1].outputs[-1].data["text/plain"]

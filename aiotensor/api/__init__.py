@@ -4,6 +4,7 @@ Each call checks its arguments, opens a store through a client, and drives the l
 
     load, load_into, open, verify   The calls that read a checkpoint.
     save, create, convert, rekey    The calls that write a checkpoint.
+    folders, diff                   The calls that find, delete and compare checkpoints.
     unpack                          Writes a checkpoint's companion files to a folder.
     module_helpers                  `empty_weights`, `from_burn` and `to_burn`.
     client                          `Client`, and the steps from a URL to an open checkpoint.

@@ -26,9 +26,9 @@ def check_lock(lock: object, atomic: bool) -> None:
     packages = {kind.__module__.partition(".")[0] for kind in type(lock).__mro__}
     if is_blocking_call and not packages.isdisjoint(_LOOP_BOUND_PACKAGES):
         raise TypeError(
-            f"aiotensor.sync.load_into cannot take an async {type(lock).__name__}, because it runs "
+            f"a call of aiotensor.sync cannot take an async {type(lock).__name__}, because it runs "
             "on another event loop than the lock's; pass a threading.Lock, or await "
-            "aiotensor.load_into on the lock's loop"
+            "the async call on the lock's loop"
         )
 
 

@@ -49,8 +49,9 @@ _OPTIONS = """
     expect: The digest that the checkpoint must have, from the `Receipt` of its save.
         It needs an .aiot file that was saved with `checksum="blake3"`, and cannot be
         combined with `verify=False`.
-    key: The key of an encrypted checkpoint: 32 bytes, a `Passphrase`, a `KeyProvider`,
-        or a list of candidates. A key for a file that is not encrypted is an error.
+    key: The key of an encrypted checkpoint: 32 bytes or their 64 hexadecimal digits, a
+        `Passphrase`, a `KeyProvider`, or a list of candidates. A key for a file that is
+        not encrypted is an error.
     format: The only format to accept, such as "safetensors". By default, the format is
         detected from the content.
     u16_as_bfloat16: If true, read the bits of uint16 tensors as bfloat16. Some Paddle
@@ -63,7 +64,8 @@ _OPTIONS = """
         lets readers pin the content of an .aiot file with `expect`. Only .aiot and
         safetensors files store checksums.
     max_shard_bytes: Write several files and an index. Each file holds at most this much
-        data, or a single larger tensor. For the .aiot and safetensors formats.
+        data, or a single larger tensor. Pass a number of bytes, or a size such as "5GB"
+        or "2GiB". For the .aiot and safetensors formats.
     prune: If true, delete the shards of the checkpoint that this save replaces, once
         the new checkpoint is published. Also delete what interrupted saves have left.
     overwrite: If false, raise `AlreadyExistsError` rather than replace an object, even
@@ -88,9 +90,10 @@ _OPTIONS_WHEN_SAVING = """
         binary file object.
     format: "aiot", "safetensors", "burnpack", "onnx" or "tvm". By default, the suffix
         of the destination decides, and an unknown suffix means "aiot".
-    key: Encrypt the checkpoint with this key: 32 bytes from `generate_key`, a
-        `Passphrase` or a `KeyProvider`. With a list of keys, any one of them opens the
-        checkpoint. Only .aiot files can be encrypted.
+    key: Encrypt the checkpoint with this key: 32 bytes from `generate_key`, the 64
+        hexadecimal digits from `aiotensor keygen`, a `Passphrase` or a `KeyProvider`.
+        With a list of keys, any one of them opens the checkpoint. Only .aiot files can
+        be encrypted.
     flat: If true, save `{flat name: tensor}` and leave out all other values. A flat
         name is a tensor's path joined with dots. `select`, `rename` and `transform`
         also flatten the state, but they keep a module's extra state.
@@ -100,6 +103,9 @@ _OPTIONS_WHEN_SAVING = """
     transform: A function of a name and a tensor that returns the tensor to store. It
         runs in a worker thread, on a copy. Its results stay in memory until the save
         ends, unless they are only views.
+    dtype: The dtype to store float16, bfloat16, float32 and float64 tensors in, which
+        includes an optimizer's. To choose for each tensor, pass a function of the name and
+        the `TensorInfo` that returns a dtype or None. The state itself is not changed.
     framework: Pass "numpy" to store NumPy arrays as weights, which then load as the
         tensors of any framework. Otherwise arrays in a tree load as arrays again.
 """
@@ -112,6 +118,7 @@ _BLOCKING_SPELLINGS = (
     ("await aiotensor.", "aiotensor.sync."),
     ("async with aiotensor.", "with aiotensor.sync."),
     ("await ", ""),
+    (".aclose()", ".close()"),
     ("async for ", "for "),
 )
 

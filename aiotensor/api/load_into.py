@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -39,11 +39,19 @@ class LoadReport:
         loaded: The names that were loaded into the module.
         missing: The names that the module has, but that got no value from the checkpoint.
         unexpected: The names that the checkpoint has, but the module lacks.
+        digest: The digest of the .aiot checkpoint that was loaded, or None for other formats.
+        metadata: The strings that were saved with the checkpoint.
+        step: The step that a `CheckpointManager` loaded, or None for any other load.
+
+    Two reports are equal if their three lists are.
     """
 
     loaded: list[str]
     missing: list[str]
     unexpected: list[str]
+    digest: str | None = field(default=None, compare=False)
+    metadata: dict[str, str] = field(default_factory=dict, compare=False)
+    step: int | None = field(default=None, compare=False)
 
 
 @with_option_docs
@@ -79,6 +87,9 @@ async def load_into(
 
     The result is that of `load_state_dict`. A submodule with load hooks, lazy parameters or tensor
     subclasses loads itself, from a copy of its values on the CPU.
+
+    A model in `torch.compile`, DDP or `DataParallel` loads the checkpoint of its plain twin, and
+    the other way round, if the names leave no doubt. The report has the names of `module`.
 
     Except in such submodules, names and shapes are checked before the module is touched. A later
     error can leave the module partly written, unless `atomic` is true. Such an error names the
@@ -143,8 +154,9 @@ async def load_into(
             raise
         finally:
             await session.drop(filling)
-        matched = filling.matched
-        return LoadReport(matched.loaded, matched.missing + matched.still_meta, matched.unexpected)
+        matched, manifest = filling.matched, session.opened.manifest
+        missing, metadata = matched.missing + matched.still_meta, dict(manifest.metadata)
+        return LoadReport(matched.loaded, missing, matched.unexpected, manifest.digest, metadata)
 
 
 def select_for_module(select: Select, slices: Slices, rename: Rename) -> tuple[Selection, Wanted]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from aiotensor.api.client import AnyClient, describe_url, locate
 from aiotensor.api.docstrings import with_option_docs
-from aiotensor.api.options import URL, Checksum, Framework, StorageOptions, Transform
+from aiotensor.api.options import URL, Checksum, DType, Framework, StorageOptions, Transform
 from aiotensor.api.pending import PendingSave
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import error_context
-from aiotensor.core.tasks import cancel_and_wait, run_all
+from aiotensor.core.sizes import Size
+from aiotensor.core.tasks import cancel_and_wait
+from aiotensor.core.threads import ThreadPool
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.save.commit import Receipt, publish
@@ -23,7 +26,7 @@ from aiotensor.pipeline.selection import Rename, Select, Selection
 from aiotensor.tensors.options import TensorOptions
 
 if TYPE_CHECKING:
-    from aiotensor.tensors.source import StateSource
+    from aiotensor.tensors.source import SnapshotMemory, StateSource
 
 
 @with_option_docs
@@ -37,7 +40,7 @@ async def save(
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
-    max_shard_bytes: int | None = None,
+    max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
     durable: bool = True,
@@ -46,6 +49,7 @@ async def save(
     select: Select = None,
     rename: Rename = None,
     transform: Transform = None,
+    dtype: DType = None,
     framework: Framework = "torch",
     progress: Progress = None,
     client: AnyClient = None,
@@ -81,8 +85,8 @@ async def save(
     save_options = SaveOptions(
         metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress, files
     )
-    tensor_options = TensorOptions(framework=framework, transform=transform)
-    save_input = _SaveInput(
+    tensor_options = TensorOptions(dtype=dtype, framework=framework, transform=transform)
+    save_input = SaveInput(
         state, Selection(select, None, rename, flat), tensor_options, non_persistent
     )
     return await _save(save_input, url, save_options, client, storage_options)
@@ -99,7 +103,7 @@ async def start_save(
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
-    max_shard_bytes: int | None = None,
+    max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
     durable: bool = True,
@@ -108,6 +112,7 @@ async def start_save(
     select: Select = None,
     rename: Rename = None,
     transform: Transform = None,
+    dtype: DType = None,
     framework: Framework = "torch",
     progress: Progress = None,
     client: AnyClient = None,
@@ -140,14 +145,20 @@ async def start_save(
     save_options = SaveOptions(
         metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress, files
     )
-    tensor_options = TensorOptions(framework=framework, transform=transform)
-    save_input = _SaveInput(
+    tensor_options = TensorOptions(dtype=dtype, framework=framework, transform=transform)
+    save_input = SaveInput(
         state, Selection(select, None, rename, flat), tensor_options, non_persistent
     )
+    saving = partial(_save, save_input, url, save_options, client, storage_options)
+    return await start_in_background(saving, describe_url(url))
+
+
+async def start_in_background(
+    saving: Callable[[asyncio.Future[None]], Coroutine[Any, Any, Receipt]], description: str
+) -> PendingSave:
+    """Start a save as a task, and wait until it resolves its argument, after its snapshot."""
     snapshot_taken = asyncio.get_running_loop().create_future()
-    task = asyncio.create_task(
-        _save(save_input, url, save_options, client, storage_options, snapshot_taken)
-    )
+    task = asyncio.create_task(saving(snapshot_taken))
     try:
         await asyncio.wait([task, snapshot_taken], return_when=asyncio.FIRST_COMPLETED)
     except BaseException:
@@ -155,11 +166,11 @@ async def start_save(
         raise
     if not snapshot_taken.done():
         task.result()  # the save failed before the snapshot, so this raises its error
-    return PendingSave(task, describe_url(url))
+    return PendingSave(task, description)
 
 
 @dataclass
-class _SaveInput:
+class SaveInput:
     """The caller's state, and the options that say which parts of it to save."""
 
     state: object
@@ -170,11 +181,20 @@ class _SaveInput:
     def __post_init__(self) -> None:
         check_flags(non_persistent=self.non_persistent, flat=self.selection.flat)
 
-    def take_source(self) -> StateSource:
-        """Return the tensors to save, and drop the reference to the state. Runs in a worker.
+    async def take_source(self, workers: ThreadPool) -> StateSource:
+        """Return the tensors to save, and drop the reference to the state.
 
         Dropping it ensures that a background save does not keep the caller's tensors alive.
         """
+        return await workers.run(self.tensor_options.cuda_context.run, self._take_source)
+
+    async def take_snapshot(self, workers: ThreadPool, memory: SnapshotMemory) -> StateSource:
+        """Like `take_source`, but the result is a copy in `memory`."""
+        source = await self.take_source(workers)
+        await source.snapshot(memory, workers)
+        return source
+
+    def _take_source(self) -> StateSource:
         from aiotensor.tensors import select_state  # imports torch, so only in a worker
 
         state, self.state = self.state, None
@@ -185,7 +205,7 @@ class _SaveInput:
 
 @public_call
 async def _save(
-    save_input: _SaveInput,
+    save_input: SaveInput,
     url: URL,
     save_options: SaveOptions,
     client: AnyClient,
@@ -197,13 +217,9 @@ async def _save(
         save_options.format_for(location)
         workers = location.resources.workers
         with error_context(location.url):
-            state = await workers.run(
-                save_input.tensor_options.cuda_context.run, save_input.take_source
-            )
             if snapshot_taken:
-                await state.snapshot_gpus(workers)
-                await run_all(
-                    workers.run(state.snapshot, group) for group in state.snapshot_groups()
-                )
+                state = await save_input.take_snapshot(workers, {})
                 snapshot_taken.set_result(None)
+            else:
+                state = await save_input.take_source(workers)
         return await publish(location, save_options, state)

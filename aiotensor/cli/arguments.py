@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from aiotensor._version import __version__
 from aiotensor.cli import commands
+from aiotensor.core.sizes import parse_size
 from aiotensor.core.urls import printable, redact
 from aiotensor.format import dtypes, registry
 
@@ -52,14 +53,10 @@ def _parse_storage_option(text: str) -> tuple[str, Any]:
 
 
 def _parse_size(text: str) -> int:
-    """Parse a size such as 500MB (powers of 1000) or 2GiB (powers of 1024) into bytes."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
-    if not match:
+    nbytes = parse_size(text)
+    if nbytes is None:
         raise argparse.ArgumentTypeError("must be a size, such as 500MB or 2GiB")
-    number, prefix, is_binary = match.groups()
-    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
-    base: int = 1024 if is_binary else 1000
-    return int(float(number) * base**power)
+    return nbytes
 
 
 def _add_key_flags(command: argparse.ArgumentParser, prefix: str, purpose: str) -> None:
@@ -205,6 +202,16 @@ def _build_parser() -> argparse.ArgumentParser:
     unpack.add_argument("folder", help="the local folder to write the files to")
     unpack.add_argument("--no-overwrite", action="store_true", help="fail if a file exists")
     _add_expect_flag(unpack)
+    ls = add_command(commands.ls, has_url=False)
+    ls.add_argument("folder", help="the path or URL of the folder")
+    _add_storage_option_flag(ls, "-o", "--option")
+    rm = add_command(commands.rm)
+    rm.add_argument("more_urls", nargs="*", metavar="url", help="further checkpoints")
+    rm.add_argument("--missing-ok", action="store_true", help="succeed if there is none")
+    diff = add_command(commands.diff)
+    diff.add_argument("other_url", help="the path or URL of the checkpoint to compare it with")
+    diff.add_argument("--root", help="compare only this subtree, such as model")
+    diff.add_argument("--json", action="store_true", help="print JSON")
     _add_key_flags(add_command(commands.rekey), "new-", "that will open it instead")
     add_command(commands.keygen, has_url=False).add_argument(
         "path", nargs="?", help="the file to create; without it, the key is printed"

@@ -7,24 +7,25 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
 
 from aiotensor import sync
+from aiotensor.api import display
 from aiotensor.cli import keys
 from aiotensor.core.errors import error_context, translate_os_errors
+from aiotensor.core.sizes import format_size
 from aiotensor.core.threads import available_cores
-from aiotensor.core.urls import printable
+from aiotensor.core.urls import printable, without_secrets
 from aiotensor.core.warnings import warn
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline.keys import generate_key
 from aiotensor.pipeline.save.commit import Receipt
 from aiotensor.pipeline.selection import did_you_mean
 
-_MAX_COLUMN_WIDTH = 100
 _MAX_METADATA_CHARS = 200
-_SIZE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
 def _access_options(arguments: Namespace) -> dict[str, Any]:
@@ -32,18 +33,12 @@ def _access_options(arguments: Namespace) -> dict[str, Any]:
     return {"key": keys.read_keys(arguments), "storage_options": dict(arguments.option)}
 
 
-def _format_size(nbytes: float) -> str:
-    """Format a size with three significant digits, such as "12.6 MB"."""
-    rounded = float(f"{nbytes:.3g}")  # round first, so that 999,999 is 1 MB and not 1e+03 kB
-    power = min(len(_SIZE_UNITS) - 1, (len(str(int(rounded))) - 1) // 3)
-    return f"{rounded / 1000**power:.3g} {_SIZE_UNITS[power]}"
-
-
 def inspect(arguments: Namespace) -> None:
-    """List the tensors and the companion files of a checkpoint, without reading them."""
+    """List a checkpoint's tensors, plain values and companion files, from its index alone."""
     with sync.open(arguments.url, root=arguments.root, **_access_options(arguments)) as checkpoint:
         metadata, types = checkpoint.metadata, checkpoint.metadata_types
         files = _files_of(checkpoint)
+        values, omitted = display.summarize_values(checkpoint._inner._session.catalog.tree)
         summary = {
             "format": checkpoint.format,
             "digest": checkpoint.digest,
@@ -56,13 +51,15 @@ def inspect(arguments: Namespace) -> None:
             # NaN and the infinities stay text, because JSON has no numbers for them.
             typed = {key: json.loads(metadata[key], parse_constant=str) for key in types}
             summary |= {"metadata": metadata | typed, "metadata_types": types}
+        summary |= {"values": values, "values_omitted": omitted}
         tensors = {name: _fields_of(info) for name, info in checkpoint.tensors.items()}
         print(json.dumps(summary | {"files": files, "tensors": tensors}, indent=2))
     else:
         _print_table(checkpoint.tensors)
         _print_summary(summary, types)
+        _print_values(values, omitted)
         for name, nbytes in files.items():
-            print(printable(f"file {name}: {_format_size(nbytes)}"))
+            print(printable(f"file {name}: {format_size(nbytes)}"))
 
 
 def _files_of(checkpoint: sync.Checkpoint) -> dict[str, int]:
@@ -81,7 +78,7 @@ def _fields_of(info: TensorInfo) -> dict[str, Any]:
 
 def _print_summary(summary: dict[str, Any], types: Mapping[str, str]) -> None:
     nbytes = summary["nbytes"]
-    print(f"\n{summary['count']:,} tensors, {_format_size(nbytes)} ({nbytes:,} bytes)")
+    print(f"\n{summary['count']:,} tensors, {format_size(nbytes)} ({nbytes:,} bytes)")
     lines = {"format": summary["format"], "digest": summary["digest"]}
     for key, text in summary["metadata"].items():
         lines[f"metadata {key} ({types[key]})" if key in types else f"metadata {key}"] = text
@@ -92,17 +89,17 @@ def _print_summary(summary: dict[str, Any], types: Mapping[str, str]) -> None:
 
 
 def _print_table(infos: Mapping[str, TensorInfo]) -> None:
-    rows = [("name", "dtype", "shape", "size")]
-    rows += [_table_row(name, info) for name, info in infos.items()]
-    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
-    for *cells, size in rows:
-        print(*map(str.ljust, cells, widths), size.rjust(widths[-1]), sep="  ")
+    rows = [display.tensor_row(name, info) for name, info in infos.items()]
+    for line in display.aligned([display.COLUMNS, *rows]):
+        print(line)
 
 
-def _table_row(name: str, info: TensorInfo) -> tuple[str, str, str, str]:
-    dtype = f"{info.dtype} (raw {printable(info.raw_dtype)})" if info.raw_dtype else info.dtype
-    raw_shape = "" if info.raw_shape is None else f" (raw {list(info.raw_shape)})"
-    return printable(name), dtype, f"{list(info.shape)}{raw_shape}", _format_size(info.nbytes)
+def _print_values(values: Mapping[str, Any], omitted: int) -> None:
+    for name, value in values.items():
+        label = f"value {name}" if name else "value"
+        print(printable(f"{label}: {json.dumps(value, ensure_ascii=False)}"))
+    if omitted:
+        print(f"... and {omitted:,} more values; --root shows those of one subtree")
 
 
 def verify(arguments: Namespace) -> None:
@@ -181,7 +178,7 @@ class _Renamer:
 
 def _print_receipt(receipt: Receipt) -> None:
     digest = f", {receipt.digest}" if receipt.digest else ""
-    print(f"{receipt.url}: {_format_size(receipt.nbytes)}{digest}")
+    print(f"{receipt.url}: {format_size(receipt.nbytes)}{digest}")
 
 
 def unpack(arguments: Namespace) -> None:
@@ -195,6 +192,33 @@ def unpack(arguments: Namespace) -> None:
     )
     for name in names:
         print(printable(os.path.join(arguments.folder, name)))
+
+
+def ls(arguments: Namespace) -> None:
+    """List the checkpoints in a folder, without their shards."""
+    for url in sync.list_checkpoints(arguments.folder, storage_options=dict(arguments.option)):
+        print(printable(without_secrets(url)))
+
+
+def rm(arguments: Namespace) -> None:
+    """Delete checkpoints with their shards."""
+    access = _access_options(arguments)
+    with sync.Client() as client:
+        for url in (arguments.url, *arguments.more_urls):
+            sync.delete(url, missing_ok=arguments.missing_ok, client=client, **access)
+
+
+def diff(arguments: Namespace) -> None:
+    """Name the tensors and values that differ between two checkpoints."""
+    urls = arguments.url, arguments.other_url
+    names = asdict(sync.diff(*urls, root=arguments.root, **_access_options(arguments)))
+    if arguments.json:
+        print(json.dumps(names, indent=2))
+        return
+    for kind in ("changed", "added", "removed"):
+        for name in names[kind]:
+            print(f"{kind:<8}{printable(name)}")
+    print(", ".join(f"{len(listed):,} {kind}" for kind, listed in names.items()))
 
 
 def rekey(arguments: Namespace) -> None:
@@ -231,8 +255,8 @@ def bench(arguments: Namespace) -> None:
                 pass
         seconds = time.perf_counter() - start
     stats, cores = client.stats, available_cores()
-    throughput = _format_size(stats.bytes_read / seconds)
-    print(f"{_format_size(stats.bytes_read)} in {seconds:.2f} s: {throughput}/s")
+    throughput = format_size(stats.bytes_read / seconds)
+    print(f"{format_size(stats.bytes_read)} in {seconds:.2f} s: {throughput}/s")
     print(f"{stats.requests:,} requests, {stats.retries:,} retries")
     # The computing stages are spread over the cores. Whatever time is left counts as fetching.
     computing = {

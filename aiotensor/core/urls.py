@@ -165,6 +165,20 @@ def with_name_suffix(url: str, suffix: str) -> str:
     return path + suffix + mark + query
 
 
+def as_folder(url: str) -> str:
+    """Return `url` with a slash at the end of its path."""
+    return in_folder(url, "")
+
+
+def in_folder(url: str, name: str) -> str:
+    """Return the URL of `name`, which needs no escaping, in the folder `url`."""
+    # fsspec chains URLs with "::", and the first of them has the path.
+    is_chain = scheme_of(url) not in (None, "file", "memory", "http", "https", *_TEXT_SCHEMES)
+    inner, separator, outer = url.partition("::") if is_chain else (url, "", "")
+    slash = "/" if url and not path_of(inner).endswith("/") else ""
+    return with_name_suffix(inner, slash + name) + separator + outer
+
+
 def sibling(url: str, name: str) -> str:
     """Return the URL of the object called `name` in the same folder as `url`.
 

@@ -333,6 +333,21 @@ class EntryListingDriver(ABC):
         """Return the names of a folder's files and subfolders. It may stop after `limit` names."""
 
 
+class ScanningDriver(ABC):
+    """A built-in driver that can list a folder only by going through all of the store's keys.
+
+    That is too slow for finding the weights in a folder, so it has no `list_folder`.
+    """
+
+    @abstractmethod
+    async def scan_folder(self, folder_url: str) -> list[str]:
+        """Return the names of the objects in a folder."""
+
+    @abstractmethod
+    async def remove_unpublished(self, url: str) -> None:
+        """Remove the data of unfinished writes to `url`, which has no object and no live writer."""
+
+
 class StatDriver(ABC):
     """A built-in driver that can describe an object without opening it."""
 

@@ -23,6 +23,7 @@ from aiotensor.core.errors import (
     AccessError,
     AlreadyExistsError,
     FormatError,
+    NotFoundError,
     SourceChangedError,
     TransportError,
     error_context,
@@ -38,6 +39,7 @@ from aiotensor.drivers.base import (
     DriverAttributes,
     EntryListingDriver,
     PrefixListingDriver,
+    ScanningDriver,
     Source,
     StagingDriver,
     StatDriver,
@@ -159,6 +161,13 @@ class Store:
         async with self.open(url) as reader:
             return reader.source.size, reader.source.version
 
+    async def exists(self, url: str) -> bool:
+        """Return whether there is an object at exactly this URL."""
+        with suppress(NotFoundError):
+            await self.stat(url)
+            return True
+        return False
+
     def sibling(self, url: str, name: str) -> str:
         """Return the URL of the object called `name` in the same folder as `url`."""
         if base.supports_sibling(self._driver):
@@ -201,6 +210,13 @@ class Store:
         listing = await self.list_folder(url)
         return None if listing is None else list(listing)
 
+    async def all_names(self, folder_url: str) -> list[str] | None:
+        """Return the names in a folder however long that takes, or None if it cannot be listed."""
+        if isinstance(self._driver, ScanningDriver):
+            return await self.request(folder_url, partial(self._driver.scan_folder, folder_url))
+        listing = await self.list_folder(folder_url)
+        return None if listing is None else list(listing)
+
     async def names_beside(self, url: str, prefix: str) -> list[str]:
         """Return the names in the folder of `url` that start with `prefix`, if it can be listed."""
         folder = self.sibling(url, "")
@@ -223,6 +239,14 @@ class Store:
         if isinstance(self._driver, StagingDriver):
             with suppress(AccessError):
                 await self.request(url, partial(self._driver.remove_unfinished, url, dead_urls))
+
+    async def remove_unpublished(self, dead_urls: Sequence[str]) -> None:
+        """Like `remove_unfinished`, for URLs without an object, and also for data that expires."""
+        await self.remove_unfinished(dead_urls[0], dead_urls)
+        if isinstance(self._driver, ScanningDriver):
+            with suppress(AccessError):
+                for url in dead_urls:
+                    await self.request(url, partial(self._driver.remove_unpublished, url))
 
     def check_writable(self, url: str) -> None:
         if not base.supports_write(self._driver):

@@ -43,6 +43,12 @@ _OTHER_WEIGHTS = re.compile(
 )
 
 
+class _Names(msgspec.Struct):
+    """The value of `_NAMES_KEY`. It is an object, because torchao fails on any other JSON."""
+
+    names: list[str]
+
+
 def check_names(names: Collection[str]) -> None:
     """Raise `FormatError` unless all of `names` can be files of one folder."""
     limits.check("the number of companion files", len(names), limits.FILES)
@@ -91,7 +97,7 @@ def metadata_with_names(metadata: Mapping[str, str], names: Collection[str]) -> 
     """Return a safetensors file's metadata, with an entry for the `names` if there are any."""
     if _NAMES_KEY in metadata:
         raise ValueError(f"the metadata key {_NAMES_KEY!r} is reserved")
-    extra = {_NAMES_KEY: msgspec.json.encode(sorted(names)).decode()} if names else {}
+    extra = {_NAMES_KEY: msgspec.json.encode(_Names(sorted(names))).decode()} if names else {}
     return {**metadata, **extra}
 
 
@@ -101,7 +107,7 @@ def with_names_from_metadata(manifest: Manifest) -> Manifest:
         return manifest
     metadata = dict(manifest.metadata)
     try:
-        names = msgspec.json.decode(metadata.pop(_NAMES_KEY), type=list[str])
+        names = msgspec.json.decode(metadata.pop(_NAMES_KEY), type=_Names).names
     except (msgspec.MsgspecError, UnicodeError):
         raise FormatError(f"the metadata entry {_NAMES_KEY!r} is damaged") from None
     check_names(names)

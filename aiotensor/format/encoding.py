@@ -6,7 +6,7 @@ bytes, computes their checksums, encrypts them and writes them.
 """
 
 import re
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
@@ -238,9 +238,18 @@ def generated_name(settings: WriteSettings, suffix: str, ending: str) -> str:
     The stem is the destination's name without `suffix`, shortened and with unsafe characters
     replaced.
     """
-    stem = settings.name.removesuffix(suffix)[:100]
-    safe_stem = "".join(char if char.isalnum() or char in "-_." else "_" for char in stem)
-    return f"{safe_stem}-{settings.token}-{ending}"
+    return f"{_safe_stem(settings.name, suffix)}-{settings.token}-{ending}"
+
+
+def _safe_stem(name: str, suffix: str) -> str:
+    stem = name.removesuffix(suffix)[:100]
+    return "".join(char if char.isalnum() or char in "-_." else "_" for char in stem)
+
+
+def native_shards_among(names: Iterable[str], main_name: str) -> list[str]:
+    """Return the names that a save to the .aiot file `main_name` could have given its shards."""
+    shard = re.escape(_safe_stem(main_name, ".aiot")) + r"-[0-9a-f]{12}-\d+-of-\d+\.aiot"
+    return [name for name in names if re.fullmatch(shard, name)]
 
 
 def is_generated_name(name: str) -> bool:

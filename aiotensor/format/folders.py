@@ -125,6 +125,18 @@ def choose_file(names: Collection[str], format_name: str | None) -> str:
     return choice
 
 
+def checkpoints_among(names: Collection[str]) -> list[str]:
+    """Return the names that are to be opened to load each checkpoint of a folder."""
+    weights = [name for name in names if format_of(name) and name not in _DCP_NAMES]
+    shards = [name for name in weights if _SHARD_NAME.fullmatch(name.removesuffix(".json"))]
+    files = sorted({*weights} - {*shards})
+    formats = set(map(format_of, files))
+    files += [name for name in shards if _opens_all_shards(name, formats)]
+    if any(name.endswith(".distcp") for name in names):
+        files += [name for name in _DCP_NAMES if name in names][:1]
+    return files
+
+
 def _preferred(files: list[str]) -> list[str]:
     return [name for name in files if format_of(name) in ("safetensors", "aiot")]
 

@@ -15,6 +15,7 @@ The modules around them:
 - `budget`: the client's memory limit, leases on it, and the pool of staging buffers.
 - `open`: from a URL to a manifest and the open objects that it refers to.
 - `companions`: finds and reads the companion files of an open checkpoint.
+- `removal`: deletes a checkpoint with its shards.
 - `selection`: the options that choose, slice and rename tensors by their flat names.
 - `patterns`: matches names against the globs and regular expressions of `select`.
 - `keys`: the public types that the `key` option takes.

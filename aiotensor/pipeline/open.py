@@ -67,6 +67,8 @@ class OpenOptions:
     key: Keys = field(repr=False)
     format: str | None
     u16_as_bfloat16: bool
+    allows_plaintext: bool = False
+    """True for a call whose keys may be meant for its other checkpoint."""
 
     def __post_init__(self) -> None:
         check_flags(u16_as_bfloat16=self.u16_as_bfloat16)
@@ -147,7 +149,9 @@ class ManifestLoader:
         keys: Sequence[Key] = (),
         format: registry.Format | None = None,
         choose_shards: Callable[[Mapping[str, str]], list[str]] | None = None,
+        allows_plaintext: bool = False,
     ) -> None:
+        self._allows_plaintext = allows_plaintext
         self._store = store
         self._workers = resources.workers
         self._keyring = resources.keyring
@@ -227,7 +231,7 @@ class ManifestLoader:
     async def referenced_names(self, reader: Reader) -> Sequence[str]:
         """Return the names of the other files that belong to a checkpoint, without opening them.
 
-        A save uses this to find the files that it supersedes.
+        A save uses this to find the files that it supersedes, and `delete` those to remove.
         """
 
         def parse_until_other_files(stored: ObjectInfo) -> ParseSteps[Sequence[str]]:
@@ -236,7 +240,8 @@ class ManifestLoader:
                 answer = yield request
             if isinstance(request, DataFiles):
                 # Another model may share a data file, unless aiotensor generated its name.
-                return list(filter(is_generated_name, _checked_names(request)))
+                names = _checked_names(request)
+                return [n for n in names if is_generated_name(n) or n.endswith(".distcp")]
             return _checked_names(request) if isinstance(request, Shards) else ()
 
         return await self.run_parser("", reader, parse_until_other_files)
@@ -249,7 +254,7 @@ class ManifestLoader:
         manifest = await self.run_parser(
             name, reader, lambda info: registry.parse(info, self._format), keys
         )
-        if keys and not manifest.is_encrypted:
+        if keys and not manifest.is_encrypted and (name or not self._allows_plaintext):
             with error_context(reader.url):
                 raise WrongKeyError("a key was given, but the file is not encrypted")
         return manifest
@@ -365,7 +370,9 @@ async def open_checkpoint(
     keys = checked_keys(options.key)
     format = None if options.format is None else registry.named(options.format)
     choose_shards = partial(wanted.shards, root=options.root) if wanted else None
-    loader = ManifestLoader(location.store, location.resources, keys, format, choose_shards)
+    loader = ManifestLoader(
+        location.store, location.resources, keys, format, choose_shards, options.allows_plaintext
+    )
     async with aclosing(loader):
         with error_context(location.url):
             with options.checking_expected():

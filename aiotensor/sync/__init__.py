@@ -17,16 +17,19 @@ Example:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, KeysView, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiotensor.api import blocking as _blocking
+from aiotensor.api import blocking_open as _blocking_open
 from aiotensor.api import blocking_save as _blocking_save
 from aiotensor.api import client as _client
 from aiotensor.api import convert as _convert
 from aiotensor.api import create as _create
+from aiotensor.api import diff as _diff
 from aiotensor.api import docstrings as _docstrings
+from aiotensor.api import folders as _folders
 from aiotensor.api import load as _load
 from aiotensor.api import load_into as _load_into
 from aiotensor.api import open as _open
@@ -38,18 +41,24 @@ from aiotensor.api import verify as _verify
 from aiotensor.api.module_helpers import empty_weights
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.pipeline.save.commit import Receipt
-from aiotensor.sync import distributed, huggingface
+from aiotensor.runs import manager as _run_manager
+from aiotensor.sync import _manager, distributed, huggingface
 
 __all__ = [
     "Checkpoint",
+    "CheckpointManager",
     "Client",
     "PendingSave",
     "Writer",
     "convert",
     "create",
+    "delete",
+    "diff",
     "distributed",
     "empty_weights",
+    "exists",
     "huggingface",
+    "list_checkpoints",
     "load",
     "load_into",
     "open",
@@ -87,10 +96,24 @@ class Client(_client.BlockingClient):
 
 
 @_documented_like(_open.Checkpoint)
-class Checkpoint(_blocking.Handle):
+class Checkpoint(_blocking_open.CheckpointHandle):
     """The methods of this version block the calling thread."""
 
-    _inner: _open.Checkpoint
+    def __getitem__(self, name: str) -> Any:
+        self._inner._check_name(name)
+        return self.get(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._inner
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inner)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def keys(self) -> KeysView[str]:
+        return self._inner.keys()
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -119,6 +142,13 @@ class Checkpoint(_blocking.Handle):
     get = _blocking.blocking_method(_open.Checkpoint.get)
     read_file = _blocking.blocking_method(_open.Checkpoint.read_file)
     stream = _blocking.blocking_stream(_open.Checkpoint.stream)
+
+
+@_documented_like(_run_manager.CheckpointManager)
+class CheckpointManager(_manager.BlockingManager):
+    """The methods of this version block the calling thread. The interpreter waits for its saves
+    before it exits.
+    """
 
 
 @_documented_like(_create.Writer)
@@ -167,9 +197,13 @@ class PendingSave(_blocking_save.SaveHandle):
 
 convert = _blocking.blocking(_convert.convert)
 create = _blocking.blocking_context(_create.create, Writer)
+delete = _blocking.blocking(_folders.delete)
+diff = _blocking.blocking(_diff.diff)
+exists = _blocking.blocking(_folders.exists)
+list_checkpoints = _blocking.blocking(_folders.list_checkpoints)
 load = _blocking.blocking(_load.load)
 load_into = _blocking.blocking(_load_into.load_into)
-open = _blocking.blocking_context(_open.open, Checkpoint)
+open = _blocking_open.blocking_open(_open.open, Checkpoint)
 rekey = _blocking.blocking(_rekey.rekey)
 save = _blocking.blocking(_save.save)
 start_save = _blocking_save.blocking_start_save(_save.start_save, PendingSave)

@@ -7,7 +7,7 @@ of any size is saved without a contiguous copy of the whole of it.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -18,30 +18,42 @@ from aiotensor.tensors.devices import Device
 from aiotensor.tensors.openmp import single_threaded
 
 
-def from_tensors(copies: list[tuple[torch.Tensor, int, memoryview]], device: Device) -> None:
-    """For each (tensor, start, buffer), fill the buffer with the tensor's bytes from `start` on.
+class Copy(NamedTuple):
+    """Asks for `buffer` to be filled with the bytes of `tensor` from `start` on."""
+
+    tensor: torch.Tensor
+    start: int
+    buffer: memoryview
+    cast: torch.dtype | None = None
+    """If set, the bytes are those of the tensor after a cast to this dtype."""
+
+
+def from_tensors(copies: list[Copy], device: Device) -> None:
+    """Make the copies.
 
     All the tensors are on `device`, and existed before the call first caught up with the caller's
     stream. Blocks until the buffers are filled.
     """
 
     def copy_all() -> None:
-        for tensor, start, buffer in copies:
-            _from_tensor(tensor.detach(), start, buffer, device.non_blocking)
+        for copy in copies:
+            _from_tensor(copy, device.non_blocking)
 
     with single_threaded():
         device.run_copies(copy_all, after_caller=not device.has_caught_up)
 
 
-def _from_tensor(tensor: torch.Tensor, start: int, buffer: memoryview, non_blocking: bool) -> None:
-    if ops.has_stored_layout(tensor):
+def _from_tensor(copy: Copy, non_blocking: bool) -> None:
+    tensor, start, buffer, cast = copy.tensor.detach(), copy.start, copy.buffer, copy.cast
+    if not cast and ops.has_stored_layout(tensor):
         source = ops.as_bytes(tensor)[start : start + len(buffer)]
         ops.from_buffer(buffer).copy_(source, non_blocking=non_blocking)
         return
-    itemsize = tensor.element_size()
+    dtype = cast or tensor.dtype
+    itemsize = dtype.itemsize
     first, stop = start // itemsize, (start + len(buffer)) // itemsize
     for slices in strided_slices(tensor.shape, first, stop):
-        source = ops.as_bits(tensor[slices].resolve_conj().resolve_neg())
+        source = ops.as_bits(tensor[slices].resolve_conj().resolve_neg().to(dtype))
         destination, buffer = buffer[: source.nbytes], buffer[source.nbytes :]
         if address_of(destination) % itemsize:  # misaligned for elements, so copy bytes
             source = ops.as_bytes(source.contiguous())

@@ -40,7 +40,10 @@ def source_for(
     if selection.is_flat or tensor_options.transform is not None:
         state = _selected_state(state, selection, tensor_options)
     source = StateSource(
-        state, tensor_options.cuda_context, arrays_are_tensors=tensor_options.framework == "numpy"
+        state,
+        tensor_options.cuda_context,
+        arrays_are_tensors=tensor_options.framework == "numpy",
+        dtype=tensor_options.dtype,
     )
     if is_module_state:
         _warn_of_meta_tensors(source)

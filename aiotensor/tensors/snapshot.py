@@ -1,76 +1,65 @@
-"""Copies GPU tensors to pinned host memory, for `start_save`.
+"""The host memory that a background save copies its tensors to.
 
-All copies from one GPU are queued together and waited for once. torch rounds each pinned allocation
-up to a power of two, which could double the memory of a buffer for each tensor. So the tensors are
-laid end to end in slabs whose size is a power of two, and a tensor may span several slabs.
+torch rounds each pinned allocation up to a power of two, which could double the memory of a buffer
+for each tensor. So the tensors of a device are laid end to end in slabs whose size is a power of
+two, and a tensor may span several slabs. Slabs also fit a later state of any shapes, which then
+pays neither for page faults nor for pinning.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-
-import torch
 
 from aiotensor.core.memory import address_of
 from aiotensor.core.threads import ThreadPool
-from aiotensor.tensors import gather, ops
-from aiotensor.tensors.devices import Device
+from aiotensor.pipeline.budget import Allocator
+from aiotensor.tensors import ops
 
 _SLAB_NBYTES = 32 << 20
 _ALIGNMENT = 64  # a multiple of every itemsize, so that no element spans two slabs
 
 
 @dataclass(frozen=True, slots=True)
-class PinnedCopy:
+class SlabCopy:
     """The bytes of one tensor, as they are stored. It begins `offset` bytes into the slabs."""
 
     slabs: list[memoryview]
     offset: int
 
-    def segments(self, start: int, nbytes: int) -> Iterator[tuple[int, memoryview]]:
-        """Yield the memory of a byte range of the tensor, and where in the tensor each starts."""
+    def locate(self, start: int, nbytes: int) -> Iterator[tuple[int, int, int, int]]:
+        """Split a byte range of the tensor into (start, nbytes, slab number, position there)."""
         stop = start + nbytes
         while start < stop:
             number, position = divmod(self.offset + start, _SLAB_NBYTES)
-            segment = self.slabs[number][position : position + stop - start]
-            yield start, segment
-            start += len(segment)
+            length = min(stop - start, _SLAB_NBYTES - position)
+            yield start, length, number, position
+            start += length
 
     def read_into(self, buffer: memoryview, start: int) -> None:
         """Fill `buffer` with the tensor's bytes from `start` on."""
-        for first, segment in self.segments(start, len(buffer)):
-            ops.memmove(address_of(buffer) + first - start, address_of(segment), len(segment))
+        for first, nbytes, number, position in self.locate(start, len(buffer)):
+            source = address_of(self.slabs[number]) + position
+            ops.memmove(address_of(buffer) + first - start, source, nbytes)
 
 
-async def copy_to_host(
-    tensors: Sequence[torch.Tensor], device: Device, workers: ThreadPool
-) -> list[PinnedCopy]:
-    """Return a copy of each of the tensors, which are all on `device`."""
-    slabs: list[memoryview] = []
-    copies, nbytes = await workers.run(_lay_out, tensors, slabs)
-    # Pinning is slow, so each slab is a job of its own, and a cancellation waits for only one.
-    for start in range(0, nbytes, _SLAB_NBYTES):
-        slabs.append(await workers.run(device.allocator, min(_SLAB_NBYTES, nbytes - start)))
-    await workers.run(_fill, copies, tensors, device)
-    return [copy for copy, _ in copies]
+async def reserve(
+    sizes: Iterable[int], slabs: list[memoryview], allocator: Allocator, workers: ThreadPool
+) -> list[SlabCopy]:
+    """Return a place in `slabs` for a tensor of each size. The list is grown or cut to fit."""
+    copies, total = await workers.run(_lay_out, sizes, slabs)
+    starts = range(0, total, _SLAB_NBYTES)
+    del slabs[len(starts) :]
+    for number, start in enumerate(starts):
+        nbytes = min(_SLAB_NBYTES, total - start)
+        if number == len(slabs) or len(slabs[number]) < nbytes:
+            # Pinning is slow, so each slab is a job, and a cancellation waits for only one.
+            slabs[number : number + 1] = [await workers.run(allocator, nbytes)]
+    return copies
 
 
-def _lay_out(
-    tensors: Sequence[torch.Tensor], slabs: list[memoryview]
-) -> tuple[list[tuple[PinnedCopy, int]], int]:
-    """Return the copy and the size of each tensor, and the size of all the slabs together."""
+def _lay_out(sizes: Iterable[int], slabs: list[memoryview]) -> tuple[list[SlabCopy], int]:
+    """Return the place of each tensor, and the size of all the slabs together."""
     copies, offset = [], 0
-    for tensor in tensors:
-        copies.append((PinnedCopy(slabs, offset), tensor.nbytes))
-        offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    for nbytes in sizes:
+        copies.append(SlabCopy(slabs, offset))
+        offset += nbytes + -nbytes % _ALIGNMENT
     return copies, offset
-
-
-def _fill(
-    copies: list[tuple[PinnedCopy, int]], tensors: Sequence[torch.Tensor], device: Device
-) -> None:
-    transfers = [
-        (tensor, start, segment)
-        for tensor, (copy, nbytes) in zip(tensors, copies, strict=True)
-        for start, segment in copy.segments(0, nbytes)
-    ]
-    gather.from_tensors(transfers, device)

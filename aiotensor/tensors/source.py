@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy
 import torch
@@ -10,23 +10,26 @@ from msgspec import Struct
 
 from aiotensor.core.errors import SourceChangedError
 from aiotensor.core.memory import address_of
+from aiotensor.core.tasks import run_all
 from aiotensor.core.threads import ThreadPool
+from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import Kind, Notes, TensorEntry
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.save.blocks import BlockPart
 from aiotensor.tensors import gather, live_memory, ops
+from aiotensor.tensors.casting import DtypeRule
 from aiotensor.tensors.devices import HOST, Device, DeviceCache
 from aiotensor.tensors.options import CudaContext
-from aiotensor.tensors.snapshot import PinnedCopy, copy_to_host
+from aiotensor.tensors.snapshot import SlabCopy, reserve
 from aiotensor.tensors.state_tree import StateConverter
 
-# Tensors are snapshotted in groups of about this size, so that each is worth a job for a worker.
-_SNAPSHOT_GROUP_NBYTES = 32 << 20
+SnapshotMemory: TypeAlias = dict[Allocator, list[memoryview]]
+"""The slabs of one snapshot. Start with an empty dict, and pass it again to reuse them."""
 
 
 class _LiveTensor(Struct, gc=False):
-    """The tensor, NumPy value or `PinnedCopy` that holds the bytes of an entry."""
+    """The tensor, NumPy value or `SlabCopy` that holds the bytes of an entry."""
 
     name: str
     value: Any
@@ -38,6 +41,10 @@ class _LiveTensor(Struct, gc=False):
     """Where a torch tensor's elements were when the save began."""
     storage: object = None
     """Keeps the memory at `address` allocated, if the caller gives the tensor other `.data`."""
+    nbytes: int = 0
+    """A torch tensor's own size when the save began, which is not the entry's if it is cast."""
+    cast: torch.dtype | None = None
+    """The dtype to store a torch tensor in, if that is not its own."""
 
 
 class StateSource:
@@ -45,12 +52,23 @@ class StateSource:
 
     The source refers to the caller's tensors and does not copy them, unless `snapshot` is called.
     Tied tensors become one entry. With `arrays_are_tensors`, NumPy arrays are stored as tensors;
-    otherwise they are marked to load as arrays again.
+    otherwise they are marked to load as arrays again. `dtype` is the option of that name. A cast is
+    made block by block, so it needs no second copy of a tensor.
     """
 
     def __init__(
-        self, state: object, cuda_context: CudaContext, *, arrays_are_tensors: bool = False
+        self,
+        state: object,
+        cuda_context: CudaContext,
+        *,
+        arrays_are_tensors: bool = False,
+        dtype: object = None,
     ) -> None:
+        if arrays_are_tensors and dtype is not None:
+            raise ValueError(
+                "dtype casts only torch tensors, so it cannot go with framework='numpy'"
+            )
+        self._dtype_rule = None if dtype is None else DtypeRule(dtype)
         self._array_kind: Kind = "tensor" if arrays_are_tensors else "ndarray"
         self.allocator: Allocator = allocate_pageable
         self._devices = DeviceCache(cuda_context)
@@ -64,9 +82,17 @@ class StateSource:
         identity: Hashable = ops.memory_identity(tensor)
         if notes:
             identity = identity, notes
+        cast, nbytes = None, tensor.nbytes
+        if self._dtype_rule:
+            stored = self._dtype_rule.dtype_for(
+                name, TensorEntry(dtype, shape, nbytes, notes=notes)
+            )
+            if stored != dtype:
+                dtype, cast = stored, ops.torch_dtype(stored)
+                identity, nbytes = (identity, dtype), tensor.numel() * ITEMSIZE[dtype]
         if identity not in self._entries_by_memory:
             is_meta = tensor.is_meta and tensor.numel() > 0
-            entry = TensorEntry(dtype, shape, tensor.nbytes, is_meta=is_meta, notes=notes)
+            entry = TensorEntry(dtype, shape, nbytes, is_meta=is_meta, notes=notes)
             self._entries_by_memory[identity] = entry
             device = self._devices.device_of(tensor)
             if device.allocator is not allocate_pageable:  # one GPU tensor pins all staging buffers
@@ -78,6 +104,8 @@ class StateSource:
                 _version_of(tensor),
                 tensor.data_ptr(),
                 tensor.untyped_storage(),
+                tensor.nbytes,
+                cast,
             )
         return self._entries_by_memory[identity]
 
@@ -103,80 +131,62 @@ class StateSource:
             if not gpu.has_caught_up:
                 await gpu.catch_up()
 
-    async def snapshot_gpus(self, workers: ThreadPool) -> None:
-        """Copy the GPU tensors to pinned memory, and drop them. Call it before `snapshot`."""
+    async def snapshot(self, memory: SnapshotMemory, workers: ThreadPool) -> None:
+        """Copy the tensors to `memory`, and drop the caller's. GPU tensors go to pinned memory."""
         await self.wait_ready(len(self._live))
-        for gpu in list(self._gpus.values()):
-            tensors = await workers.run(self._tensors_on, gpu)
-            copies = await copy_to_host(list(tensors.values()), gpu, workers)
-            await workers.run(self._keep_copies, list(tensors), copies)
+        for allocator, entries in (await workers.run(self._entries_by_allocator)).items():
+            slabs = memory.setdefault(allocator, [])
+            sizes = (entry.stored_nbytes for entry in entries)
+            copies = await reserve(sizes, slabs, allocator, workers)
+            parts = await workers.run(_parts_by_slab, entries, copies)
+            if allocator is allocate_pageable:
+                await run_all(workers.run(self.gather, parts[n], slabs[n]) for n in parts)
+            else:  # all copies from one GPU are queued together, and waited for once
+                await workers.run(self._gather_all, [(parts[n], slabs[n]) for n in parts])
+            await workers.run(self._keep_copies, entries, copies)
         self.allocator = allocate_pageable
 
-    def _tensors_on(self, device: Device) -> dict[TensorEntry, torch.Tensor]:
-        entries = [entry for entry, live in self._live.items() if live.device is device]
-        for entry in entries:
-            _check_memory(self._live[entry], entry)
-        return {entry: self._live[entry].value for entry in entries}
-
-    def _keep_copies(self, entries: list[TensorEntry], copies: list[PinnedCopy]) -> None:
-        for entry, copy in zip(entries, copies, strict=True):
-            live = self._live[entry]
-            _check_memory(live, entry)
-            _check_unchanged(live)
-            self._live[entry] = _LiveTensor(live.name, copy, None, None)
-
-    def snapshot_groups(self) -> list[list[TensorEntry]]:
-        """Divide the entries into groups, each for one call of `snapshot`."""
-        groups: list[list[TensorEntry]] = []
-        group_nbytes = 0
+    def _entries_by_allocator(self) -> dict[Allocator, list[TensorEntry]]:
+        groups: dict[Allocator, list[TensorEntry]] = {}
         for entry, live in self._live.items():
-            if isinstance(live.value, PinnedCopy):
-                continue
-            if not groups or group_nbytes >= _SNAPSHOT_GROUP_NBYTES:
-                groups.append([])
-                group_nbytes = 0
-            groups[-1].append(entry)
-            group_nbytes += entry.stored_nbytes
+            groups.setdefault((live.device or HOST).allocator, []).append(entry)
         return groups
 
-    def snapshot(self, entries: Sequence[TensorEntry]) -> None:
-        """Copy the entries' tensors to the CPU, and drop the caller's. Runs in a worker."""
-        for entry in entries:
-            if not entry.stored_nbytes:  # nothing to copy, and a later write to it is no change
-                self._live[entry] = _LiveTensor(self._live[entry].name, None, None, None)
-                continue
-            copy = ops.empty_on_host((entry.nbytes,), torch.uint8)
-            ops.advise_huge_pages([copy])
-            whole = BlockPart(0, entry, 0, entry.nbytes, 0, b"")
-            self.gather([whole], ops.memory_of(copy, 0, entry.nbytes))
+    def _keep_copies(self, entries: list[TensorEntry], copies: list[SlabCopy]) -> None:
+        for entry, copy in zip(entries, copies, strict=True):
             live = self._live[entry]
-            _check_unchanged(live)
-            shaped = copy.view(ops.torch_dtype(entry.dtype)).view(entry.shape)
-            self._live[entry] = _LiveTensor(live.name, shaped, HOST, None, shaped.data_ptr())
+            if entry.stored_nbytes:  # otherwise a write to it is no change
+                _check_unchanged(live)
+            self._live[entry] = _LiveTensor(live.name, copy, None, None)
 
     def gather(self, parts: Sequence[BlockPart], block: memoryview, /) -> None:
         """Copy the bytes of each part to its position in `block`. Runs in a worker."""
-        torch_copies: dict[Device, list[tuple[torch.Tensor, int, memoryview]]] = {}
-        for part in parts:
-            entry, start = part.entry, part.start
-            buffer = block[part.position : part.position + part.nbytes]
-            live = self._live[entry]
-            if isinstance(live.value, PinnedCopy):
-                live.value.read_into(buffer, start)
-                continue
-            if live.device is None:
-                gather.from_array(numpy.asarray(live.value), start, buffer)
-                continue
-            _check_memory(live, entry)
-            if live.device.is_host and ops.has_stored_layout(live.value):
-                live_memory.read(live.name, live.value, start, address_of(buffer), len(buffer))
-            else:
-                torch_copies.setdefault(live.device, []).append((live.value, start, buffer))
+        self._gather_all([(parts, block)])
+
+    def _gather_all(self, blocks: Sequence[tuple[Sequence[BlockPart], memoryview]]) -> None:
+        torch_copies: dict[Device, list[gather.Copy]] = {}
+        for parts, block in blocks:
+            for part in parts:
+                live, start = self._live[part.entry], part.start
+                buffer = block[part.position : part.position + part.nbytes]
+                if isinstance(live.value, SlabCopy):
+                    live.value.read_into(buffer, start)
+                    continue
+                if live.device is None:
+                    gather.from_array(numpy.asarray(live.value), start, buffer)
+                    continue
+                _check_memory(live, part.entry)
+                if live.device.is_host and not live.cast and ops.has_stored_layout(live.value):
+                    live_memory.read(live.name, live.value, start, address_of(buffer), len(buffer))
+                else:
+                    copy = gather.Copy(live.value, start, buffer, live.cast)
+                    torch_copies.setdefault(live.device, []).append(copy)
         for device, copies in torch_copies.items():
             gather.from_tensors(copies, device)
-        for part in parts:  # the memory may have been freed during the copy
-            if (live := self._live[part.entry]).device is not None:
-                _check_memory(live, part.entry)
+        for parts, _ in blocks:  # the memory may have been freed during the copy
+            for part in parts:
+                if (live := self._live[part.entry]).device is not None:
+                    _check_memory(live, part.entry)
 
     def check_unchanged(self, placements: Sequence[Placement]) -> None:
         """Raise `SourceChangedError` if a tensor was written in place since the save began.
@@ -187,10 +197,20 @@ class StateSource:
             _check_unchanged(self._live[entry])
 
 
+def _parts_by_slab(
+    entries: list[TensorEntry], copies: list[SlabCopy]
+) -> dict[int, list[BlockPart]]:
+    parts: dict[int, list[BlockPart]] = {}
+    for entry, copy in zip(entries, copies, strict=True):
+        for start, nbytes, number, position in copy.locate(0, entry.stored_nbytes):
+            parts.setdefault(number, []).append(BlockPart(0, entry, start, nbytes, position, b""))
+    return parts
+
+
 def _check_memory(live: _LiveTensor, entry: TensorEntry) -> None:
     """Raise if the caller has resized, freed or moved the tensor, which is read by address."""
     tensor = live.value
-    is_same_size = tensor.shape == entry.shape and tensor.nbytes == entry.nbytes
+    is_same_size = tensor.shape == entry.shape and tensor.nbytes == live.nbytes
     if not is_same_size or tensor.data_ptr() != live.address or not ops.fits_its_storage(tensor):
         raise _changed_error(live.name)
 

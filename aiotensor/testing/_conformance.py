@@ -330,6 +330,9 @@ class DriverConformance:
         self.seed(url, b"old")
         await driver.delete(url)
         require(self.stored(url) is None, "the object is still there")
+        with raising(NotFoundError, "opening a deleted object"):
+            async with driver.open(url):
+                pass
         with raising(NotFoundError, "deleting a missing object"):
             await driver.delete(url)
 
@@ -365,6 +368,21 @@ class DriverConformance:
             raise SkipTest("the driver cannot list this folder")
         require(name_of(url) in listing, "list_folder left out an object")
         await require_content(driver, listing[name_of(url)], b"content", "list_folder")
+
+    @_with_driver
+    async def test_list_folder_shows_changes_at_once(self, driver: Any, url: str) -> None:
+        """`list_checkpoints` and `CheckpointManager` take a listing for the truth."""
+        folder, name = url.rpartition("/")[0] + "/", name_of(url)
+        self.seed(f"{url}-first", b"content")
+        if not getattr(driver, "list_folder", None) or await driver.list_folder(folder) is None:
+            raise SkipTest("the driver cannot list this folder")
+        self.seed(url, b"content")
+        require(name in await driver.list_folder(folder), "list_folder left out a new object")
+        if hasattr(driver, "delete"):
+            await driver.delete(url)
+            listing = await driver.list_folder(folder)
+            require(name not in listing, "list_folder shows a deleted object")
+            require(f"{name}-first" in listing, "delete removed an object with a longer name")
 
     @_with_driver
     async def test_is_within_folder(self, driver: Any, url: str) -> None:

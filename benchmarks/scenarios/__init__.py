@@ -11,6 +11,7 @@ variants.
 - `sharing`: the cache, and ranks that share one download.
 - `cancelling`: how soon a cancelled load returns.
 - `whole_model`: from a bucket to the first token of a transformers model.
+- `training`: how long a checkpoint stops training.
 - `gpu`: loading to a GPU and saving from one.
 
 These modules may import aiotensor, `harness`, and the cases and fixtures in `benchmarks`.
@@ -27,12 +28,13 @@ from benchmarks.scenarios import (
     serving,
     sharing,
     tiny,
+    training,
     whole_model,
 )
 
 _MODULES = (
     *(local, remote, encrypted, cold_start, tiny, serving, formats, sharing, cancelling),
-    *(whole_model, gpu),
+    *(whole_model, training, gpu),
 )
 _LOADS = [
     *("file", "cold", "encrypted", "small", "real", "cold-start", "tiny"),

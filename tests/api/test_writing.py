@@ -283,3 +283,20 @@ async def test_one_file_does_not_leave_a_stale_index_beside_it(tmp_path):
     await aiotensor.save(blocks(2, 8), path := tmp_path / "model.safetensors", max_shard_bytes=8)
     with pytest.raises(aiotensor.AlreadyExistsError, match="prune=True"):
         await aiotensor.save({}, path)
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+async def test_a_save_casts_as_it_goes(path, small_chunks, in_background):
+    tied = torch.randn(300, 7)
+    state = {"a": tied, "b": tied, "t": tied.T, "ids": torch.arange(5), "scalar": torch.tensor(0.1)}
+    expected = {k: v.bfloat16() if v.is_floating_point() else v for k, v in state.items()}
+    async with aiotensor.Client(max_inflight_bytes=4096) as client:
+        call = aiotensor.start_save if in_background else aiotensor.save
+        result = await call(state, path, dtype=torch.bfloat16, client=client)
+        if in_background:
+            await result.wait()
+    loaded = await aiotensor.load(path)
+    assert_same(loaded, expected)
+    assert loaded["a"] is loaded["b"] and tied.dtype == torch.float32
+    await aiotensor.save(state, path, dtype=lambda name, _: "float64" if name == "b" else None)
+    assert_same(await aiotensor.load(path), state | {"b": tied.double()})

@@ -270,9 +270,6 @@ async def test_a_quantized_model_loads_and_saves(method, saved, path, tmp_path):
     with pytest.raises(aiotensor.MismatchError, match="quantized"):
         await huggingface.update_model(llama(), path)
 
-    with safetensors.safe_open(tmp_path / "ours/model.safetensors", "pt") as file:
-        if method == "torchao" and file.metadata().get("aiotensor.files", "").startswith("["):
-            pytest.xfail("transformers expects a JSON object under each metadata key with a dot")
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "ours")), expected)
 
 

@@ -1,12 +1,13 @@
 """The driver for redis:// and rediss:// URLs, and the source that reads an open object."""
 
+import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from aiotensor.core import urls
 from aiotensor.core.checks import DEFAULT_TIMEOUT, check_flags, checked_count, checked_seconds
@@ -19,8 +20,15 @@ from aiotensor.core.errors import (
     TransportError,
 )
 from aiotensor.core.loop_thread import LoopThread
+from aiotensor.core.sizes import Size, checked_size
 from aiotensor.core.tasks import run_all
-from aiotensor.drivers.base import BufferingDriver, Buffers, IsFolderError, ThreadedSource
+from aiotensor.drivers.base import (
+    BufferingDriver,
+    Buffers,
+    IsFolderError,
+    ScanningDriver,
+    ThreadedSource,
+)
 from aiotensor.drivers.commit import Commit, track
 from aiotensor.drivers.net.pool import ConnectionPool
 from aiotensor.drivers.net.streams import FilePath, TlsContext
@@ -37,6 +45,7 @@ from aiotensor.drivers.redis.tls import TlsOptions
 _DEFAULT_CHUNK_NBYTES = (1 << 20) - 64
 _MAX_VALUE_NBYTES = 512 << 20  # Redis's limit on a string
 _MAX_SECONDS = 10**10
+_CHUNK_KEY_END = re.compile(r"[0-9a-f]{32}:\d+")
 
 
 def _milliseconds(name: str, seconds: float) -> int:
@@ -92,7 +101,7 @@ class RedisSource(ThreadedSource):
         return data
 
 
-class RedisDriver(BufferingDriver, RecordKeepingDriver):
+class RedisDriver(BufferingDriver, RecordKeepingDriver, ScanningDriver):
     """Moves objects to and from Redis. docs/stores.md describes the keyword arguments."""
 
     request_nbytes = 8 << 20
@@ -110,15 +119,15 @@ class RedisDriver(BufferingDriver, RecordKeepingDriver):
         server_name: str | None = None,
         concurrency: int = 16,
         in_place: bool = True,
-        chunk_nbytes: int = _DEFAULT_CHUNK_NBYTES,
+        chunk_nbytes: Size = _DEFAULT_CHUNK_NBYTES,
         ttl: float | None = None,
         grace: float = 300,
         lease: float = 300,
     ) -> None:
         self.concurrency = checked_count("concurrency", concurrency)
         self._timeout = checked_seconds("timeout", timeout)
-        self._chunk_nbytes = checked_count("chunk_nbytes", chunk_nbytes)
-        if chunk_nbytes > _MAX_VALUE_NBYTES:
+        self._chunk_nbytes = checked_size("chunk_nbytes", chunk_nbytes)
+        if self._chunk_nbytes > _MAX_VALUE_NBYTES:
             raise ValueError("chunk_nbytes must be at most 512 MiB")
         self._lifetimes = Lifetimes(
             lease=_milliseconds("lease", lease),
@@ -179,6 +188,19 @@ class RedisDriver(BufferingDriver, RecordKeepingDriver):
         query = urlsplit(url).query
         return urls.sibling(url, name) + (f"?{query}" if query else "")
 
+    async def scan_folder(self, folder_url: str) -> list[str]:
+        # A URL must have a name, even at the top of the server.
+        server, name = self._locate(self.sibling(folder_url, "x"))
+        ends = await _scan(server, layout.head_key(name.removesuffix("x")))
+        return [unquote(end) for end in ends if ":" not in end and "/" not in end]
+
+    async def remove_unpublished(self, url: str) -> None:
+        server, name = self._locate(url)
+        prefix = f"{layout.head_key(name)}:"
+        chunks = [end for end in await _scan(server, prefix) if _CHUNK_KEY_END.fullmatch(end)]
+        if chunks and not await server.command("EXISTS", layout.head_key(name)):
+            await server.commands(("UNLINK", prefix + end) for end in chunks)
+
     def records(self, url: str, request: Request) -> Records:
         async def request_of_primary(attempt: Callable[[], Awaitable[Any]]) -> Any:
             with _replica_as_access_error():
@@ -219,6 +241,16 @@ class RedisDriver(BufferingDriver, RecordKeepingDriver):
             cleanup.enter_context(closing(self._loop))
             cleanup.enter_context(closing(self._pool))
             await run_all(server.aclose() for server in self._servers.values())
+
+
+async def _scan(server: Server, prefix: str) -> set[str]:
+    """Return the rest of each key that starts with `prefix`, which is escaped and so is no glob."""
+
+    async def scan(client: Any) -> set[str]:
+        keys = client.scan_iter(f"{prefix}*", count=10_000)
+        return {key.decode(errors="replace").removeprefix(prefix) async for key in keys}
+
+    return await server.with_client(scan)
 
 
 @contextmanager

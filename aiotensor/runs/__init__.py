@@ -1,0 +1,8 @@
+"""Training runs: a folder with a checkpoint for each step. See docs/training-runs.md.
+
+    manager     `CheckpointManager`, which orders the saves and chooses the step to load.
+    folder      What a run keeps in its folder, and how steps are listed, added and removed.
+    ranks       Saving and loading on a process group. It imports torch.
+
+The package may import `distributed`, `api` and the layers below them.
+"""

@@ -1,0 +1,578 @@
+"""`CheckpointManager`, which saves the steps of a training run, and loads them again.
+
+Each save is a task. It takes its snapshot at once, waits for the save before it, and then writes.
+The tasks stay in `_saves` until a call has seen how they ended, so that no error goes untold.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import operator
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from aiotensor.api.client import AnyClient, Client, describe_url, locate
+from aiotensor.api.commit_lock import Lock
+from aiotensor.api.docstrings import with_option_docs
+from aiotensor.api.load import load
+from aiotensor.api.load_into import LoadReport, load_into
+from aiotensor.api.open import open as open_checkpoint
+from aiotensor.api.options import Checksum, DType, StorageOptions
+from aiotensor.api.pending import PendingSave
+from aiotensor.api.save import SaveInput, start_in_background
+from aiotensor.core import urls
+from aiotensor.core.calls import public_call
+from aiotensor.core.checks import checked_count, checked_seconds
+from aiotensor.core.errors import (
+    AiotensorError,
+    FormatError,
+    IntegrityError,
+    LimitError,
+    MismatchError,
+    NotFoundError,
+    TransportError,
+    WrongKeyError,
+    error_context,
+)
+from aiotensor.core.threads import ThreadPool
+from aiotensor.core.warnings import warn
+from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.save.commit import Receipt, publish
+from aiotensor.pipeline.save.options import SaveOptions
+from aiotensor.pipeline.selection import Selection
+from aiotensor.runs.folder import MAX_STEP, RunFolder, step_name
+from aiotensor.tensors.options import TensorOptions, current_cuda_context
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from aiotensor.runs.ranks import RunRanks
+    from aiotensor.tensors.source import SnapshotMemory
+
+T = TypeVar("T")
+
+_MAX_SNAPSHOTS = 2  # one that is being written, and one that waits
+
+_log = logging.getLogger("aiotensor")
+
+
+@dataclass(frozen=True)
+class _Save:
+    step: int
+    pending: PendingSave
+
+
+@with_option_docs
+class CheckpointManager:
+    """Saves the steps of a training run to a folder, keeps the last few, and loads them.
+
+    A run has one writer, and any number of readers. Use the manager as a context manager, or close
+    it. Either waits for the saves that are still running, even after an error.
+
+    Args:
+        folder: The run's folder: a local path, or a URL such as `s3://bucket/run`. Readers can
+            also use an HTTP URL that serves the folder.
+        keep: How many of the newest steps to keep, or None to keep all. An older step is deleted
+            only after a newer one is committed.
+        key: The key that encrypts the steps, and opens them. With a list, any one of its keys
+            opens a step.
+        group: A `torch.distributed` process group whose ranks each hold a part of the state,
+            such as `torch.distributed.group.WORLD`. Every rank must then make the same calls of
+            `save`, `wait`, `load`, `load_into` and `delete`. By default, no other rank takes part.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong.
+
+    Example:
+        model = torch.nn.Linear(8, 4)
+        async with aiotensor.CheckpointManager("run", keep=2) as run:
+            for step in range(3):
+                await run.save(model, step=step)
+            await run.wait()
+            assert await run.steps() == [1, 2]
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        keep: int | None = 3,
+        key: Keys = None,
+        checksum: Checksum = "xxh3",
+        max_shard_bytes: int | str | None = None,
+        durable: bool = True,
+        group: ProcessGroup | None = None,
+        client: AnyClient = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._folder = urls.as_folder(os.fsdecode(folder))
+        urls.check_url(self._folder)
+        self._keep = None if keep is None else checked_count("keep", keep)
+        self._options = SaveOptions(
+            None, "aiot", key, checksum, max_shard_bytes, False, True, durable, None
+        )
+        if group is not None and max_shard_bytes is not None:
+            raise ValueError("with a group, each rank writes one shard; leave max_shard_bytes out")
+        if not isinstance(client, Client | None):
+            raise TypeError("client must be an aiotensor.Client; a sync.Client is for sync calls")
+        self._client, self._owns_client = client or Client(), client is None
+        self._storage_options = {
+            **self._client._options_for(self._folder),
+            **(storage_options or {}),
+        }
+        if urls.scheme_of(self._folder) in ("redis", "rediss"):
+            # Redis would hold each deleted step for minutes. Here `keep` gives readers their time.
+            self._storage_options.setdefault("grace", 0)
+        self._group = group
+        self._ranks: RunRanks | None = None
+        self._ranks_thread = ThreadPool("ranks", 1)
+        self._saves: deque[_Save] = deque()
+        self._free_memory: list[SnapshotMemory] = []
+        self._newest: int | None = None
+        """The newest committed step or -1, once this writer has looked."""
+        self._turn = asyncio.Lock()
+        """Keeps concurrent calls that change the run, or that use the group, in order."""
+        self._is_closed = False
+
+    async def __aenter__(self) -> Self:
+        self._check_open()
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        await self._close(is_failing=error is not None)
+
+    async def aclose(self) -> None:
+        """Wait for the saves that are still running, and release the manager's memory.
+
+        Cancelling this call cancels those saves.
+
+        Raises:
+            AiotensorError: A save failed, and no earlier call has raised its error.
+        """
+        await self._close(is_failing=False)
+
+    @public_call
+    async def _close(self, *, is_failing: bool) -> None:
+        self._is_closed = True
+        try:
+            async with self._turn:
+                await self._wait_for_saves()
+            self._raise_errors()
+        except Exception as error:
+            if not is_failing:
+                raise
+            _log.error("%s", error)  # the block's own error is the one to raise
+            warn(str(error))
+        finally:
+            try:
+                for save in reversed(self._saves):
+                    await save.pending.cancel()
+            finally:
+                self._free_memory.clear()
+                self._ranks = None
+                self._ranks_thread.shutdown()
+                if self._owns_client:
+                    await self._client.aclose()
+
+    def url(self, step: int) -> str:
+        """Return the URL of a step's checkpoint, which any other call can read.
+
+        Args:
+            step: The step's number. It need not exist.
+        """
+        return urls.in_folder(self._folder, step_name(_checked_step(step)))
+
+    @with_option_docs
+    async def save(
+        self,
+        state: object,
+        step: int,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        dtype: DType = None,
+    ) -> None:
+        """Copy the state to host memory, and save the copy in the background.
+
+        The caller may change the state once this returns. Saves commit in the order of the calls.
+        If one save is being written and another is waiting, the call first waits for the older.
+
+        Args:
+            state: What to save: a module or a tree, as for `aiotensor.save`. With a `group`, it is
+                a module or a dict, as for `torch.distributed.checkpoint.save`.
+            step: The step's number, which must be greater than that of every step in the run.
+            dtype: The dtype to store floating-point tensors in, as for `aiotensor.save`.
+
+        Raises:
+            AiotensorError: An earlier save failed. This one has then not been started.
+            SourceChangedError: A tensor was changed while it was being copied.
+            TypeError, ValueError: An argument is wrong, or a value cannot be stored.
+        """
+        await self._start_save(state, step, metadata=metadata, files=files, dtype=dtype)
+
+    @public_call
+    async def _start_save(
+        self, state: object, step: int, *, metadata: Any, files: Any, dtype: DType
+    ) -> PendingSave:
+        save_input = SaveInput(state, Selection(), TensorOptions(dtype=dtype), False)
+        del state
+        async with self._turn:
+            self._check_open()
+            # Ranks must all learn of a failure in the same call, so they wait for every save.
+            await self._wait_for_saves(may_remain=0 if self._group else _MAX_SNAPSHOTS - 1)
+            self._raise_errors()
+            start = self._save_on_ranks if self._group else self._save_alone
+            saving = partial(start, save_input, step, {"metadata": metadata, "files": files})
+            pending = await start_in_background(saving, describe_url(self._folder))
+            self._saves.append(_Save(operator.index(step), pending))
+            return pending
+
+    async def _check_step(self, run: RunFolder, step: int) -> None:
+        """Raise unless this manager can save `step` now."""
+        location = run.location_of(step)
+        self._options.format_for(location)
+        if self._keep and not location.store.can_delete:
+            raise ValueError("keep needs a store that can delete; pass keep=None")
+        if self._newest is None or step <= self._newest:  # someone may have deleted that step
+            latest = await run.latest()
+            self._newest = -1 if latest is None else latest
+        newest = max([self._newest, *(save.step for save in self._saves)])
+        if step <= newest:
+            raise ValueError(
+                f"step {step} does not come after the run's step {newest}; to go back to an "
+                "earlier step, delete the later ones first"
+            )
+
+    @public_call
+    async def _save_alone(
+        self,
+        save_input: SaveInput,
+        step: int,
+        extras: dict[str, Any],
+        started: asyncio.Future[None],
+    ) -> Receipt:
+        step, options = _checked_step(step), replace(self._options, **extras)
+        earlier = [save.pending._task for save in self._saves]
+        async with self._open_folder() as run:
+            await self._check_step(run, step)
+            location = run.location_of(step)
+            memory = self._free_memory.pop() if self._free_memory else {}
+            try:
+                with error_context(location.url):
+                    source = await save_input.take_snapshot(location.resources.workers, memory)
+                started.set_result(None)
+                if earlier:
+                    await asyncio.wait(earlier)
+                steps = await run.begin(step)
+                receipt = await publish(location, options, source)
+            finally:
+                self._free_memory.append(memory)
+            self._newest = step
+            await self._finish(run, [*steps, step])
+            return receipt
+
+    @public_call
+    async def _save_on_ranks(
+        self,
+        save_input: SaveInput,
+        step: int,
+        extras: dict[str, Any],
+        started: asyncio.Future[None],
+    ) -> Receipt:
+        ranks = await self._join_ranks()
+
+        async def snapshot() -> tuple[SaveOptions, Any]:
+            if save_input.tensor_options.dtype is not None:
+                raise ValueError("dtype cannot be used with a group")
+            options = replace(self._options, **extras)
+            number = _checked_step(step)
+            if ranks.is_first:
+                await self._check_step(run, number)
+            state, save_input.state = save_input.state, None
+            in_context = save_input.tensor_options.cuda_context.run
+            return options, await ranks.run(in_context, ranks.snapshot, state)
+
+        async with self._open_folder() as run:
+            options, planner = await ranks.together(snapshot)
+            step = _checked_step(step)
+            if len(numbers := set(await ranks.run(ranks.gather, step))) > 1:
+                raise ValueError(f"the ranks are saving different steps: {sorted(numbers)}")
+            started.set_result(None)
+            url = run.location_of(step).url
+            steps = await ranks.together(partial(run.begin, step), first_only=True)
+            await ranks.run(ranks.save, planner, url, options, self._storage_options)
+            self._newest = step
+            await ranks.together(partial(self._finish, run, [*steps, step]), first_only=True)
+            return Receipt(url, 0, None)  # nobody sees it
+
+    async def _finish(self, run: RunFolder, steps: list[int]) -> None:
+        try:
+            await run.finish(steps, self._keep)
+        except AiotensorError as error:  # training need not stop for this
+            warn(f"step {steps[-1]} is saved, but the next save has to clear up after it: {error}")
+
+    async def _join_ranks(self) -> RunRanks:
+        def join() -> RunRanks:
+            from aiotensor.runs.ranks import RunRanks  # imports torch, so only in a worker
+
+            return RunRanks(self._group, self._ranks_thread)
+
+        self._ranks = self._ranks or await self._ranks_thread.run_shielded(join)
+        return self._ranks
+
+    @public_call
+    async def wait(self) -> None:
+        """Wait until every save that has been started is committed.
+
+        Raises:
+            AiotensorError: A save failed, and no earlier call has raised its error.
+        """
+        self._check_open()
+        await self._wait_for_saves()
+        self._raise_errors()
+
+    async def _wait_for_saves(self, may_remain: int = 0) -> None:
+        tasks = [save.pending._task for save in self._saves]
+        if oldest := tasks[: max(0, len(tasks) - may_remain)]:
+            await asyncio.wait(oldest)
+
+    def _raise_errors(self) -> None:
+        """Forget the saves that have ended, and raise the first of their errors."""
+        errors = []
+        while self._saves and self._saves[0].pending.done():
+            save = self._saves.popleft()
+            try:
+                save.pending._receipt()
+            except Exception as error:
+                errors.append((save.step, error))
+        if errors:
+            (step, first), *later = errors
+            notes = [f"this ended the background save of step {step}"]
+            notes += [f"the save of step {step} failed too: {error}" for step, error in later]
+            raise _with_note(first, "; ".join(notes))
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ValueError("the CheckpointManager is closed")
+
+    @asynccontextmanager
+    async def _open_folder(self) -> AsyncIterator[RunFolder]:
+        async with locate(self._folder, self._client, self._storage_options) as location:
+            yield RunFolder(location, self._options.keys, durable=self._options.durable)
+
+    async def _look(self, action: Callable[[RunFolder], Awaitable[T]]) -> T:
+        """Run a call that only reads, and that needs no other rank."""
+        self._check_open()
+        if not self._group:
+            self._raise_errors()
+        async with self._open_folder() as run:
+            return await action(run)
+
+    @public_call
+    async def steps(self) -> list[int]:
+        """Return the committed steps, in ascending order. A save that is running is not yet one."""
+        return await self._look(RunFolder.steps)
+
+    @public_call
+    async def latest(self) -> int | None:
+        """Return the newest committed step, or None if the run has none."""
+        return await self._look(RunFolder.latest)
+
+    async def watch(self, interval: float = 0.5) -> AsyncIterator[int]:
+        """Yield the newest step, and then each newer one as it is committed, without end.
+
+        Steps that come faster than they are consumed are skipped. While the store is out of reach,
+        that is logged and the watch goes on.
+
+        Args:
+            interval: The seconds between two looks at the store.
+        """
+        checked_seconds("interval", interval)
+        seen = -1
+        while True:
+            if (step := await self._poll(seen)) is None:
+                await asyncio.sleep(interval)
+            else:
+                yield (seen := step)
+
+    @public_call
+    async def _poll(self, after: int) -> int | None:
+        async def poll(run: RunFolder) -> int | None:
+            try:
+                return await run.latest(after)
+            except TransportError as error:
+                if not error.retryable:
+                    raise
+                _log.warning("could not look for new steps: %s", str(error))
+                return None
+
+        return await self._look(poll)
+
+    @public_call
+    async def load(self, /, step: int | None = None, **options: Any) -> Any:
+        """Load a step's state, as `aiotensor.load` does.
+
+        Args:
+            step: The step to load. By default it is the newest, and if that is deleted during the
+                load, the call moves on to a newer one. A step that you name is never swapped.
+            **options: Options of `aiotensor.load`, such as `device`, `root` or `select`.
+
+        Returns:
+            The state that was saved.
+
+        Raises:
+            NotFoundError: The run has no such step, or no steps at all.
+            IntegrityError, FormatError: The step is damaged. The message names the one before it.
+            AiotensorError: Reading failed, or an earlier save did.
+        """
+        _, state = await self._read(step, partial(load, **options))
+        return state
+
+    @public_call
+    async def load_into(
+        self,
+        /,
+        module: Any,
+        step: int | None = None,
+        *,
+        atomic: bool = True,
+        lock: Lock = None,
+        **options: Any,
+    ) -> LoadReport:
+        """Fill a module from a step, as `aiotensor.load_into` does.
+
+        Args:
+            module: The module to fill. With a `group`, it can also be a dict like the one that was
+                saved, which `torch.distributed.checkpoint.load` fills on any number of ranks.
+            step: The step to load. By default it is the newest, and if that is deleted during the
+                load, the call moves on to a newer one. A step that you name is never swapped.
+            atomic: If true, a failure leaves the module untouched, at the price of a copy of its
+                weights in host memory. A dict is always filled in place.
+            lock: A lock to hold while the module changes.
+            **options: Options of `aiotensor.load_into`, such as `root` or `strict`.
+
+        Returns:
+            A `LoadReport`, whose `step`, `digest` and `metadata` say what the module now holds.
+
+        Raises:
+            NotFoundError: The run has no such step, or no steps at all.
+            IntegrityError, FormatError: The step is damaged. The message names the one before it.
+            AiotensorError: Reading failed, or an earlier save did.
+        """
+        read = partial(load_into, module, atomic=atomic, lock=lock, **options)
+        if self._group and isinstance(module, dict):
+            if lock is not None:
+                raise ValueError("a dict is filled in place, so it cannot take a lock")
+            read = partial(self._fill_dict, module, **options)
+        step, report = await self._read(step, read)
+        return replace(report, step=step)
+
+    async def _fill_dict(
+        self, state: dict[str, Any], url: str, *, client: Client, **options: Any
+    ) -> LoadReport:
+        ranks = await self._join_ranks()
+        await ranks.run(current_cuda_context().run, ranks.load, state, url, options)
+        async with open_checkpoint(url, client=client, **options) as checkpoint:
+            return LoadReport(list(state), [], [], checkpoint.digest, checkpoint.metadata)
+
+    async def _read(self, step: int | None, read: Callable[..., Awaitable[T]]) -> tuple[int, T]:
+        """Call `read` on the URL of `step` or of the newest step. Returns that step too."""
+        step = None if step is None else _checked_step(step)
+        keys = list(self._options.keys) or None
+        read = partial(read, key=keys, client=self._client, storage_options=self._storage_options)
+        if not self._group:
+            return await self._look(partial(_read_step, step=step, read=read))
+        async with self._turn, self._open_folder() as run:
+            await self.wait()
+            ranks = await self._join_ranks()
+            if step is None:
+                step = await ranks.together(partial(_newest_step, run), first_only=True)
+            result: tuple[int, T] = await ranks.together(partial(_read_step, run, step, read))
+            return result
+
+    @public_call
+    async def delete(self, step: int) -> None:
+        """Delete a step, such as one that is damaged. Only the run's writer may call this.
+
+        Args:
+            step: The step to delete. The call first waits for the saves that are running.
+
+        Raises:
+            NotFoundError: The run has no such step.
+            AiotensorError: Deleting failed, or an earlier save did.
+        """
+        step = _checked_step(step)
+        async with self._turn, self._open_folder() as run:
+            await self.wait()
+            if self._group:
+                await (await self._join_ranks()).together(
+                    partial(run.delete, step), first_only=True
+                )
+            else:
+                await run.delete(step)
+
+
+async def _newest_step(run: RunFolder) -> int:
+    if (step := await run.latest()) is None:
+        raise run.no_such_step(None, [])
+    return step
+
+
+async def _read_step(
+    run: RunFolder, step: int | None, read: Callable[[str], Awaitable[T]]
+) -> tuple[int, T]:
+    chosen = await _newest_step(run) if step is None else step
+    while True:
+        try:
+            return chosen, await read(run.location_of(chosen).url)
+        except (MismatchError, WrongKeyError, LimitError):
+            raise
+        except AiotensorError as error:
+            if isinstance(error, TransportError) and error.retryable:
+                raise
+            # Stores have many ways of saying that an object has gone, so ask whether it has.
+            steps = await run.steps()
+            if chosen in steps:
+                if isinstance(error, FormatError | IntegrityError | NotFoundError):
+                    _with_note(error, _describe_damage(chosen, steps))
+                raise
+            newer = await run.latest(chosen) if step is None else None
+            if newer is None:
+                missing = run.no_such_step(chosen, steps)
+                if changed := getattr(error, "changed", None):  # by a load_into that is not atomic
+                    vars(_with_note(missing, "the module was partly changed"))["changed"] = changed
+                raise missing from error
+            _log.info("step %d was deleted during its load, so step %d is next", chosen, newer)
+            chosen = newer
+
+
+def _describe_damage(step: int, steps: list[int]) -> str:
+    if earlier := [other for other in steps if other < step]:
+        return (
+            f"step {step} is damaged, and the step before it is {earlier[-1]}: load that with "
+            f"step={earlier[-1]}, or call delete({step}) to resume from it"
+        )
+    return f"step {step} is damaged, and the run has no step before it"
+
+
+def _with_note(error: Exception, note: str) -> Exception:
+    if isinstance(error, AiotensorError):
+        error.args = (f"{error.args[0] if error.args else ''}; {note}",)
+    else:
+        error.add_note(note)
+    return error
+
+
+def _checked_step(step: int) -> int:
+    """Return the step as an int. NumPy's integers and torch's scalars are accepted too."""
+    if isinstance(step, bool) or not hasattr(step, "__index__"):
+        raise TypeError(f"step must be an integer, not {type(step).__name__}")
+    if not 0 <= (number := operator.index(step)) <= MAX_STEP:
+        raise ValueError(f"step must be from 0 to 2**63 - 1, not {number}")
+    return number
