@@ -19,7 +19,7 @@ The server has no authentication, so it listens only on this machine.
 
 import argparse
 import asyncio
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -99,18 +99,21 @@ class Server:
     async def load_adapter(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
         url = f"{self._folder}/adapters/{name}.aiot"
-        async with self._update_lock:
-            # The first adapter wraps the model, so requests wait until the wrapper is in its place.
-            is_first = not self._adapters
-            async with self._model_lock if is_first else nullcontext():
+
+        @asynccontextmanager
+        async def attaching():
+            # The first adapter wraps the model, so the lock is kept until the wrapper is in place.
+            await held.enter_async_context(self._model_lock)
+            yield
+
+        async with self._update_lock, AsyncExitStack() as held:
+            try:
                 self._model = await huggingface.load_adapter(
-                    self._model,
-                    url,
-                    name,
-                    lock=None if is_first else self._model_lock,
-                    **self._access,
+                    self._model, url, name, lock=attaching(), **self._access
                 )
-                self._adapters.add(name)
+            except ValueError as error:  # a name that PEFT cannot use
+                raise web.HTTPBadRequest(text=str(error)) from None
+            self._adapters.add(name)
         return web.Response(status=204)
 
     async def stats(self, request: web.Request) -> web.Response:

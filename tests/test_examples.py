@@ -73,7 +73,17 @@ async def test_the_server_swaps_weights_and_adapters_under_traffic(minio, name, 
 
         base = (None, [None])
         await publish(with_adapter(new_model(0), 5), "adapters/a")
+        load_adapter = huggingface.load_adapter
+
+        async def load_after_a_request(*arguments, **options):
+            # Requests must go on while an adapter is fetched, even the first.
+            await asyncio.wait_for(check(*base), 30)
+            return await load_adapter(*arguments, **options)
+
+        monkeypatch.setattr(huggingface, "load_adapter", load_after_a_request)
         assert await post_under_traffic("/adapters/a", base) == 204
+        await publish(with_adapter(new_model(0), 5), "adapters/train")
+        assert (await client.post("/adapters/train")).status == 400
         assert await post_under_traffic("/models/v2", base, ("a", [5])) == 204
         await publish(with_adapter(new_model(0), 6), "adapters/a")
         assert await post_under_traffic("/adapters/a", base, ("a", [5, 6])) == 204

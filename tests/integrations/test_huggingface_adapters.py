@@ -180,6 +180,23 @@ async def test_the_wrong_model_or_checkpoint_says_what_to_do(adapter, path):
         await huggingface.load_adapter(model, adapter)
 
 
+@pytest.mark.parametrize("name", ["train", "weight"])
+async def test_a_name_that_peft_cannot_use_is_refused(name, adapter):
+    with pytest.raises(ValueError, match="choose another name"):
+        await huggingface.load_adapter(llama(attention_bias=True), adapter, name)
+
+
+async def test_a_folder_with_a_model_and_an_adapter_says_how_to_get_both(adapter):
+    llama(attention_bias=True).save_pretrained(adapter)
+    with pytest.warns(aiotensor.AiotensorWarning, match="does not apply an adapter"):
+        model = await huggingface.load_model(adapter)
+    with pytest.raises(aiotensor.MismatchError, match=r"adapter_model\.safetensors"):
+        await huggingface.load_adapter(model, adapter)
+    model = await huggingface.load_adapter(model, adapter / "adapter_model.safetensors")
+    expected = peft.PeftModel.from_pretrained(llama(attention_bias=True), adapter)
+    assert torch.equal(logits(model), logits(expected))
+
+
 async def test_injected_layers_and_embeddings_are_saved(tmp_path):
     model = peft.inject_adapter_in_model(lora(init_lora_weights=False), llama())
     for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):

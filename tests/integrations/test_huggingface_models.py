@@ -131,9 +131,21 @@ async def test_overrides_reach_the_config_and_transformers(saved):
     options = {"attn_implementation": "eager", "rms_norm_eps": 0.5, "dtype": torch.float16}
     model = await huggingface.load_model(saved, **options)
     assert_same_model(model, AutoModelForCausalLM.from_pretrained(saved, **options))
-    for name in ("rms_norm_epsilon", "device_map", "trust_remote_code", "torch_dtype"):
-        with pytest.raises(TypeError, match=name):
+    for name, way_out in [
+        ("rms_norm_epsilon", "LlamaConfig"),
+        ("device_map", "as device"),
+        ("trust_remote_code", "as cls"),
+        ("torch_dtype", "pass dtype"),
+    ]:
+        with pytest.raises(TypeError, match=f"{name}.*{way_out}"):
             await huggingface.load_model(saved, **{name: "float16"})
+
+
+async def test_a_bare_name_of_the_hub_gets_a_hint():
+    with pytest.raises(aiotensor.NotFoundError, match=r"pass hf://org/model-1\.5$"):
+        await huggingface.load_model("org/model-1.5")
+    with pytest.raises(aiotensor.NotFoundError, match=r"directory$"):
+        await huggingface.load_model("folder/model.aiot")
 
 
 async def test_a_new_head_needs_initialize(saved):

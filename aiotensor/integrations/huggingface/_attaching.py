@@ -7,7 +7,7 @@ attributes is enough to go back.
 
 import asyncio
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -17,7 +17,12 @@ import torch
 
 from aiotensor.core.errors import FormatError, MismatchError, NotFoundError
 from aiotensor.integrations.huggingface import _adapters
-from aiotensor.integrations.huggingface._files import ADAPTER_CONFIG, HOW_TO_ADD_FILES, parse_json
+from aiotensor.integrations.huggingface._files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    HOW_TO_ADD_FILES,
+    parse_json,
+)
 from aiotensor.integrations.huggingface._weights import mismatch
 
 # Some of PEFT's other methods load further models or files that their config names, or share
@@ -35,11 +40,21 @@ class Attachment:
         model: The model, which after `commit` is the PEFT model.
     """
 
-    def __init__(self, model: Any, name: str, files: dict[str, bytes]) -> None:
+    def __init__(
+        self, model: Any, name: str, files: dict[str, bytes], stored_names: Collection[str]
+    ) -> None:
+        # PEFT makes the name an attribute of modules, and cuts it out of weights' names to save.
+        if name in ("weight", "bias") or hasattr(torch.nn.ModuleDict(), name):
+            raise ValueError(f"torch's modules use the name {name!r}; choose another name")
         self.model = _adapters.uncompiled(model)
         self._name = name
         self._base = _adapters.base_model(model)
         self._config = _read_config(files)
+        if CONFIG in files and not any(map(_is_adapter_weight, stored_names)):
+            raise MismatchError(
+                "these are the weights of a whole model; if its folder also has an adapter, pass "
+                "the URL of that file, such as adapter_model.safetensors"
+            )
         # PEFT looks this name up when it saves, so it must not come from a file.
         self._config.base_model_name_or_path = self._base.name_or_path or None
         _warm_up()
@@ -132,6 +147,10 @@ def _warm_up() -> None:
     with torch.device("meta"):
         layers = torch.nn.Sequential(torch.nn.Linear(1, 1))
         peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), layers)
+
+
+def _is_adapter_weight(name: str) -> bool:
+    return name.startswith("base_model.") or name == "prompt_embeddings"
 
 
 def _read_config(files: dict[str, bytes]) -> Any:

@@ -11,8 +11,10 @@ from transformers.initialization import meta_device_safe_creation_ops
 
 from aiotensor.api.open import Checkpoint
 from aiotensor.core.errors import FormatError
+from aiotensor.core.warnings import warn
 from aiotensor.format.manifest import TensorInfo
 from aiotensor.integrations.huggingface import _config
+from aiotensor.integrations.huggingface._files import ADAPTER_CONFIG
 from aiotensor.integrations.huggingface._weights import CASTABLE, Conversion, mismatch
 
 # Other methods load kernels from the hub, or read the checkpoint's files themselves.
@@ -37,6 +39,11 @@ class Builder:
         self._stored = checkpoint.tensors
         self._metadata = checkpoint.metadata
         _config.refuse_adapter(files, list(self._stored))
+        if ADAPTER_CONFIG in files:
+            warn(
+                f"the model has an {ADAPTER_CONFIG}, but unlike from_pretrained, load_model does "
+                "not apply an adapter; pass the adapter's weights file to load_adapter"
+            )
         self._cls, self._config = _config.choose_class(files, cls, overrides)
         self._options = _config.loader_options(self._cls, self._config, overrides)
         self._generation_config = (

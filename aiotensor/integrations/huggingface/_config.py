@@ -32,6 +32,15 @@ _UNSAFE_KEYS = (
 _BUILT_IN_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
 # The options of `from_pretrained` that a caller may pass, besides settings of the config.
 _LOADER_OPTIONS = ("attn_implementation", "experts_implementation", "use_kernels")
+# What to do instead of passing these options of `from_pretrained`.
+_INSTEAD = {
+    "device_map": "pass one device as device",
+    "quantization_config": "quantize with from_pretrained, and store the result with save_model",
+    "revision": "put it in the URL, as in hf://org/model@revision",
+    "token": "pass it in storage_options",
+    "torch_dtype": "pass dtype",
+    "trust_remote_code": "if the model needs its own code, import its class and pass it as cls",
+}
 
 
 def is_unsafe(key: str, value: object) -> bool:
@@ -94,7 +103,9 @@ def loader_options(cls: Any, config: Any, overrides: dict[str, Any]) -> dict[str
     """Return the overrides that go to `from_pretrained`. Raises for any that nothing takes."""
     accepted = {*_LOADER_OPTIONS, *inspect.signature(cls).parameters} - {"config"}
     for name in overrides.keys() - accepted:
-        if name in ("torch_dtype", "quantization_config") or not hasattr(config, name):
+        if name in _INSTEAD:
+            raise TypeError(f"{name!r} is not an option of load_model; {_INSTEAD[name]}")
+        if not hasattr(config, name):
             raise TypeError(
                 f"{name!r} is neither an option of this call nor a setting of "
                 f"{type(config).__name__} that it can override"

@@ -1,6 +1,7 @@
 """Reading a model's JSON files and tensors from an open checkpoint."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from aiotensor.api.options import URL
 from aiotensor.core import urls
 from aiotensor.core.errors import AccessError, FormatError, NotFoundError
 from aiotensor.core.tasks import run_all
+from aiotensor.format import folders
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -23,6 +25,7 @@ HOW_TO_ADD_FILES = (
 
 # transformers writes these floats as {"__float__": "NaN"}, because JSON has no words for them.
 _TAGGED_FLOATS = ("NaN", "Infinity", "-Infinity")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @asynccontextmanager
@@ -32,6 +35,8 @@ async def open_model(url: URL, **options: Any) -> AsyncIterator[Checkpoint]:
         try:
             checkpoint = await stack.enter_async_context(open_checkpoint(url, **options))
         except (NotFoundError, AccessError) as error:
+            if isinstance(error, NotFoundError) and _may_be_hub_name(url):
+                error.args = (f"{error.args[0]}; for a model on the hub, pass hf://{url}",)
             # Stores that cannot list, such as HTTP and Redis, know a folder only by that "/".
             is_remote = isinstance(url, str) and urls.scheme_of(url)
             if not is_remote or urls.path_of(str(url)).endswith(("/", *WEIGHTS_SUFFIXES)):
@@ -42,6 +47,11 @@ async def open_model(url: URL, **options: Any) -> AsyncIterator[Checkpoint]:
             except (NotFoundError, AccessError):
                 raise error from None
         yield checkpoint
+
+
+def _may_be_hub_name(url: URL) -> bool:
+    """Return True for a name such as "org/model", which `from_pretrained` would take."""
+    return isinstance(url, str) and bool(_HUB_NAME.fullmatch(url)) and not folders.format_of(url)
 
 
 async def read_files(checkpoint: Checkpoint, *names: str) -> dict[str, bytes]:

@@ -13,6 +13,7 @@ from aiotensor.api.options import URL, StorageOptions
 from aiotensor.core.calls import public_call
 from aiotensor.integrations.huggingface._files import (
     ADAPTER_CONFIG,
+    CONFIG,
     open_model,
     read_files,
     read_tensors,
@@ -97,8 +98,8 @@ async def load_adapter(
             client=client,
             storage_options=storage_options,
         ) as checkpoint:
-            files = await read_files(checkpoint, ADAPTER_CONFIG)
-            attachment = await worker.run(_new_attachment, model, name, files)
+            files = await read_files(checkpoint, ADAPTER_CONFIG, CONFIG)
+            attachment = await worker.run(_new_attachment, model, name, files, checkpoint.tensors)
             tensors = await read_tensors(checkpoint, progress=progress)
         task = asyncio.current_task()
         assert task
