@@ -77,6 +77,7 @@ async def delete(
 
     The index goes first, so no load finds half a checkpoint. If the call is interrupted, repeat it
     with `missing_ok=True`. Companion files beside the weights stay, because others may share them.
+    Of a symbolic link, only the link is removed.
 
     Args:
         url: The checkpoint: a local path, or a URL on a store that can delete. A folder is

@@ -5,6 +5,7 @@ shards are listed in a record, like those of a save (`save.leftovers`). If the d
 half way, the next deletion or pruning save of that URL then finishes it.
 """
 
+import os
 import time
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
@@ -25,6 +26,7 @@ from aiotensor.core.tasks import map_concurrently
 from aiotensor.core.warnings import list_names, warn
 from aiotensor.drivers import liveness
 from aiotensor.drivers.base import IsFolderError
+from aiotensor.drivers.file.driver import local_path
 from aiotensor.drivers.records import short_hash
 from aiotensor.format import folders, shards
 from aiotensor.format.encoding import is_generated_name, native_shards_among
@@ -89,17 +91,22 @@ class Removal:
 
     async def _files_of(self, url: str) -> Sequence[str] | None:
         """Return the other files of the checkpoint at `url`, or None if there is no checkpoint."""
+        is_link = self._store.is_local and await self._resources.workers.run(
+            os.path.islink, local_path(url)
+        )
         async with aclosing(ManifestLoader(self._store, self._resources, self._keys)) as loader:
             try:
                 reader = await loader.open_object(url)
             except IsFolderError:
                 raise ValueError(_FOLDER_MESSAGE) from None
             except NotFoundError:
-                return None
+                return [] if is_link else None
             try:
                 names = await loader.referenced_names(reader)
             except (FormatError, IntegrityError, WrongKeyError) as error:
                 return await self._files_of_unreadable(error)
+        if is_link:  # the index that it points to stays, and needs its shards
+            return []
         # An index is not trusted to name any other kind of file.
         return [
             name

@@ -72,6 +72,8 @@ class RunFolder:
         self._store = location.store
         self._keys = keys
         self._durable = durable
+        self.may_scan = True
+        """Whether to replace a lost list by a search, which on Redis goes through all keys."""
 
     def location_of(self, step: int) -> Location:
         return replace(self._location, url=self._store.sibling(self._location.url, step_name(step)))
@@ -103,9 +105,10 @@ class RunFolder:
             previous = step_list
         return None
 
-    async def _list_folder(self) -> list[int] | None:
+    async def _list_folder(self, *, scans: bool = False) -> list[int] | None:
+        list_names = self._store.all_names if scans else self._store.list_folder
         try:
-            names = await self._store.list_folder(self._location.url)
+            names = await list_names(self._location.url)
         except NotFoundError:  # the first save creates the folder
             return []
         if names is None:
@@ -134,14 +137,15 @@ class RunFolder:
                 limits.check("the list of steps", reader.source.size, limits.JSON_NBYTES)
                 data = bytearray(reader.source.size)
                 await reader.read_into(memoryview(data), 0)
-        except NotFoundError:
-            return _StepList(_LIST_VERSION, [], [])
+        except NotFoundError:  # if the list was lost, training must not start again from nothing
+            listed = await self._list_folder(scans=True) if self.may_scan else None
+            return _StepList(_LIST_VERSION, listed or [], [])
         try:
             if (version := msgspec.json.decode(data, type=_Versioned).version) != _LIST_VERSION:
                 raise FormatError(f"the run has version {version}, which this release cannot read")
             return msgspec.json.decode(data, type=_StepList)
         except (msgspec.MsgspecError, UnicodeError, RecursionError):
-            if (listed := await self._list_folder()) is None:
+            if (listed := await self._list_folder(scans=self.may_scan)) is None:
                 raise FormatError("the list of the run's steps is damaged") from None
             _log.warning("%s is damaged, and will be written again", urls.redact(url))
             return _StepList(_LIST_VERSION, listed, [])

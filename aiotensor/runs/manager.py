@@ -113,6 +113,8 @@ class CheckpointManager:
     ) -> None:
         self._folder = urls.as_folder(os.fsdecode(folder))
         urls.check_url(self._folder)
+        if not urls.scheme_of(self._folder) and not os.path.isabs(self._folder):
+            self._folder = os.path.join(os.getcwd(), self._folder)  # a chdir must not split the run
         self._keep = None if keep is None else checked_count("keep", keep)
         self._options = SaveOptions(
             None, "aiot", key, checksum, max_shard_bytes, False, True, durable, None
@@ -133,6 +135,8 @@ class CheckpointManager:
         self._ranks: RunRanks | None = None
         self._ranks_thread = ThreadPool("ranks", 1)
         self._saves: deque[_Save] = deque()
+        self._interrupted: set[PendingSave] = set()
+        """The saves whose blocking call was interrupted, so that the caller expects no commit."""
         self._free_memory: list[SnapshotMemory] = []
         self._newest: int | None = None
         """The newest committed step or -1, once this writer has looked."""
@@ -350,7 +354,9 @@ class CheckpointManager:
             try:
                 save.pending._receipt()
             except Exception as error:
-                errors.append((save.step, error))
+                if not (save.pending in self._interrupted and save.pending._task.cancelled()):
+                    errors.append((save.step, error))
+            self._interrupted.discard(save.pending)
         if errors:
             (step, first), *later = errors
             notes = [f"this ended the background save of step {step}"]
@@ -404,6 +410,7 @@ class CheckpointManager:
     @public_call
     async def _poll(self, after: int) -> int | None:
         async def poll(run: RunFolder) -> int | None:
+            run.may_scan = False  # too costly to repeat until the first step comes
             try:
                 return await run.latest(after)
             except TransportError as error:
@@ -431,6 +438,7 @@ class CheckpointManager:
             IntegrityError, FormatError: The step is damaged. The message names the one before it.
             AiotensorError: Reading failed, or an earlier save did.
         """
+        _check_load_options(options)
         _, state = await self._read(step, partial(load, **options))
         return state
 
@@ -465,6 +473,7 @@ class CheckpointManager:
             IntegrityError, FormatError: The step is damaged. The message names the one before it.
             AiotensorError: Reading failed, or an earlier save did.
         """
+        _check_load_options(options)
         read = partial(load_into, module, atomic=atomic, lock=lock, **options)
         if self._group and isinstance(module, dict):
             if lock is not None:
@@ -525,7 +534,7 @@ async def _newest_step(run: RunFolder) -> int:
 
 
 async def _read_step(
-    run: RunFolder, step: int | None, read: Callable[[str], Awaitable[T]]
+    run: RunFolder, step: int | None, read: partial[Awaitable[T]]
 ) -> tuple[int, T]:
     chosen = await _newest_step(run) if step is None else step
     while True:
@@ -539,7 +548,9 @@ async def _read_step(
             # Stores have many ways of saying that an object has gone, so ask whether it has.
             steps = await run.steps()
             if chosen in steps:
-                if isinstance(error, FormatError | IntegrityError | NotFoundError):
+                # With these options, a sound step can fail too, and must not be called damaged.
+                is_picky = any(read.keywords.get(name) for name in ("expect", "format"))
+                if isinstance(error, FormatError | IntegrityError | NotFoundError) and not is_picky:
                     _with_note(error, _describe_damage(chosen, steps))
                 raise
             newer = await run.latest(chosen) if step is None else None
@@ -550,6 +561,12 @@ async def _read_step(
                 raise missing from error
             _log.info("step %d was deleted during its load, so step %d is next", chosen, newer)
             chosen = newer
+
+
+def _check_load_options(options: Mapping[str, object]) -> None:
+    for name in ("key", "client", "storage_options"):
+        if name in options:
+            raise TypeError(f"pass {name} to CheckpointManager, which uses it for every step")
 
 
 def _describe_damage(step: int, steps: list[int]) -> str:

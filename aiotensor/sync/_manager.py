@@ -13,6 +13,7 @@ from aiotensor.api.blocking_save import SaveHandle, blocking_start_save
 from aiotensor.api.client import BlockingClient, Client
 from aiotensor.api.docstrings import blocking_docstring
 from aiotensor.api.options import Checksum, DType, StorageOptions
+from aiotensor.api.pending import PendingSave
 from aiotensor.core.checks import checked_seconds
 from aiotensor.pipeline.keys import Keys
 from aiotensor.runs.manager import CheckpointManager
@@ -57,9 +58,8 @@ class BlockingManager:
     ) -> None:
         if not isinstance(client, BlockingClient | None):
             raise TypeError("a blocking call takes an aiotensor.sync.Client")
-        self._new_manager = partial(
+        new_manager = partial(
             CheckpointManager,
-            folder,
             keep=keep,
             key=key,
             checksum=checksum,
@@ -68,7 +68,8 @@ class BlockingManager:
             group=group,
             storage_options=storage_options,
         )
-        self._idle_manager = self._new_manager()  # validates the arguments, and never runs a call
+        self._idle_manager = new_manager(folder)  # validates the arguments, and never runs a call
+        self._new_manager = partial(new_manager, self._idle_manager._folder)  # now absolute
         self._client, self._owns_client = client or BlockingClient(), client is None
         self._by_process: dict[int, CheckpointManager] = {}
         self._is_closed = False
@@ -125,10 +126,19 @@ class BlockingManager:
         states = [state]
         del state
         options: Any = {"metadata": metadata, "files": files, "dtype": dtype}
-        self._run(
-            lambda inner: inner._start_save(states.pop(), step, **options),
-            partial(blocking_start_save, handle_type=SaveHandle),
-        )
+        started: list[PendingSave] = []
+
+        async def start(inner: CheckpointManager) -> PendingSave:
+            started.append(await inner._start_save(states.pop(), step, **options))
+            return started[0]
+
+        try:
+            self._run(start, partial(blocking_start_save, handle_type=SaveHandle))
+        except BaseException:
+            # Ctrl-C has cancelled this save. That must not make the caller's last save fail.
+            if started:
+                self._by_process[os.getpid()]._interrupted.add(started[0])
+            raise
 
     def watch(self, interval: float = 0.5) -> Iterator[int]:
         checked_seconds("interval", interval)

@@ -88,6 +88,15 @@ def test_a_damaged_checkpoint_is_deleted_but_another_file_is_not(path, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_deleting_a_link_leaves_the_checkpoint_that_it_points_to(tmp_path):
+    sync.save({"a": torch.ones(4), "b": torch.ones(4)}, tmp_path / "a.aiot", max_shard_bytes=16)
+    before = names_in(tmp_path)
+    for target in ("a.aiot", "gone.aiot"):
+        (tmp_path / "best.aiot").symlink_to(target)
+        sync.delete(tmp_path / "best.aiot")
+        assert not (tmp_path / "best.aiot").is_symlink() and names_in(tmp_path) == before
+
+
 def test_a_distributed_checkpoint_is_deleted_with_its_data(tmp_path):
     dcp.save(STATE, checkpoint_id=tmp_path)
     [url] = sync.list_checkpoints(tmp_path)

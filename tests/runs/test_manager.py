@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from functools import partial
 
 import numpy
 import pytest
@@ -14,6 +15,7 @@ import torch
 
 import aiotensor
 from aiotensor import CheckpointManager, sync
+from aiotensor.api.blocking_save import SaveHandle
 from aiotensor.drivers.store import Store
 from aiotensor.runs.folder import LIST_NAME, step_name
 from aiotensor.tensors import snapshot
@@ -337,6 +339,53 @@ def test_a_lost_or_damaged_list_is_written_again(tmp_path):
     save_steps(tmp_path, 3)
     expected = {"version": 1, "steps": [1, 2, 3], "unsettled": []}
     assert json.loads((tmp_path / LIST_NAME).read_text()) == expected
+
+
+def test_a_run_on_redis_outlives_its_list(redis_server, name):
+    folder = f"{redis_server.url}/{name}"
+    save_steps(folder, 1, 2)
+    assert redis_server.client.delete(f"aiotensor:{name}/{LIST_NAME}")
+    with sync.CheckpointManager(folder, keep=2) as run:
+        assert run.latest() == 2
+        run.save(state_at(3), 3)
+    assert sync.list_checkpoints(folder) == [run.url(2), run.url(3)]
+
+
+def test_a_run_stays_in_its_folder_after_a_chdir(tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with sync.CheckpointManager("run") as run:
+        monkeypatch.chdir("other")
+        run.save(state_at(1), 1)
+    assert names_in(tmp_path / "run") == only(1) and sync.exists(run.url(1))
+
+
+def test_the_options_of_a_load_are_neither_ignored_nor_taken_for_damage(tmp_path):
+    save_steps(tmp_path, 1, 2)
+    with sync.CheckpointManager(tmp_path) as run:
+        for call in (run.load, partial(run.load_into, torch.nn.Linear(8, 4))):
+            with pytest.raises(TypeError, match="pass key to CheckpointManager"):
+                call(key=KEY)
+            for options in ({"expect": "blake3:" + "0" * 64}, {"format": "safetensors"}):
+                with pytest.raises(aiotensor.AiotensorError) as caught:
+                    call(**options)
+                assert "is damaged" not in str(caught.value)
+
+
+def test_a_last_save_works_after_ctrl_c_in_save(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    async def hang(*_, **__):
+        await asyncio.Event().wait()
+
+    with sync.CheckpointManager(tmp_path) as run:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Store, "write", hang)
+            patch.setattr(SaveHandle, "__init__", interrupt)  # just after the snapshot
+            run.save(state_at(1), 1)
+        run.save(state_at(1), 1)
+    assert names_in(tmp_path) == only(1)
 
 
 def test_redis_holds_only_the_kept_steps(redis_server, name):
