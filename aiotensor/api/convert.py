@@ -26,7 +26,7 @@ from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.companions import CompanionFiles
-from aiotensor.pipeline.keys import Keys, checked_keys
+from aiotensor.pipeline.keys import Keys, Sign, Trust, checked_keys
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
@@ -65,6 +65,7 @@ async def convert(
     dtype: DType = None,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     new_key: Keys | _Default = _Default.NOT_GIVEN,
     u16_as_bfloat16: bool = False,
@@ -72,6 +73,8 @@ async def convert(
     files: bool | Mapping[str, bytes] | None = None,
     format: str | None = None,
     checksum: Checksum | None = None,
+    compress: bool = False,
+    sign: Sign = None,
     max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
@@ -141,6 +144,8 @@ async def convert(
         durable,
         progress,
         None if isinstance(files, bool) else files,
+        compress,
+        sign,
     )
     # When a checkpoint is converted in place, `key` opens the old index that lists its shards.
     save_options.keys_for_pruning += checked_keys(key)
@@ -149,7 +154,7 @@ async def convert(
         location = await stack.enter_async_context(locate(destination, client, destination_options))
         # This rejects a bad destination before anything is read.
         output_format = save_options.format_for(location)
-        open_options = OpenOptions(root, verify, expect, key, None, u16_as_bfloat16)
+        open_options = OpenOptions(root, verify, expect, key, None, u16_as_bfloat16, trust)
         # A JSON index has its metadata in its shards, so copying the metadata needs all of them.
         wanted = None if metadata is None else Wanted(select)
         select = wanted.select if wanted else select
@@ -175,6 +180,9 @@ async def convert(
                     f"the copy loses the source's BLAKE3 checksums, as {output_format.name} has "
                     "none; .aiot keeps them, and checksum='xxh3' drops them without this warning"
                 )
+        if session.opened.manifest.signer and sign is None and output_format is registry.NATIVE:
+            warn("the source is signed, but the copy is not; pass sign= to sign it")
+        await session.link_bases()
         if files is True or files is None:
             save_options.files = await _source_files(session, output_format, files is True)
         await session.open_shards(tensor_source.source_files)

@@ -30,7 +30,7 @@ from aiotensor.format import registry, tree
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.format.native.writer import NativeEncoder
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Sign
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.blocks import FileProducer
 from aiotensor.pipeline.save.commit import Receipt
@@ -256,6 +256,8 @@ async def create(
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
+    compress: bool = False,
+    sign: Sign = None,
     overwrite: bool = True,
     durable: bool = True,
     framework: Framework = "torch",
@@ -288,7 +290,18 @@ async def create(
         print(writer.receipt.digest)
     """
     save_options = SaveOptions(
-        metadata, format, key, checksum, None, False, overwrite, durable, None, files
+        metadata,
+        format,
+        key,
+        checksum,
+        None,
+        False,
+        overwrite,
+        durable,
+        None,
+        files,
+        compress,
+        sign,
     )
     TensorOptions(framework=framework)  # rejects an unknown framework before anything is written
     async with locate(url, client, storage_options) as location:

@@ -49,6 +49,9 @@ _OPTIONS = """
     expect: The digest that the checkpoint must have, from the `Receipt` of its save.
         It needs an .aiot file that was saved with `checksum="blake3"`, and cannot be
         combined with `verify=False`.
+    trust: The public key that must have signed the checkpoint, or a list of such keys:
+        cryptography's Ed25519 or ECDSA keys, or their PEM text. Any other file is refused
+        before its data is fetched.
     key: The key of an encrypted checkpoint: 32 bytes or their 64 hexadecimal digits, a
         `Passphrase`, a `KeyProvider`, or a list of candidates. A key for a file that is
         not encrypted is an error.
@@ -63,6 +66,13 @@ _OPTIONS = """
     checksum: "xxh3" detects accidental damage. "blake3" is a cryptographic hash, which
         lets readers pin the content of an .aiot file with `expect`. Only .aiot and
         safetensors files store checksums.
+    compress: If true, compress each chunk of an .aiot file that gets smaller, without
+        loss. That costs CPU time, so it pays only where the link or the space is the limit.
+    base: Save only what differs from this .aiot checkpoint, which is in the same folder
+        and opens with the same `key`. The changed chunks of the base are fetched. The
+        result is a delta, which loads only while its base stays in place.
+    sign: Sign an .aiot file with this private key: cryptography's Ed25519 or ECDSA key,
+        or its PEM text. It implies `checksum="blake3"`.
     max_shard_bytes: Write several files and an index. Each file holds at most this much
         data, or a single larger tensor. Pass a number of bytes, or a size such as "5GB"
         or "2GiB". For the .aiot and safetensors formats.

@@ -12,7 +12,7 @@ from aiotensor.core.calls import public_call
 from aiotensor.core.checks import check_flags
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
@@ -42,6 +42,7 @@ async def load(
     mmap: bool = False,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     format: str | None = None,
     u16_as_bfloat16: bool = False,
@@ -69,7 +70,7 @@ async def load(
         TransportError: The store failed or was out of reach, after any retries.
         SourceChangedError: The checkpoint was replaced while it was being read.
         FormatError: The object is not a checkpoint that this release can read.
-        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        IntegrityError: The bytes are damaged, or fail `expect`, `trust` or `verify="required"`.
         WrongKeyError: None of the keys opens the checkpoint.
         TypeError, ValueError: An argument is wrong, or names a tensor that does not exist.
 
@@ -82,12 +83,13 @@ async def load(
     tensor_options = TensorOptions(
         device=device, dtype=dtype, framework=framework, transform=transform, progress=progress
     )
-    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
+    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16, trust)
     wanted = Wanted(select, slices)
     async with open_session(url, open_options, client, storage_options, wanted) as session:
         if select is None and slices is None and not root:
             # Every shard is wanted. Opening them at once leaves a save less time to prune them.
             await session.open_shards()
+            await session.link_bases()
         return await load_from(
             session, Selection(wanted.select, slices, rename, flat), tensor_options, mmap
         )

@@ -16,7 +16,8 @@ from aiotensor.core.checks import check_flags
 from aiotensor.core.errors import AiotensorError, error_context
 from aiotensor.core.threads import ThreadPool
 from aiotensor.core.warnings import worker_context
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
+from aiotensor.pipeline.load.patch import prepare_patches
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Slices
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     import torch
 
     from aiotensor.modules.filling import FillRequest
+    from aiotensor.modules.matching import ModuleMatch
+    from aiotensor.modules.patching import ModulePatches
 
 _MAX_NAMES_IN_MESSAGE = 20
 
@@ -63,6 +66,7 @@ async def load_into(
     strict: bool = True,
     atomic: bool = False,
     lock: Lock = None,
+    patch: bool = False,
     device: DeviceLike = "cpu",
     root: str | None = None,
     select: Select = None,
@@ -72,6 +76,7 @@ async def load_into(
     dtype: DType = None,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     format: str | None = None,
     u16_as_bfloat16: bool = False,
@@ -105,6 +110,9 @@ async def load_into(
         lock: A lock to hold during the commit, such as an `asyncio.Lock` or a
             `threading.Lock`. Any context manager works. It needs `atomic=True`. The
             blocking call refuses an `asyncio.Lock`, because it runs on another event loop.
+        patch: If true and the checkpoint is a delta, fetch only the changes for each tensor
+            that holds one of its bases, and apply them at the commit. No full copy is staged
+            for those. Their results are verified first, and other tensors load as usual.
         device: Where to create the tensors that are on the meta device. If there are any,
             the module's CPU buffers move there too. Other tensors stay where they are.
         dtype: As for `load`, but only for tensors that are on the meta device. By default,
@@ -122,7 +130,7 @@ async def load_into(
         SourceChangedError: The checkpoint was replaced while it was being read, or the
             application freed or replaced one of the module's tensors during the load.
         FormatError: The object is not a checkpoint that this release can read.
-        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        IntegrityError: The bytes are damaged, or fail `expect`, `trust` or `verify="required"`.
         WrongKeyError: None of the keys opens the checkpoint.
         TypeError, ValueError: An argument is wrong, or a tensor's storage has been freed.
 
@@ -132,18 +140,25 @@ async def load_into(
         report = await aiotensor.load_into(model, "model.aiot")
         assert report.loaded == ["weight", "bias"]
     """
-    check_flags(strict=strict, atomic=atomic)
+    check_flags(strict=strict, atomic=atomic, patch=patch)
     check_lock(lock, atomic)
     tensor_options = TensorOptions(
         device=device, dtype=dtype, transform=transform, progress=progress
     )
-    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
+    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16, trust)
     selection, wanted = select_for_module(select, slices, rename)
     async with open_session(url, open_options, client, storage_options, wanted) as session:
-        build = partial(
-            _build_request, module, session.catalog, selection, root, tensor_options, strict, atomic
-        )
-        filling = await session.run_in_worker(tensor_options.cuda_context.run, build)
+        run, in_context = session.run_in_worker, tensor_options.cuda_context.run
+        match = partial(_match, module, session.catalog, selection, root)
+        build = partial(_build_request, tensor_options, strict, atomic)
+        if patch and session.opened.manifest.bases:
+            matched = await run(in_context, match)
+            patches = await run(in_context, partial(_find_patches, matched, tensor_options))
+            patches.keep(await prepare_patches(session, patches.patches, progress))
+            filling = await run(in_context, partial(build, matched, patches))
+            progress = progress if filling.parts else None  # the patches have reported theirs
+        else:
+            filling = await run(in_context, lambda: build(match(), None))
         await session.plan(filling)
         try:
             await session.transfer(filling, progress)
@@ -168,20 +183,33 @@ def select_for_module(select: Select, slices: Slices, rename: Rename) -> tuple[S
     return Selection(wanted.select, slices), wanted
 
 
+# The next three functions import torch, so they run only in a worker.
+
+
+def _match(
+    module: torch.nn.Module, catalog: Catalog, selection: Selection, root: str | None
+) -> ModuleMatch:
+    from aiotensor.modules.matching import match_module
+
+    return match_module(module, catalog, selection, root, delegating=True)
+
+
+def _find_patches(matched: ModuleMatch, options: TensorOptions) -> ModulePatches:
+    from aiotensor.modules.patching import ModulePatches
+
+    return ModulePatches(matched, options)
+
+
 def _build_request(
-    module: torch.nn.Module,
-    catalog: Catalog,
-    selection: Selection,
-    root: str | None,
     options: TensorOptions,
     strict: bool,
     atomic: bool,
+    matched: ModuleMatch,
+    patches: ModulePatches | None,
 ) -> FillRequest:
-    from aiotensor.modules.filling import FillRequest  # imports torch, so only in a worker
-    from aiotensor.modules.matching import match_module
+    from aiotensor.modules.filling import FillRequest
 
-    matched = match_module(module, catalog, selection, root, delegating=True)
-    return FillRequest(options, matched, strict=strict, atomic=atomic)
+    return FillRequest(options, matched, strict=strict, atomic=atomic, patches=patches)
 
 
 async def _commit(

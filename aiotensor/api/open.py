@@ -30,7 +30,7 @@ from aiotensor.core.urls import redact
 from aiotensor.format.manifest import TensorEntry, TensorInfo
 from aiotensor.format.view import Ranges
 from aiotensor.pipeline.companions import CompanionFiles
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
@@ -168,6 +168,19 @@ class Checkpoint:
         The index includes the checksums of the tensors.
         """
         return self._manifest.digest
+
+    @property
+    def signer(self) -> str | None:
+        """The fingerprint of the key that has signed the checkpoint, as `"sha256:<hex>"`, or None.
+
+        The signature has been checked. Anyone can sign, so pass `trust` to accept only your keys.
+        """
+        return self._manifest.signer
+
+    @property
+    def bases(self) -> list[str]:
+        """The names of the files that a delta is built on, nearest first. Empty for any other."""
+        return [base.name for base in self._manifest.bases]
 
     @with_option_docs
     @public_call
@@ -362,6 +375,7 @@ async def open(
     root: str | None = None,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     format: str | None = None,
     u16_as_bfloat16: bool = False,
@@ -388,7 +402,7 @@ async def open(
         TransportError: The store failed or was out of reach, after any retries.
         SourceChangedError: The checkpoint was replaced while it was being read.
         FormatError: The object is not a checkpoint that this release can read.
-        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        IntegrityError: The bytes are damaged, or fail `expect`, `trust` or `verify="required"`.
         WrongKeyError: None of the keys opens the checkpoint.
         TypeError, ValueError: An argument is wrong.
 
@@ -403,7 +417,7 @@ async def open(
         await checkpoint.aclose()
     """
     check_flags(files=files)
-    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
+    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16, trust)
     async with open_session(url, open_options, client, storage_options) as session:
         if session.opened.store.is_local:
             # An open file stays readable if a later save prunes it, and opening costs no request.

@@ -134,7 +134,7 @@ def _new_ending(envelope: native.Envelope, file_key: FileKey) -> tuple[bytes, st
 
     index = envelope.stored_index
     ending = layout.ending(envelope.index_offset, index, encryption.key_block(file_key))
-    return bytes(index) + ending, layout.digest_of(envelope.plain_index)
+    return bytes(index) + ending, native.unwrap_index(envelope.plain_index)[1]
 
 
 @dataclass

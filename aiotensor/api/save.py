@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,7 @@ from aiotensor.core.errors import error_context
 from aiotensor.core.sizes import Size
 from aiotensor.core.tasks import cancel_and_wait
 from aiotensor.core.threads import ThreadPool
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Sign
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.options import SaveOptions
@@ -40,6 +41,9 @@ async def save(
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
+    compress: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    sign: Sign = None,
     max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
@@ -83,7 +87,19 @@ async def save(
         print(receipt.nbytes, receipt.digest)
     """
     save_options = SaveOptions(
-        metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress, files
+        metadata,
+        format,
+        key,
+        checksum,
+        max_shard_bytes,
+        prune,
+        overwrite,
+        durable,
+        progress,
+        files,
+        compress,
+        sign,
+        base,
     )
     tensor_options = TensorOptions(dtype=dtype, framework=framework, transform=transform)
     save_input = SaveInput(
@@ -103,6 +119,9 @@ async def start_save(
     format: str | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
+    compress: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    sign: Sign = None,
     max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
@@ -143,7 +162,19 @@ async def start_save(
         receipt = await pending.wait()
     """
     save_options = SaveOptions(
-        metadata, format, key, checksum, max_shard_bytes, prune, overwrite, durable, progress, files
+        metadata,
+        format,
+        key,
+        checksum,
+        max_shard_bytes,
+        prune,
+        overwrite,
+        durable,
+        progress,
+        files,
+        compress,
+        sign,
+        base,
     )
     tensor_options = TensorOptions(dtype=dtype, framework=framework, transform=transform)
     save_input = SaveInput(

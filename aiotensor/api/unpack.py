@@ -17,7 +17,7 @@ from aiotensor.core.urls import scheme_of
 from aiotensor.core.warnings import warn
 from aiotensor.drivers.file.driver import local_path
 from aiotensor.pipeline.companions import CompanionFiles
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.save.companions import FilesBeside
 from aiotensor.pipeline.wanted import Wanted
@@ -32,6 +32,7 @@ async def unpack(
     overwrite: bool = True,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     client: AnyClient = None,
     storage_options: StorageOptions = None,
@@ -68,7 +69,7 @@ async def unpack(
     if not folder or scheme_of(folder) not in (None, "file"):
         raise ValueError("unpack needs the path of a local folder")
     folder = os.path.join(local_path(folder), "")
-    open_options = OpenOptions(None, verify, expect, key, None, False)
+    open_options = OpenOptions(None, verify, expect, key, None, False, trust)
     async with AsyncExitStack() as stack:
         client = client or await stack.enter_async_context(Client())
         no_tensors = Wanted(lambda name: False)

@@ -12,7 +12,7 @@ from aiotensor.api.options import URL, StorageOptions, Transform
 from aiotensor.core.calls import public_call
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.request import ReadRequest, Target
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.open import OpenOptions, Verify
@@ -37,11 +37,14 @@ class VerifyReport:
             that are still on the meta device.
         files: The names of the companion files that passed the check. Only those of an .aiot
             file have checksums. They are left out with `module`, `root` or `select`.
+        signer: The fingerprint of the key that has signed the checkpoint, or None if it is not
+            signed. Only `trust` makes sure that it is a key of yours.
     """
 
     checked: list[str]
     unchecked: list[str]
     files: list[str] = field(default_factory=list)
+    signer: str | None = None
 
 
 @with_option_docs
@@ -57,6 +60,7 @@ async def verify(
     transform: Transform = None,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     format: str | None = None,
     u16_as_bfloat16: bool = False,
@@ -84,7 +88,7 @@ async def verify(
         TransportError: The store failed or was out of reach, after any retries.
         SourceChangedError: The checkpoint was replaced while it was being read.
         FormatError: The object is not a checkpoint that this release can read.
-        IntegrityError: The bytes are damaged, or fail `expect` or `verify="required"`.
+        IntegrityError: The bytes are damaged, or fail `expect`, `trust` or `verify="required"`.
         WrongKeyError: None of the keys opens the checkpoint.
         TypeError, ValueError: An argument is wrong.
 
@@ -98,13 +102,14 @@ async def verify(
     if module is None and (verify is False or has_module_options):
         raise ValueError("verify=False, slices, rename and transform make sense only with a module")
     tensor_options = TensorOptions(transform=transform, progress=progress)
-    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
+    open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16, trust)
     selection, wanted = select_for_module(select, slices, rename)
     async with open_session(url, open_options, client, storage_options, wanted) as session:
         if module is None:
             is_whole = select is None and not root
             if is_whole:  # this includes a shard that no tensor refers to
                 await session.open_shards()
+                await session.link_bases()
             request, report = await session.run_in_worker(
                 _checksum_request, session, selection.select
             )
@@ -120,14 +125,15 @@ async def verify(
         )
         await session.plan(comparison)
         await session.transfer(comparison, progress)
-        return VerifyReport(*await session.run_in_worker(run, comparison.report))
+        checked, unchecked = await session.run_in_worker(run, comparison.report)
+        return VerifyReport(checked, unchecked, signer=session.opened.manifest.signer)
 
 
 def _checksum_request(session: ReadSession, select: Select) -> tuple[ReadRequest, VerifyReport]:
     """Return a request that only checks bytes, and the report for when it succeeds."""
     catalog = session.catalog
     request = ReadRequest()
-    report = VerifyReport(checked=[], unchecked=[])
+    report = VerifyReport(checked=[], unchecked=[], signer=session.opened.manifest.signer)
     requested: set[TensorEntry] = set()  # tied names share an entry, which is read once
     # Without `select`, walk the tree, because it also has the tensors that share a flat name.
     leaves = tree.leaves(catalog.tree) if select is None else catalog.select(select).items()

@@ -90,10 +90,16 @@ def _add_selection_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--select", action="append", metavar="GLOB", help="read only the tensors that match"
     )
-    _add_expect_flag(command)
+    _add_trust_flags(command)
 
 
-def _add_expect_flag(command: argparse.ArgumentParser) -> None:
+def _add_trust_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--trust-file",
+        action="append",
+        metavar="PATH",
+        help="fail unless the checkpoint is signed by the public key in one of these PEM files",
+    )
     command.add_argument(
         "--expect", metavar="DIGEST", help="fail unless the checkpoint has this digest"
     )
@@ -154,6 +160,8 @@ def _add_convert_arguments(command: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="write shards of at most this size, such as 5GB",
     )
+    add("--compress", action="store_true", help="compress the copy, without loss")
+    add("--sign-key-file", metavar="PATH", help="sign the copy with the private key in a PEM file")
     add("--prune", action="store_true", help="delete the shards of the replaced checkpoint")
     add("--no-overwrite", action="store_true", help="fail if the destination exists")
     add("--decrypt", action="store_true", help="write a plaintext copy of an encrypted source")
@@ -201,7 +209,7 @@ def _build_parser() -> argparse.ArgumentParser:
     unpack = add_command(commands.unpack)
     unpack.add_argument("folder", help="the local folder to write the files to")
     unpack.add_argument("--no-overwrite", action="store_true", help="fail if a file exists")
-    _add_expect_flag(unpack)
+    _add_trust_flags(unpack)
     ls = add_command(commands.ls, has_url=False)
     ls.add_argument("folder", help="the path or URL of the folder")
     _add_storage_option_flag(ls, "-o", "--option")
@@ -213,7 +221,11 @@ def _build_parser() -> argparse.ArgumentParser:
     diff.add_argument("--root", help="compare only this subtree, such as model")
     diff.add_argument("--json", action="store_true", help="print JSON")
     _add_key_flags(add_command(commands.rekey), "new-", "that will open it instead")
-    add_command(commands.keygen, has_url=False).add_argument(
+    keygen = add_command(commands.keygen, has_url=False)
+    keygen.add_argument(
+        "--sign", action="store_true", help="write a key pair for signing, to PATH and PATH.pub"
+    )
+    keygen.add_argument(
         "path", nargs="?", help="the file to create; without it, the key is printed"
     )
     add_command(commands.bench).add_argument(

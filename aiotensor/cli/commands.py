@@ -42,6 +42,8 @@ def inspect(arguments: Namespace) -> None:
         summary = {
             "format": checkpoint.format,
             "digest": checkpoint.digest,
+            "signer": checkpoint.signer,
+            "bases": checkpoint.bases,
             "count": len(checkpoint.tensors),
             "nbytes": sum(info.nbytes for info in checkpoint.tensors.values()),
             "metadata": metadata,
@@ -80,6 +82,7 @@ def _print_summary(summary: dict[str, Any], types: Mapping[str, str]) -> None:
     nbytes = summary["nbytes"]
     print(f"\n{summary['count']:,} tensors, {format_size(nbytes)} ({nbytes:,} bytes)")
     lines = {"format": summary["format"], "digest": summary["digest"]}
+    lines |= {"signer": summary["signer"], "delta of": ", ".join(summary["bases"]) or None}
     for key, text in summary["metadata"].items():
         lines[f"metadata {key} ({types[key]})" if key in types else f"metadata {key}"] = text
     for label, text in lines.items():
@@ -109,6 +112,7 @@ def verify(arguments: Namespace) -> None:
         root=arguments.root,
         select=arguments.select,
         expect=arguments.expect,
+        trust=keys.read_trust(arguments),
         verify="required" if arguments.required else True,
         progress=sys.stderr.isatty(),
         **_access_options(arguments),
@@ -116,6 +120,9 @@ def verify(arguments: Namespace) -> None:
     unchecked = f"; {len(report.unchecked):,} have no checksums" if report.unchecked else ""
     files = f" and {len(report.files):,} files" if report.files else ""
     print(f"{len(report.checked):,} tensors{files} verified{unchecked}")
+    if report.signer:
+        caveat = "" if arguments.trust_file else "; pass --trust-file to accept only your own keys"
+        print(f"signed by {report.signer}{caveat}")
 
 
 def convert(arguments: Namespace) -> None:
@@ -133,6 +140,7 @@ def convert(arguments: Namespace) -> None:
         root=arguments.root,
         select=arguments.select,
         expect=arguments.expect,
+        trust=keys.read_trust(arguments),
         flat=arguments.flat,
         rename=renamer if arguments.rename or arguments.strip_prefix else None,
         dtype=arguments.dtype,
@@ -145,6 +153,8 @@ def convert(arguments: Namespace) -> None:
         metadata=dict(arguments.metadata or ()) if replaces_metadata else None,
         checksum=arguments.checksum,
         max_shard_bytes=arguments.max_shard_bytes,
+        compress=arguments.compress,
+        sign=keys.read_signing_key(arguments),
         prune=arguments.prune,
         overwrite=not arguments.no_overwrite,
         progress=sys.stderr.isatty(),
@@ -188,6 +198,7 @@ def unpack(arguments: Namespace) -> None:
         arguments.folder,
         overwrite=not arguments.no_overwrite,
         expect=arguments.expect,
+        trust=keys.read_trust(arguments),
         **_access_options(arguments),
     )
     for name in names:
@@ -230,16 +241,34 @@ def rekey(arguments: Namespace) -> None:
 
 
 def keygen(arguments: Namespace) -> None:
-    """Generate a key, as 64 hexadecimal digits. An existing file is never replaced."""
-    if arguments.path is None:
+    """Generate a key for encrypting, or a pair for signing. An existing file is never replaced."""
+    if arguments.sign:
+        from aiotensor.format.native import signature  # importing cryptography is slow
+
+        if arguments.path is None:
+            raise ValueError("--sign needs a path for the private key")
+        private, public, fingerprint = signature.new_key_pair()
+        _create_file(arguments.path, private, 0o600)
+        try:
+            _create_file(f"{arguments.path}.pub", public, 0o666)
+        except BaseException:
+            os.unlink(arguments.path)  # it would not match an older public key
+            raise
+        print(printable(f"{arguments.path}.pub: {fingerprint}"))
+    elif arguments.path is None:
         print(generate_key().hex())
-        return
+    else:
+        _create_file(arguments.path, f"{generate_key().hex()}\n".encode(), 0o600)
+
+
+def _create_file(path: str, content: bytes, mode: int) -> None:
     with (
-        error_context(arguments.path),
+        error_context(path),
         translate_os_errors(),
-        open(arguments.path, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,
+        open(path, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file,
     ):
-        print(generate_key().hex(), file=file, flush=True)
+        file.write(content)
+        file.flush()
         os.fsync(file.fileno())
 
 

@@ -19,6 +19,17 @@ def read_keys(arguments: argparse.Namespace, prefix: str = "") -> list[Key] | No
     return keys or None
 
 
+def read_trust(arguments: argparse.Namespace) -> list[bytes] | None:
+    """Return the PEM text of each `--trust-file`, or None if there is none."""
+    paths = arguments.trust_file
+    return [key_files.read_file("--trust-file", path) for path in paths] if paths else None
+
+
+def read_signing_key(arguments: argparse.Namespace) -> bytes | None:
+    path = arguments.sign_key_file
+    return None if path is None else key_files.read_file("--sign-key-file", path)
+
+
 def _read_flags(arguments: argparse.Namespace, stem: str) -> list[tuple[str, bytes]]:
     """Return `(flag, content)` for each use of `--<stem>-file` and `--<stem>-env`."""
     contents = []

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Count = Literal["bytes_read", "bytes_from_cache", "bytes_written", "requests", "retries"]
-Stage = Literal["fetch", "decrypt", "verify", "materialize", "gather", "encrypt", "write"]
+Stage = Literal[
+    "fetch", "decrypt", "decode", "verify", "materialize", "gather", "encode", "encrypt", "write"
+]
 
 # Servers choose these strings and applications use them as metric labels, so cap their number.
 _MAX_STATUSES = 32
@@ -28,7 +30,8 @@ class Stats:
         requests: HTTP requests and Redis commands. For other stores, calls of the driver.
         retries: Attempts that were repeated after a transient failure.
         seconds: The time spent in each stage. Loads have the stages "fetch", "decrypt", "verify"
-            and "materialize", and saves have "gather", "encrypt" and "write". Concurrent work is
+            and "materialize", and saves have "gather", "encrypt" and "write". Compressed files
+            and deltas have "decode" and "encode", which include their cipher. Concurrent work is
             summed, so a total can exceed the elapsed time. "fetch" includes waiting, and also any
             later stage that ran on the fetching thread.
         cache_status: The number of replies with each cache status that a CDN reported, such as

@@ -23,7 +23,7 @@ from aiotensor.core.tasks import run_shielded
 from aiotensor.core.threads import ThreadPool
 from aiotensor.distributed._shared_transfer import SharedTransfer
 from aiotensor.distributed._versions import OpenedVersion, identify_by_content, needs_hashing
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.session import ReadSession, check_one_version
 from aiotensor.pipeline.open import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
@@ -61,6 +61,7 @@ async def load(
     mmap: bool = False,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     format: str | None = None,
     u16_as_bfloat16: bool = False,
@@ -120,7 +121,7 @@ async def load(
                 transform=transform,
                 progress=progress,
             )
-            open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16)
+            open_options = OpenOptions(root, verify, expect, key, format, u16_as_bfloat16, trust)
             wanted = Wanted(select, slices)
             async with open_session(url, open_options, client, storage_options, wanted) as session:
                 num_fetching_ranks = await _check_ranks_agree(session, mmap, ranks, thread)

@@ -55,7 +55,7 @@ class SharedTransfer(Transfer):
             await super()._receive(inflight)
             return
         batch = inflight.batch
-        buffer, sender = inflight.stored[: batch.nbytes], self._senders[batch.number]
+        buffer, sender = inflight.stored[: batch.stored_nbytes], self._senders[batch.number]
         if sender == self._ranks.rank:
             await self._read(batch, buffer, None, caller_verifies=False)
         await self._may_broadcast[batch.number].wait()
@@ -67,7 +67,10 @@ class SharedTransfer(Transfer):
 
 def _plan_digest(batches: Sequence[Batch]) -> bytes:
     """Return a hash that is equal on ranks that plan the same reads in the same order."""
-    reads = [(batch.source, batch.offset, batch.nbytes) for batch in batches]
+    reads = [
+        (batch.source, batch.offset, batch.nbytes, batch.chunks and batch.chunks.reads)
+        for batch in batches
+    ]
     return hashlib.sha256(repr(reads).encode()).digest()
 
 
@@ -77,5 +80,5 @@ def _assign_senders(batches: Sequence[Batch], rank_count: int) -> list[int]:
     for batch in batches:
         rank = nbytes_by_rank.index(min(nbytes_by_rank))
         senders.append(rank)
-        nbytes_by_rank[rank] += batch.nbytes
+        nbytes_by_rank[rank] += batch.stored_nbytes
     return senders

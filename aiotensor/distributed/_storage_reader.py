@@ -28,7 +28,7 @@ from aiotensor.distributed._versions import OpenedVersion, identify_by_content, 
 from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
 from aiotensor.modules import dtensor
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.session import (
     ContentId,
     ReadSession,
@@ -86,12 +86,13 @@ class StorageReader(dcp.StorageReader):
         root: str | None = None,
         verify: Verify = True,
         expect: str | None = None,
+        trust: Trust = None,
         key: Keys = None,
         client: BlockingClient | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._url = os.fspath(url)
-        self._open_options = OpenOptions(root, verify, expect, key, None, False)
+        self._open_options = OpenOptions(root, verify, expect, key, None, False, trust)
         self._client: Any = client
         self._storage_options = storage_options
         self._version: OpenedVersion | None = None

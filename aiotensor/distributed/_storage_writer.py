@@ -34,7 +34,7 @@ from aiotensor.format.native.layout import ShardRecord, TileRecord
 from aiotensor.format.native.sharded import fills
 from aiotensor.format.native.writer import NativeEncoder
 from aiotensor.modules import dtensor
-from aiotensor.pipeline.keys import Keys, generate_key
+from aiotensor.pipeline.keys import Keys, Sign, generate_key
 from aiotensor.pipeline.save.commit import announce_shard, publish_index
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.tensors import ops
@@ -100,6 +100,8 @@ class StorageWriter(dcp.StorageWriter):
         metadata: Mapping[str, str] | None = None,
         key: Keys = None,
         checksum: Checksum = "xxh3",
+        compress: bool = False,
+        sign: Sign = None,
         prune: bool = False,
         overwrite: bool = True,
         durable: bool = True,
@@ -107,7 +109,18 @@ class StorageWriter(dcp.StorageWriter):
     ) -> None:
         self._url = os.fspath(url)
         self._save_options = SaveOptions(
-            metadata, "aiot", key, checksum, None, prune, overwrite, durable, None
+            metadata,
+            "aiot",
+            key,
+            checksum,
+            None,
+            prune,
+            overwrite,
+            durable,
+            None,
+            None,
+            compress,
+            sign,
         )
         self._storage_options = storage_options
 
@@ -186,6 +199,7 @@ class StorageWriter(dcp.StorageWriter):
             await announce_shard(location, name)
         options: dict[str, Any] = {
             "checksum": save_options.checksum,
+            "compress": save_options.compress,
             "durable": save_options.durable,
             "storage_options": self._storage_options,
         }

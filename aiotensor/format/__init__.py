@@ -13,6 +13,7 @@ Shared by all formats:
 - `cursor`: reading consecutive binary fields within a parser.
 - `encoding`: what a format provides for writing.
 - `tree`: walking and reshaping nested dicts, lists and tuples.
+- `codec`: the encodings of the chunks of compressed files and deltas.
 - `view`: the arithmetic of strided views.
 - `checksums`, `dtypes` and `limits`: checksum algorithms, element types and size limits.
 

@@ -14,7 +14,7 @@ from aiotensor.core.warnings import list_names, warn
 from aiotensor.format import limits, torchao, tree
 from aiotensor.format.checksums import XXH3, Algorithm
 from aiotensor.format.composite import FEATURES, Composite, Opaque
-from aiotensor.format.manifest import TensorEntry, Tree
+from aiotensor.format.manifest import BaseFile, TensorEntry, Tree
 
 Placement: TypeAlias = tuple[bytes, TensorEntry]
 """The bytes to write just before a tensor (padding or a header), and the tensor itself.
@@ -41,6 +41,24 @@ class FileKey:
     slots: Sequence[object]
 
 
+class IndexSigner(Protocol):
+    def wrap(self, index: bytes, *, is_draft: bool = False) -> bytes:
+        """Return what a signed file stores for `index`. A draft only has the right size."""
+
+
+@dataclass(frozen=True)
+class BaseIndex:
+    """What the writer of a delta knows of its base."""
+
+    chain: Sequence[BaseFile]
+    """The base, and then the base's own bases."""
+    entries: Sequence[TensorEntry]
+    tensors: Mapping[str, int]
+    """For the flat name of each tensor that can be built on, its position in `entries`."""
+    files: Mapping[str, int]
+    """The same for the companion files."""
+
+
 @dataclass(frozen=True)
 class WriteSettings:
     """The options of a save that a format's writer needs."""
@@ -57,6 +75,10 @@ class WriteSettings:
     """12 random hexadecimal digits that make the names of the save's other files unique."""
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """The companion files. Only the native format stores their content."""
+    compress: bool = False
+    base: BaseIndex | None = None
+    """The checkpoint to write a delta against."""
+    signer: IndexSigner | None = None
 
 
 class Encoder:
@@ -68,7 +90,12 @@ class Encoder:
     file_contents: Mapping[TensorEntry, bytes]
     """The content of each entry of `file_placements`."""
     size: int
-    """The size of the whole file, which is known before anything is written."""
+    """The size of the whole file. For a coded file it is an upper bound, until `tail` has run."""
+    is_coded = False
+    """True if each chunk gets an encoding, which the pipeline passes to `add_encodings`."""
+    compresses = False
+    origins: Mapping[TensorEntry, int]
+    """In a coded file, the base's entry that each tensor is compared with, if it has one."""
     chunk_nbytes = 1 << 20
     algorithm: Algorithm | None = None
     """The checksum to compute for each chunk, or None if the format stores no checksums."""
@@ -85,6 +112,9 @@ class Encoder:
         is empty otherwise.
         """
         return b""
+
+    def add_encodings(self, encodings: bytes, sizes: Sequence[int]) -> None:
+        """Record the encodings and the stored sizes of the next chunks of a coded file."""
 
     def tail(self, digests: bytes, tags: bytes) -> bytes:
         """Return the bytes after the last placement, given all chunks' checksums and tags."""

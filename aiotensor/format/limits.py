@@ -58,6 +58,11 @@ FILES_NBYTES = 1 << 30
 PATH_NBYTES = 512
 FILE_NAME_NBYTES = 255
 
+# The number of files that a delta is built on: the deltas before it, and one full checkpoint.
+BASES = 100
+# How many times larger a chunk may become when it is decompressed. A writer pads it to this.
+CHUNK_INFLATION = 1024
+
 # The bytes that one call reads. A server can claim any size, and planning the reads must end.
 READ_NBYTES = 4 << 40
 # The bytes that one load allocates beyond what is stored: for meta tensors, broadcasts and
@@ -76,6 +81,10 @@ ARGON2_WORK_NBYTES = 4 << 30
 ARGON2_PASSES = 256
 # Argon2's lanes (degree of parallelism), for one key slot.
 ARGON2_LANES = 64
+
+
+def min_compressed_nbytes(nbytes: int) -> int:
+    return -(-nbytes // CHUNK_INFLATION)
 
 
 def check(what: str, found: int, limit: int) -> None:

@@ -11,8 +11,9 @@ would lengthen the garbage collector's passes, which stall the event loop.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -85,6 +86,49 @@ class RecordHeader(Struct, frozen=True, gc=False):
     """The offsets of bytes after the data. `extent_from` gets them appended to the header's."""
 
 
+class Encoding(IntEnum):
+    """How one chunk of a compressed file or of a delta is stored. The numbers are in files."""
+
+    RAW = 0
+    COMPRESSED = 1
+    UNCHANGED = 2
+    """Nothing is stored, because the chunk is that of the base."""
+    CHANGES = 3
+    """Only the numbers that differ from the base's are stored."""
+
+
+class ChunkTable(NamedTuple):
+    """Where and how a coded file stores its chunks, by their numbers in the file."""
+
+    encodings: bytes
+    offsets: Sequence[int]
+    """The start of each chunk, and then the end of the last."""
+    cipher: Cipher | None
+
+
+class Coding(Struct, eq=False, gc=False):
+    """How to get the chunks of an extent whose stored bytes are not its logical ones."""
+
+    table: ChunkTable
+    width: int
+    """The size of the numbers that the encodings work on."""
+    origin: int | None
+    """The base's stored entry that this one builds on, or None if it needs no base."""
+    base: "Extent | None" = None
+    """The extent of `origin`. It is set when the base has been opened."""
+
+
+class BaseFile(Struct, frozen=True, array_like=True):
+    """A file that a delta is built on, as the delta's index lists it."""
+
+    name: str
+    digest: str
+    file_key: bytes | None
+
+    def __repr__(self) -> str:
+        return f"BaseFile({self.name!r})"  # leaves out the key, which is secret
+
+
 class Extent(Struct, frozen=True, eq=False, gc=False):
     """A byte range of an object, with how to decrypt, verify and decode it, in that order."""
 
@@ -106,6 +150,8 @@ class Extent(Struct, frozen=True, eq=False, gc=False):
     decoder: Decoder | None = None
     header: RecordHeader | None = None
     """If set, this extent is provisional, and reading the header yields the real one."""
+    coding: Coding | None = None
+    """If set, `offset` and `nbytes` are logical, and this says where the stored chunks are."""
 
     @property
     def is_checked(self) -> bool:
@@ -279,6 +325,14 @@ class Manifest:
     """The companion files that an .aiot file holds, by name, each as a tensor of bytes."""
     names_beside: Sequence[str] = ()
     """The companion files that were saved beside a safetensors file. They may since have gone."""
+    stored_entries: Sequence[TensorEntry] = ()
+    """An .aiot file's tensors and then its companion files, in the order of its index."""
+    bases: Sequence[BaseFile] = ()
+    """The files that a delta is built on, from its own base back to a full checkpoint."""
+    file_key: bytes | None = field(default=None, repr=False)
+    """The key of an encrypted .aiot file, which a delta stores in order to open its base."""
+    signer: str | None = None
+    """The fingerprint of the key that has signed the digest. The signature has been checked."""
 
 
 ShardResolver: TypeAlias = Callable[[Manifest], dict[Extent, Extent]]

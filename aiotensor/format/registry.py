@@ -50,7 +50,7 @@ class Format:
     output: Callable[[Tree, WriteSettings], OutputFiles] | None = None
     """The writer, which lays out the files of a save. It is None for a format that is only read."""
     save_options: tuple[str, ...] = ()
-    """Which of the options `key`, `checksum` and `max_shard_bytes` the writer supports."""
+    """The options, of those that only some formats have, which the writer supports."""
 
 
 # Messages and the command line list the writable formats in the order of these rows.
@@ -61,7 +61,7 @@ _TABLE = (
         readers=(native_reader,),
         detection_rank=1,
         output=native_writer.output,
-        save_options=("key", "checksum", "max_shard_bytes"),
+        save_options=("key", "checksum", "max_shard_bytes", "compress", "base", "sign"),
     ),
     Format(
         name="safetensors",

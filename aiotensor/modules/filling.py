@@ -1,10 +1,11 @@
 """Puts the values of a checkpoint into a module, for `load_into`.
 
-Each tensor of the module is filled in one of five ways:
+Each tensor of the module is filled in one of six ways:
 
 - Usually the pipeline writes straight into the tensor's memory.
 - With a `transform`, the stored tensor is read into a temporary, transformed, and copied in.
 - With `atomic`, the stored tensor is staged on the CPU, and copied in at the commit.
+- With `patch`, a delta's changes are applied to the tensor at the commit (`patching`).
 - A tensor on the meta device has no memory, so a new tensor replaces it at the commit.
 - A delegated submodule's values are staged on the CPU, and its own code loads them at the commit.
 
@@ -14,7 +15,7 @@ therefore come first, under a `Snapshot` that undoes them.
 
 import logging
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -35,6 +36,9 @@ from aiotensor.tensors.casting import DtypeRule
 from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import TensorOptions
 
+if TYPE_CHECKING:
+    from aiotensor.modules.patching import ModulePatches
+
 _log = logging.getLogger("aiotensor")
 
 
@@ -46,8 +50,15 @@ class FillRequest(ModuleRequest):
     """
 
     def __init__(
-        self, tensor_options: TensorOptions, matched: ModuleMatch, *, strict: bool, atomic: bool
+        self,
+        tensor_options: TensorOptions,
+        matched: ModuleMatch,
+        *,
+        strict: bool,
+        atomic: bool,
+        patches: "ModulePatches | None" = None,
     ) -> None:
+        self._patches = patches
         streamed = [s for s in matched.found.submodules if s not in matched.delegate_of]
         self._hooks_may_excuse = hooks.may_excuse_names(streamed)
         awaits_excuse = self._hooks_may_excuse and bool(matched.missing or matched.unexpected)
@@ -81,7 +92,8 @@ class FillRequest(ModuleRequest):
     def _add_targets(self) -> None:
         matched = self.matched
         for pair in matched.pairs:
-            self._add_pair(pair)
+            if not (self._patches and pair.slot in self._patches.slots):
+                self._add_pair(pair)
         self._overridden = set(matched.overridden)
         self._disputed = {pair.slot for pair in matched.overridden}
         for pair in matched.overridden:
@@ -236,6 +248,8 @@ class FillRequest(ModuleRequest):
 
         A staged value can still go into a replacement, if that is like the tensor it replaced.
         """
+        if self._patches:
+            self._patches.check_unchanged()
         for slot in self._addresses:
             self._check_not_moved(slot, slot.current_tensors())
         for slot, staged in self._staged.items():
@@ -303,6 +317,9 @@ class FillRequest(ModuleRequest):
 
     def _commit_streamed(self) -> None:
         matched = self.matched
+        if self._patches:
+            self._written |= self._patches.slots
+            self._patches.apply()
         for slot, tensor in self._staged.items():
             device = self._devices.device_of(dtensor.local_tensor(slot.tensor))
             device.run_copies(partial(self._write, slot, tensor))
@@ -348,6 +365,7 @@ class FillRequest(ModuleRequest):
     def drop_tensors(self) -> None:
         self._bump_versions()  # a load that failed may have written to the module too
         super().drop_tensors()
+        self._patches = None
         self._staged.clear()
         self._replacements.clear()
         self._values.clear()

@@ -4,11 +4,21 @@ import re
 import secrets
 import unicodedata
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 from aiotensor.core.checks import checked_count
 from aiotensor.core.sizes import Size, checked_size
 from aiotensor.format import limits
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ec import (
+        EllipticCurvePrivateKey,
+        EllipticCurvePublicKey,
+    )
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import (
+        Ed25519PrivateKey,
+        Ed25519PublicKey,
+    )
 
 _KEY_NBYTES = 32
 # What `keygen` prints. Its file ends in a line break, and Windows editors may add a BOM.
@@ -144,6 +154,9 @@ class KeyProvider(Protocol):
 Key: TypeAlias = bytes | Passphrase | KeyProvider
 Keys: TypeAlias = Key | str | Sequence[Key | str] | None
 """The `key` option. A save lets each key of a list open the file, and a load tries each."""
+Sign: TypeAlias = "Ed25519PrivateKey | EllipticCurvePrivateKey | bytes | str | None"
+PublicKey: TypeAlias = "Ed25519PublicKey | EllipticCurvePublicKey | bytes | str"
+Trust: TypeAlias = "PublicKey | Sequence[PublicKey] | None"
 
 
 def checked_keys(keys: object, option: str = "key") -> tuple[Key, ...]:

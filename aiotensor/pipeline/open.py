@@ -10,7 +10,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from aiotensor.cache.reader import CachedReader
@@ -29,7 +29,7 @@ from aiotensor.drivers.base import IsFolderError
 from aiotensor.drivers.store import Reader, Store
 from aiotensor.format import folders, limits, registry, shards
 from aiotensor.format.encoding import is_generated_name
-from aiotensor.format.manifest import Manifest
+from aiotensor.format.manifest import BaseFile, Manifest
 from aiotensor.format.parsing import (
     HEAD_NBYTES,
     DataFiles,
@@ -42,7 +42,7 @@ from aiotensor.format.parsing import (
     Unlock,
     check_relative,
 )
-from aiotensor.pipeline.keys import Key, Keys, checked_keys
+from aiotensor.pipeline.keys import Key, Keys, Trust, checked_keys
 from aiotensor.pipeline.reopening import noticing_pruning, open_within_file_limit
 from aiotensor.pipeline.resources import Location, Resources
 from aiotensor.pipeline.spans import fetch_spans
@@ -67,6 +67,7 @@ class OpenOptions:
     key: Keys = field(repr=False)
     format: str | None
     u16_as_bfloat16: bool
+    trust: Trust = None
     allows_plaintext: bool = False
     """True for a call whose keys may be meant for its other checkpoint."""
 
@@ -83,29 +84,43 @@ class OpenOptions:
                 raise ValueError("expect must be a digest: 'blake3:' and 64 hexadecimal digits")
             if not self.verify:
                 raise ValueError("expect cannot be honoured with verify=False")
+        if self.signers and not self.verify:
+            raise ValueError("trust cannot be honoured with verify=False")
+
+    @cached_property
+    def signers(self) -> frozenset[str]:
+        """The fingerprints of the keys in `trust`."""
+        if self.trust is None:
+            return frozenset()
+        from aiotensor.format.native import signature  # importing cryptography is slow
+
+        return signature.trusted_fingerprints(self.trust)
 
     def check_trust(self, manifest: Manifest) -> None:
-        """Raise `IntegrityError` unless the manifest satisfies `verify` and `expect`."""
+        """Raise `IntegrityError` unless the manifest satisfies `verify`, `expect`, `trust`."""
         if self.verify == "required" and manifest.unverifiable:
             raise IntegrityError(f"cannot be verified: {manifest.unverifiable}")
         if self.expect and manifest.digest != self.expect:
             # The digest of an encrypted file is a secret, so the message leaves it out.
             found = "another" if manifest.is_encrypted else manifest.digest or "none"
             raise IntegrityError(f"not the content expected: its digest is {found}")
+        if self.signers and manifest.signer not in self.signers:
+            found = f"is signed by {manifest.signer}" if manifest.signer else "is not signed"
+            raise IntegrityError(f"not from a trusted signer: it {found}")
         self.check_tamper_proof(manifest)
 
     def check_tamper_proof(self, manifest: Manifest) -> None:
-        """With `expect`, raise unless the digest of this file or shard covers its data."""
-        if self.expect and not manifest.is_tamper_proof:
+        """With `expect` or `trust`, raise unless the digest of this file covers its data."""
+        if (self.expect or self.signers) and not manifest.is_tamper_proof:
             raise IntegrityError("expect needs a file that was saved with checksum='blake3'")
 
     @contextmanager
     def checking_expected(self) -> Iterator[None]:
-        """With `expect`, report a file that cannot be parsed as one with the wrong content."""
+        """With `expect` or `trust`, report a file that cannot be parsed as the wrong content."""
         try:
             yield
         except FormatError as error:
-            if self.expect:
+            if self.expect or self.signers:
                 raise IntegrityError(f"not the content expected: {error.args[0]}") from error
             raise
 
@@ -128,6 +143,8 @@ class OpenCheckpoint:
     """
     open_shard: Callable[[str], Awaitable[Manifest]]
     """Parses one of `manifest.shards`, and adds it to `readers` and `cached`."""
+    open_base: Callable[[BaseFile], Awaitable[Manifest]]
+    """Does the same for one of `manifest.bases`, but does not check its digest."""
 
     @property
     def file_name(self) -> str:
@@ -162,7 +179,8 @@ class ManifestLoader:
         self._choose_shards = choose_shards
         self._readers: dict[str, Reader] = {}
         self._cached: dict[str, CachedReader] = {}
-        self._shard_keys: Mapping[str, bytes] = {}
+        self._shard_keys: dict[str, bytes] = {}
+        self._bases: dict[str, BaseFile] = {}
         self._shard_manifests: dict[str, Manifest] = {}
 
     async def aclose(self) -> None:
@@ -174,7 +192,13 @@ class ManifestLoader:
             main = await self.open_main_file(url)
         manifest = await self._parse_manifest("", main, self._keys)
         return OpenCheckpoint(
-            main.url, self._store, manifest, self._readers, self._cached, self._open_shard
+            main.url,
+            self._store,
+            manifest,
+            self._readers,
+            self._cached,
+            self._open_shard,
+            self._open_base,
         )
 
     def _add_reader(self, name: str, reader: Reader) -> None:
@@ -269,7 +293,7 @@ class ManifestLoader:
         """Run a parser over one object, answer its requests, and return its result.
 
         `name` is the object's name relative to the main file, and is empty for the main file
-        itself. Only the main file may refer to other files. `keys` overrides the loader's keys.
+        itself. A shard may not refer to other files. `keys` overrides the loader's keys.
         """
         self._add_reader(name, reader)
         size = reader.source.size
@@ -282,10 +306,14 @@ class ManifestLoader:
                 answer: Any
                 if isinstance(step, Span):
                     answer = await self._read_span(reader, step, head)
+                elif isinstance(step, Unlock) and name in self._bases:
+                    # The delta has the file key itself, so it survives a `rekey` of its base.
+                    if (answer := self._bases[name].file_key) is None:
+                        raise WrongKeyError("it is encrypted")
                 elif isinstance(step, Unlock):
                     given = self._keys if keys is None else keys
                     answer = await self._keyring.unlock(step.key_slots, given)
-                elif name:
+                elif name and name not in self._bases:
                     raise FormatError(f"the shard {name!r} itself refers to other files")
                 elif isinstance(step, FileSpans):
                     answer = await fetch_spans(
@@ -301,7 +329,8 @@ class ManifestLoader:
         names = await self._workers.run(self._names_to_open, request)
         open_file: Callable[[str], Awaitable[Manifest | int | None]] = self._open_data_file
         if isinstance(request, Shards):
-            open_file, self._shard_keys = self._open_shard, request.keys
+            open_file = self._open_shard
+            self._shard_keys |= request.keys
         elif request.are_optional:
             open_file = self._open_optional_file
         async with noticing_pruning(self._readers[""]):
@@ -323,6 +352,13 @@ class ManifestLoader:
             reader = await self._open_beside_main(name)
             self._shard_manifests[name] = await self._parse_manifest(name, reader, keys)
         return self._shard_manifests[name]
+
+    async def _open_base(self, base: BaseFile) -> Manifest:
+        self._bases[base.name] = base
+        reader = await self._open_beside_main(base.name)
+        return await self.run_parser(
+            base.name, reader, partial(registry.parse, only=registry.NATIVE)
+        )
 
     async def _open_data_file(self, name: str) -> int:
         await self._store.check_within_folder(self._readers[""], name)

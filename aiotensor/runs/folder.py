@@ -7,8 +7,8 @@ as *unsettled* before it starts to save or to delete it:
 
     begin    Settle what is unsettled. List the new step as unsettled.
     (the save)
-    finish   List the new step as kept, and the steps to drop as unsettled. Delete those, oldest
-             first. Take them off the list.
+    finish   List the new step as kept, and the steps to drop as unsettled. Delete those, newest
+             first, so that no delta outlives its base. Take them off the list.
 
 A writer that is killed at any point therefore leaves a list that names every step that exists.
 """
@@ -27,13 +27,16 @@ from aiotensor.core.errors import (
     AccessError,
     AlreadyExistsError,
     FormatError,
+    IntegrityError,
     NotFoundError,
     SourceChangedError,
+    WrongKeyError,
     error_context,
 )
 from aiotensor.core.tasks import map_concurrently
 from aiotensor.format import limits
 from aiotensor.pipeline.keys import Key
+from aiotensor.pipeline.open import OpenOptions, open_checkpoint
 from aiotensor.pipeline.removal import Removal
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.companions import FilesBeside
@@ -67,7 +70,11 @@ def step_name(step: int) -> str:
 class RunFolder:
     """The steps in the folder `location.url`. Only the run's one writer may change them."""
 
-    def __init__(self, location: Location, keys: Sequence[Key], *, durable: bool) -> None:
+    def __init__(
+        self, location: Location, keys: Sequence[Key], bases: dict[int, set[int]], *, durable: bool
+    ) -> None:
+        self._bases = bases
+        """The steps that each step is built on, as far as the writer has learned them."""
         self._location = location
         self._store = location.store
         self._keys = keys
@@ -179,19 +186,39 @@ class RunFolder:
         return steps
 
     async def finish(self, steps: list[int], keep: int | None) -> None:
-        """After the commit of the last of `steps`, delete all but the last `keep`."""
-        await self._drop(steps, steps[:-keep] if keep else [])
+        """After the commit of the last of `steps`, keep only the last `keep` and their bases."""
+        needed = set(steps[-keep:] if keep else steps)
+        for step in list(needed) if len(needed) < len(steps) else ():
+            bases = await self._bases_of(step)
+            needed |= {older for older in steps if older < step} if bases is None else bases
+        await self._drop(steps, [step for step in steps if step not in needed])
+
+    async def _bases_of(self, step: int) -> set[int] | None:
+        """Return the steps that a step is built on, or None if its index cannot be read."""
+        if step not in self._bases:
+            options = OpenOptions(
+                None, True, None, [*self._keys] or None, None, False, allows_plaintext=True
+            )
+            with suppress(FormatError, IntegrityError, WrongKeyError):
+                async with open_checkpoint(self.location_of(step), options) as opened:
+                    matches = (_STEP_NAME.fullmatch(base.name) for base in opened.manifest.bases)
+                    self._bases[step] = {int(match[1]) for match in matches if match}
+        return self._bases.get(step)
 
     async def delete(self, step: int) -> None:
         steps = await self._settle()
         if step not in steps:
             raise self.no_such_step(step, steps)
+        for later in reversed(steps[steps.index(step) + 1 :]):
+            if step in (await self._bases_of(later) or ()):
+                raise ValueError(f"step {later} is a delta that needs step {step}; delete it first")
         await self._drop(steps, [step])
 
     async def _drop(self, steps: list[int], dropped: list[int]) -> None:
         kept = sorted({*steps} - {*dropped})
         await self._write_list(kept, dropped)
-        for step in dropped:
+        for step in reversed(dropped):
+            self._bases.pop(step, None)
             await self._removal(step).delete()
         if dropped:
             await self._write_list(kept, [])

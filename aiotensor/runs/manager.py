@@ -42,8 +42,11 @@ from aiotensor.core.errors import (
 )
 from aiotensor.core.threads import ThreadPool
 from aiotensor.core.warnings import warn
-from aiotensor.pipeline.keys import Keys
+from aiotensor.format import limits
+from aiotensor.pipeline.keys import Keys, Sign, Trust
+from aiotensor.pipeline.open import OpenOptions
 from aiotensor.pipeline.save.commit import Receipt, publish
+from aiotensor.pipeline.save.delta import KeptCopy
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.pipeline.selection import Selection
 from aiotensor.runs.folder import MAX_STEP, RunFolder, step_name
@@ -53,7 +56,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from aiotensor.runs.ranks import RunRanks
-    from aiotensor.tensors.source import SnapshotMemory
+    from aiotensor.tensors.source import SnapshotMemory, StateSource
 
 T = TypeVar("T")
 
@@ -68,6 +71,14 @@ class _Save:
     pending: PendingSave
 
 
+@dataclass(frozen=True)
+class _LastStep:
+    step: int
+    copy: KeptCopy
+    memory: SnapshotMemory
+    """The snapshot that `copy` reads from."""
+
+
 @with_option_docs
 class CheckpointManager:
     """Saves the steps of a training run to a folder, keeps the last few, and loads them.
@@ -79,7 +90,9 @@ class CheckpointManager:
         folder: The run's folder: a local path, or a URL such as `s3://bucket/run`. Readers can
             also use an HTTP URL that serves the folder.
         keep: How many of the newest steps to keep, or None to keep all. An older step is deleted
-            only after a newer one is committed.
+            only after a newer one is committed, and no kept step is built on it.
+        full_every: Save one step in this many whole, and the others as deltas of the step before.
+            The manager then keeps that step in memory. By default, every step is saved whole.
         key: The key that encrypts the steps, and opens them. With a list, any one of its keys
             opens a step.
         group: A `torch.distributed` process group whose ranks each hold a part of the state,
@@ -103,7 +116,11 @@ class CheckpointManager:
         folder: str | os.PathLike[str],
         *,
         keep: int | None = 3,
+        full_every: int | None = None,
         key: Keys = None,
+        sign: Sign = None,
+        trust: Trust = None,
+        compress: bool = False,
         checksum: Checksum = "xxh3",
         max_shard_bytes: int | str | None = None,
         durable: bool = True,
@@ -117,8 +134,25 @@ class CheckpointManager:
             self._folder = os.path.join(os.getcwd(), self._folder)  # a chdir must not split the run
         self._keep = None if keep is None else checked_count("keep", keep)
         self._options = SaveOptions(
-            None, "aiot", key, checksum, max_shard_bytes, False, True, durable, None
+            None,
+            "aiot",
+            key,
+            checksum,
+            max_shard_bytes,
+            False,
+            True,
+            durable,
+            None,
+            None,
+            compress,
+            sign,
         )
+        self._full_every = 1 if full_every is None else checked_count("full_every", full_every)
+        if self._full_every > limits.BASES + 1:
+            raise ValueError(f"full_every must be at most {limits.BASES + 1}")
+        if group is not None and self._full_every > 1:
+            raise ValueError("a group cannot save deltas; leave full_every out")
+        self._trust = OpenOptions(None, True, None, None, None, False, trust).trust
         if group is not None and max_shard_bytes is not None:
             raise ValueError("with a group, each rank writes one shard; leave max_shard_bytes out")
         if not isinstance(client, Client | None):
@@ -138,6 +172,10 @@ class CheckpointManager:
         self._interrupted: set[PendingSave] = set()
         """The saves whose blocking call was interrupted, so that the caller expects no commit."""
         self._free_memory: list[SnapshotMemory] = []
+        self._bases: dict[int, set[int]] = {}
+        """The steps that each step is built on, which `RunFolder` fills in."""
+        self._last: _LastStep | None = None
+        """The newest step, if the next one is to be a delta of it."""
         self._newest: int | None = None
         """The newest committed step or -1, once this writer has looked."""
         self._turn = asyncio.Lock()
@@ -179,6 +217,7 @@ class CheckpointManager:
                     await save.pending.cancel()
             finally:
                 self._free_memory.clear()
+                self._last = None
                 self._ranks = None
                 self._ranks_thread.shutdown()
                 if self._owns_client:
@@ -274,12 +313,42 @@ class CheckpointManager:
                 if earlier:
                     await asyncio.wait(earlier)
                 steps = await run.begin(step)
-                receipt = await publish(location, options, source)
+                receipt = await self._publish(run, step, steps, options, source, memory)
             finally:
-                self._free_memory.append(memory)
+                if not (self._last and self._last.memory is memory):
+                    self._free_memory.append(memory)
             self._newest = step
             await self._finish(run, [*steps, step])
             return receipt
+
+    async def _publish(
+        self,
+        run: RunFolder,
+        step: int,
+        steps: list[int],
+        options: SaveOptions,
+        source: StateSource,
+        memory: SnapshotMemory,
+    ) -> Receipt:
+        """Write a snapshot, as a delta if the last of `steps` is still in memory."""
+        # After a failure the next step is saved whole, in case the base was the cause.
+        last, self._last = self._last, None
+        location, bases, kept = run.location_of(step), set(), None
+        try:
+            if last and steps[-1:] == [last.step] and last.step in self._bases:
+                base_url = run.location_of(last.step).url
+                options = replace(options, base=base_url, max_shard_bytes=None)
+                bases, kept = {last.step, *self._bases[last.step]}, last.copy
+            self._bases.pop(step, None)
+            receipt = await publish(location, options, source, kept=kept)
+        finally:
+            if last:
+                self._free_memory.append(last.memory)
+        self._bases[step] = bases
+        if len(bases) + 1 < self._full_every:
+            readers = await location.resources.workers.run(source.snapshot_readers)
+            self._last = _LastStep(step, KeptCopy(receipt.digest, readers), memory)
+        return receipt
 
     @public_call
     async def _save_on_ranks(
@@ -370,7 +439,9 @@ class CheckpointManager:
     @asynccontextmanager
     async def _open_folder(self) -> AsyncIterator[RunFolder]:
         async with locate(self._folder, self._client, self._storage_options) as location:
-            yield RunFolder(location, self._options.keys, durable=self._options.durable)
+            yield RunFolder(
+                location, self._options.keys, self._bases, durable=self._options.durable
+            )
 
     async def _look(self, action: Callable[[RunFolder], Awaitable[T]]) -> T:
         """Run a call that only reads, and that needs no other rank."""
@@ -453,7 +524,7 @@ class CheckpointManager:
         lock: Lock = None,
         **options: Any,
     ) -> LoadReport:
-        """Fill a module from a step, as `aiotensor.load_into` does.
+        """Fill a module from a step, as `aiotensor.load_into` does with `patch=True`.
 
         Args:
             module: The module to fill. With a `group`, it can also be a dict like the one that was
@@ -474,7 +545,7 @@ class CheckpointManager:
             AiotensorError: Reading failed, or an earlier save did.
         """
         _check_load_options(options)
-        read = partial(load_into, module, atomic=atomic, lock=lock, **options)
+        read = partial(load_into, module, atomic=atomic, lock=lock, **{"patch": True, **options})
         if self._group and isinstance(module, dict):
             if lock is not None:
                 raise ValueError("a dict is filled in place, so it cannot take a lock")
@@ -494,7 +565,13 @@ class CheckpointManager:
         """Call `read` on the URL of `step` or of the newest step. Returns that step too."""
         step = None if step is None else _checked_step(step)
         keys = list(self._options.keys) or None
-        read = partial(read, key=keys, client=self._client, storage_options=self._storage_options)
+        read = partial(
+            read,
+            key=keys,
+            trust=self._trust,
+            client=self._client,
+            storage_options=self._storage_options,
+        )
         if not self._group:
             return await self._look(partial(_read_step, step=step, read=read))
         async with self._turn, self._open_folder() as run:
@@ -508,6 +585,8 @@ class CheckpointManager:
     @public_call
     async def delete(self, step: int) -> None:
         """Delete a step, such as one that is damaged. Only the run's writer may call this.
+
+        A step that a later delta is built on is refused.
 
         Args:
             step: The step to delete. The call first waits for the saves that are running.

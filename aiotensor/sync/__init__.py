@@ -136,6 +136,14 @@ class Checkpoint(_blocking_open.CheckpointHandle):
         return self._inner.format
 
     @property
+    def signer(self) -> str | None:
+        return self._inner.signer
+
+    @property
+    def bases(self) -> list[str]:
+        return self._inner.bases
+
+    @property
     def digest(self) -> str | None:
         return self._inner.digest
 

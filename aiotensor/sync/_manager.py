@@ -15,7 +15,7 @@ from aiotensor.api.docstrings import blocking_docstring
 from aiotensor.api.options import Checksum, DType, StorageOptions
 from aiotensor.api.pending import PendingSave
 from aiotensor.core.checks import checked_seconds
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Sign, Trust
 from aiotensor.runs.manager import CheckpointManager
 
 if TYPE_CHECKING:
@@ -48,7 +48,11 @@ class BlockingManager:
         folder: str | os.PathLike[str],
         *,
         keep: int | None = 3,
+        full_every: int | None = None,
         key: Keys = None,
+        sign: Sign = None,
+        trust: Trust = None,
+        compress: bool = False,
         checksum: Checksum = "xxh3",
         max_shard_bytes: int | str | None = None,
         durable: bool = True,
@@ -61,7 +65,11 @@ class BlockingManager:
         new_manager = partial(
             CheckpointManager,
             keep=keep,
+            full_every=full_every,
             key=key,
+            sign=sign,
+            trust=trust,
+            compress=compress,
             checksum=checksum,
             max_shard_bytes=max_shard_bytes,
             durable=durable,

@@ -37,7 +37,9 @@ def map_tensors(request: TensorRequest, readers: Mapping[str, Reader]) -> ReadRe
         dtype, offset = ops.torch_dtype(target.dtype), extent.offset + part.start
         is_verbatim = target.takes_raw_bytes and part.nbytes and not (part.tile or extent.decoder)
         # A mapping holds a descriptor, so a file that could not be kept open is read instead.
-        is_mappable = is_verbatim and extent.source in sources and not extent.cipher
+        is_mappable = (
+            is_verbatim and extent.source in sources and not (extent.cipher or extent.coding)
+        )
         if not is_mappable or extent in mapped_extents or offset % dtype.itemsize:
             to_read.append(part)
             continue

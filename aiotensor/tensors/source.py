@@ -1,6 +1,6 @@
 """Supplies the bytes of the caller's tensors to a save, and notices if they change meanwhile."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from aiotensor.core.errors import SourceChangedError
 from aiotensor.core.memory import address_of
 from aiotensor.core.tasks import run_all
 from aiotensor.core.threads import ThreadPool
+from aiotensor.format import tree
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.encoding import Placement
 from aiotensor.format.manifest import Kind, Notes, TensorEntry
@@ -145,6 +146,11 @@ class StateSource:
                 await workers.run(self._gather_all, [(parts[n], slabs[n]) for n in parts])
             await workers.run(self._keep_copies, entries, copies)
         self.allocator = allocate_pageable
+
+    def snapshot_readers(self) -> dict[str, Callable[[memoryview, int], None]]:
+        """Return a function that reads each tensor of the snapshot, by flat name."""
+        entries = ((n, leaf) for n, leaf in tree.leaves(self.tree) if isinstance(leaf, TensorEntry))
+        return {name: self._live[entry].value.read_into for name, entry in entries}
 
     def _entries_by_allocator(self) -> dict[Allocator, list[TensorEntry]]:
         groups: dict[Allocator, list[TensorEntry]] = {}

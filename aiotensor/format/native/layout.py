@@ -9,7 +9,7 @@ from typing import Any
 import blake3
 import msgspec
 
-from aiotensor.format.manifest import Kind, Notes
+from aiotensor.format.manifest import BaseFile, Kind, Notes
 
 MAGIC = b"\x89AIOT\r\n\x1a"
 VERSION = 1
@@ -18,6 +18,9 @@ TRAILER = struct.Struct("<QQQ32s8s")  # index offset, index size, key block size
 PAGE_NBYTES = 4096
 """The alignment of large tensors. Padding between tensors is always shorter than this."""
 SHARDS_FEATURE = "shards"
+COMPRESSION_FEATURE = "compression"
+DELTA_FEATURE = "delta"
+SIGNATURE_FEATURE = "signature"
 
 
 class TileRecord(msgspec.Struct, array_like=True, gc=False):
@@ -88,6 +91,22 @@ class Index(Features):
     tags: bytes = b""
     shards: tuple[ShardRecord, ...] = ()
     files: tuple[FileRecord, ...] = ()
+    encodings: bytes = b""
+    sizes: tuple[int, ...] = ()
+    bases: tuple[BaseFile, ...] = ()
+    origins: tuple[int | None, ...] = ()
+
+    @property
+    def is_coded(self) -> bool:
+        return COMPRESSION_FEATURE in self.requires or DELTA_FEATURE in self.requires
+
+
+class SignedIndex(Features):
+    """What a signed file stores in the place of its index."""
+
+    index: bytes
+    public_key: bytes
+    signature: bytes
 
 
 def digest_of(plaintext_index: bytes | memoryview) -> str:

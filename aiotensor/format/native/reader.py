@@ -25,13 +25,16 @@ from aiotensor.format.manifest import (
     TensorEntry,
     tensor_nbytes,
 )
-from aiotensor.format.native import layout, nodes, sharded
+from aiotensor.format.native import coded, layout, nodes, sharded
 from aiotensor.format.native.layout import HEADER, MAGIC, TRAILER, VERSION, Index
 from aiotensor.format.parsing import HEAD_NBYTES, ObjectInfo, Parser, ParseSteps, Span, Unlock
 
 T = TypeVar("T")
 
-_KNOWN_FEATURES = {companions.FEATURE, layout.SHARDS_FEATURE, torchao.FEATURE, *FEATURES.values()}
+_KNOWN_FEATURES = {
+    *(layout.SHARDS_FEATURE, layout.COMPRESSION_FEATURE, layout.DELTA_FEATURE),
+    *(companions.FEATURE, torchao.FEATURE, *FEATURES.values()),
+}
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,11 @@ def _refuse_trailing_bytes(tail: bytes, tail_offset: int) -> None:
 
 def parse(stored: ObjectInfo) -> Parser:
     envelope = yield from open_envelope(stored)
-    index = _decode_index(envelope.plain_index)
-    entries = _tensor_entries(index, stored, envelope)
+    packed, digest, signer = unwrap_index(envelope.plain_index)
+    index = _decode_index(packed)
+    if signer and index.checksum != BLAKE3.name:
+        raise FormatError("the file is signed, but its checksums would not reveal a forgery")
+    entries = (_coded_entries if index.is_coded else _tensor_entries)(index, stored, envelope)
     files = {file.name: entries[n] for n, file in enumerate(index.files, len(index.tensors))}
     del entries[len(index.tensors) :]
     shards = (yield from sharded.assemble(index, entries)) if index.shards else {}
@@ -120,14 +126,29 @@ def parse(stored: ObjectInfo) -> Parser:
         "aiot",
         structure,
         index.metadata,
-        layout.digest_of(envelope.plain_index),
+        digest,
         is_encrypted=envelope.key is not None,
         is_tamper_proof=index.checksum == BLAKE3.name,
         shards=shards,
         skipped=skipped,
         has_torchao_parts=torchao.FEATURE in index.requires,
         files=files,
+        stored_entries=[*entries, *files.values()],
+        bases=index.bases,
+        file_key=envelope.key,
+        signer=signer,
     )
+
+
+def unwrap_index(plain_index: bytes | memoryview) -> tuple[bytes | memoryview, str, str | None]:
+    """Check the signature, if there is one. Returns the index, its digest and the signer."""
+    if _unpack(plain_index, layout.Features).requires != [layout.SIGNATURE_FEATURE]:
+        return plain_index, layout.digest_of(plain_index), None
+    from aiotensor.format.native import signature  # importing cryptography is slow
+
+    wrapper = _unpack(plain_index, layout.SignedIndex)
+    digest = layout.digest_of(wrapper.index)
+    return wrapper.index, digest, signature.check(wrapper, digest)
 
 
 def _decode_index(packed: bytes | memoryview) -> Index:
@@ -141,6 +162,7 @@ def _decode_index(packed: bytes | memoryview) -> Index:
     if index.checksum not in ALGORITHMS:
         raise FormatError(f"unknown checksum {index.checksum[:80]!r}")
     _check_files(index)
+    coded.check_bases(index)
     return index
 
 
@@ -173,6 +195,46 @@ def _chunk_cipher(index: Index, key: bytes | None, chunk_count: int) -> Cipher |
     return encryption.ChunkCipher(key, index.tags)
 
 
+def _records(index: Index) -> list[layout.FullTensorRecord]:
+    """Return the records of the tensors, and then one for each companion file."""
+    for record in index.tensors:
+        if record.kind in ("ndarray", "npscalar") and record.dtype not in dtypes.NUMPY:
+            raise FormatError(f"NumPy has no dtype {record.dtype}")
+        if record.extra and record.extra.tiles and not index.shards:
+            raise FormatError("the index has tiles, but no shards")
+    files = [layout.FullTensorRecord("uint8", (f.nbytes,), f.offset, "tensor") for f in index.files]
+    return index.tensors + files
+
+
+def _coded_entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> list[TensorEntry]:
+    """Like `_tensor_entries`, for a file that is compressed or is a delta."""
+    chunk_checksums = Checksums(ALGORITHMS[index.checksum], index.checksums)
+    cipher = _chunk_cipher(index, envelope.key, len(chunk_checksums))
+    records = _records(index)
+    if any(record.offset for record in records):
+        raise FormatError(
+            "the index gives an offset, but the file's chunks have sizes of their own"
+        )
+    totals = [tensor_nbytes(record.dtype, record.shape) for record in records]
+    sizes = [(r.dtype, 0 if r.offset is None else n) for r, n in zip(records, totals, strict=True)]
+    extents = coded.extents(
+        index, sizes, stored.name, chunk_checksums, cipher, envelope.index_offset
+    )
+    return [
+        TensorEntry(
+            r.dtype,
+            r.shape,
+            n,
+            extent,
+            r.kind,
+            n > extent.nbytes,
+            (),
+            r.extra.notes if r.extra else None,
+        )
+        for r, n, extent in zip(records, totals, extents, strict=True)
+    ]
+
+
 def _tensor_entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> list[TensorEntry]:
     """Return an entry for each tensor and then for each file. They must account for all data.
 
@@ -185,13 +247,8 @@ def _tensor_entries(index: Index, stored: ObjectInfo, envelope: Envelope) -> lis
     entries = []
     nbytes_of = cache(tensor_nbytes)  # many tensors have the same dtype and shape
     next_offset, chunk = envelope.index_offset, len(chunk_checksums)
-    files = [layout.FullTensorRecord("uint8", (f.nbytes,), f.offset, "tensor") for f in index.files]
-    for record in reversed(index.tensors + files):
+    for record in reversed(_records(index)):
         nbytes = nbytes_of(record.dtype, record.shape)
-        if record.kind in ("ndarray", "npscalar") and record.dtype not in dtypes.NUMPY:
-            raise FormatError(f"NumPy has no dtype {record.dtype}")
-        if record.extra and record.extra.tiles and not index.shards:
-            raise FormatError("the index has tiles, but no shards")
         if record.offset is None or not nbytes:
             extent = Extent(stored.name, next_offset, 0, chunk_checksums)
         else:

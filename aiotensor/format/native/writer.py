@@ -17,7 +17,7 @@ from aiotensor.format.encoding import (
     check_storable,
     split_into_shards,
 )
-from aiotensor.format.manifest import TAG_NBYTES, TensorEntry, Tree
+from aiotensor.format.manifest import TAG_NBYTES, Encoding, TensorEntry, Tree
 from aiotensor.format.native import layout, nodes
 from aiotensor.format.native.layout import (
     HEADER,
@@ -48,6 +48,14 @@ class NativeEncoder(Encoder):
         self._file_key = settings.file_key
         self._key_block = b""
         self._files = settings.files
+        self._base, self._signer = settings.base, settings.signer
+        self.compresses = settings.compress
+        self.is_coded = settings.compress or settings.base is not None
+        self.origins: dict[TensorEntry, int] = {}
+        self._encodings = bytearray()
+        self._sizes: list[int] = []
+        self._chunks: list[tuple[TensorEntry, range]] = []
+        """In a coded file, the entry of each record and the numbers of its chunks."""
         if self._file_key:
             from aiotensor.format.native import encryption  # importing cryptography is slow
 
@@ -65,6 +73,11 @@ class NativeEncoder(Encoder):
             tree=None,
             shards=tuple(shards),
         )
+        if settings.compress:
+            self._index.requires.append(layout.COMPRESSION_FEATURE)
+        if settings.base:
+            self._index.requires.append(layout.DELTA_FEATURE)
+            self._index.bases = tuple(settings.base.chain)
 
     @classmethod
     def of(
@@ -85,8 +98,19 @@ class NativeEncoder(Encoder):
             if isinstance(leaf, TensorEntry)
             for placement in encoder.add(leaf, tiles.get(leaf, ()))
         ]
+        if settings.base:
+            for name, leaf in tree.leaves(structure):
+                if isinstance(leaf, TensorEntry):
+                    encoder._match(leaf, settings.base.tensors.get(name))
         encoder.finish(structure)
         return encoder
+
+    def _match(self, entry: TensorEntry, origin: int | None) -> None:
+        """Build `entry` on the base's entry of the same name, if that has its dtype and size."""
+        if self._base and origin is not None:
+            old = self._base.entries[origin]
+            if (old.dtype, old.nbytes) == (entry.dtype, entry.stored_nbytes):
+                self.origins.setdefault(entry, origin)
 
     def add(self, entry: TensorEntry, tiles: Sequence[TileRecord] = ()) -> list[Placement]:
         """Add a tensor to the index, and return a list with its placement.
@@ -105,30 +129,36 @@ class NativeEncoder(Encoder):
             if torchao.part_of(entry) and torchao.FEATURE not in self._index.requires:
                 self._index.requires.append(torchao.FEATURE)
         self._index.tensors.append(record)  # type: ignore[arg-type]
-        if tiles or not entry.stored_nbytes:
-            return []
-        record.offset, placement = self._place(entry)
-        return [placement]
+        placements, first_chunk = [], self.chunk_count
+        if entry.stored_nbytes and not tiles:
+            record.offset, placement = self._place(entry)
+            placements.append(placement)
+        if self.is_coded:
+            self._chunks.append((entry, range(first_chunk, self.chunk_count)))
+        return placements
 
     def _place(self, entry: TensorEntry) -> tuple[int, Placement]:
         """Append an entry's data to the file, and return its offset and its placement."""
         alignment = layout.PAGE_NBYTES if entry.nbytes >= _PAGE_ALIGN_MIN_NBYTES else 64
         # An encrypted file has no padding, because zeros between tensors would reveal their sizes.
-        padding = 0 if self._file_key else -self._end % alignment
+        padding = 0 if self._file_key or self.is_coded else -self._end % alignment
         offset = self._end + padding
         self._end = offset + entry.nbytes
         self.chunk_count += count_chunks(entry.nbytes, self.chunk_nbytes)
-        return offset, (bytes(padding), entry)
+        return 0 if self.is_coded else offset, (bytes(padding), entry)
 
     def _add_files(self) -> None:
         records, placements, contents = [], [], {}
         for name, content in sorted(self._files.items()):  # equal files give equal bytes
             entry, offset = TensorEntry("uint8", (len(content),), len(content)), None
+            first_chunk = self.chunk_count
             if content:
                 offset, placement = self._place(entry)
                 placements.append(placement)
                 contents[entry] = content
             records.append(FileRecord(name, len(content), offset))
+            self._chunks.append((entry, range(first_chunk, self.chunk_count)))
+            self._match(entry, self._base.files.get(name) if self._base else None)
         self.file_placements, self.file_contents = placements, contents
         self._index.files = tuple(records)
         self._index.requires.append(companions.FEATURE)
@@ -144,28 +174,52 @@ class NativeEncoder(Encoder):
         tag_nbytes = TAG_NBYTES if self._file_key else 0
         # The checksums and tags are not known yet, but zeros of the same length give the size.
         digests = bytes(self.chunk_count * self.algorithm.digest_nbytes)
-        index_nbytes = len(self._pack_index(digests, bytes(self.chunk_count * tag_nbytes)))
+        if self.is_coded:
+            count = self.chunk_count
+            self._set_encodings(bytes([Encoding.CHANGES]) * count, [self.chunk_nbytes] * count)
+        index = self._pack_index(digests, bytes(self.chunk_count * tag_nbytes))
+        index_nbytes = len(self._signer.wrap(index, is_draft=True) if self._signer else index)
+        limits.check("the index size", index_nbytes + TAG_NBYTES, limits.INDEX_NBYTES)
         self.size = (
             self._end + index_nbytes + tag_nbytes + len(self._key_block) + layout.TRAILER.size
         )
 
+    def add_encodings(self, encodings: bytes, sizes: Sequence[int]) -> None:
+        self._encodings += encodings
+        self._sizes += sizes
+
+    def _set_encodings(self, encodings: bytes, sizes: Sequence[int]) -> None:
+        self._index.encodings, self._index.sizes = encodings, tuple(sizes)
+        if self._base:  # a tensor that is stored whole has no origin, and so loads without the base
+            self._index.origins = tuple(
+                self.origins.get(entry)
+                if any(encodings[n] in (Encoding.UNCHANGED, Encoding.CHANGES) for n in chunks)
+                else None
+                for entry, chunks in self._chunks
+            )
+
     def _pack_index(self, digests: bytes, tags: bytes) -> bytes:
         self._index.checksums, self._index.tags = digests, tags
-        packed = msgspec.msgpack.encode(self._index)
-        limits.check("the index size", len(packed) + TAG_NBYTES, limits.INDEX_NBYTES)
-        return packed
+        return msgspec.msgpack.encode(self._index)
 
     def head(self, digests: bytes) -> bytes:
         return HEADER.pack(layout.MAGIC, layout.VERSION)
 
     def tail(self, digests: bytes, tags: bytes) -> bytes:
+        if self.is_coded:
+            self._set_encodings(bytes(self._encodings), self._sizes)
+            self._end = HEADER.size + sum(self._sizes)
         index = self._pack_index(digests, tags)
         self.digest = layout.digest_of(index)
+        if self._signer:
+            index = self._signer.wrap(index)
         if self._file_key:
             from aiotensor.format.native import encryption
 
             index = encryption.encrypt_index(self._file_key.key, index, self.head(b""))
-        return index + layout.ending(self._end, index, self._key_block)
+        tail = index + layout.ending(self._end, index, self._key_block)
+        self.size = self._end + len(tail)
+        return tail
 
 
 def _shard_settings(
@@ -176,7 +230,7 @@ def _shard_settings(
     Each shard gets a random key, which the index stores. Rekeying then rewrites only the index.
     """
     unencrypted = dataclasses.replace(
-        settings, metadata={}, file_key=None, max_shard_nbytes=None, files={}
+        settings, metadata={}, file_key=None, max_shard_nbytes=None, files={}, signer=None
     )
     if not is_encrypted:
         return unencrypted, None

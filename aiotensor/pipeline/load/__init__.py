@@ -38,6 +38,10 @@ A load, step by step
    handed to the caller. For a stream, `read_ahead` hands the targets out in order, and holds the
    transfer back when the consumer is slow.
 
+The extents of a compressed file or a delta are *coded*: their stored chunks differ from the logical
+ones. `bases` opens the files that a delta is built on, and `chunks` fetches and *decodes* such
+chunks, between decrypt and verify. `patch` applies a delta to tensors that are already in memory.
+
 A batch is either *staged* or *in place*. A staged batch is read into a staging buffer and copied
 from there. An in-place batch (0 to 2 above) is one large piece of a new, uncast CPU tensor. It is
 read or decrypted straight into that tensor, and skips the materialize stage.

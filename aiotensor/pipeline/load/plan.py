@@ -15,6 +15,8 @@ Invariants:
 - A piece never splits a chunk that has to be decrypted or verified.
 - A batch leases at most `batch_nbytes`, unless one indivisible piece needs more. A single chunk is
   indivisible, and so is an extent that has a decoder.
+- Coded extents are planned by their logical offsets. Their batches then get the reads of their
+  stored chunks, which may be in several objects, and lease up to `batch_nbytes` more for those.
 - Bytes of one extent are fetched once, however many targets need them.
 - An extent with one checksum over all of it is read whole when verifying. Its batches are chained
   by `Batch.follows`, and all its targets depend on the last of them.
@@ -30,6 +32,7 @@ from operator import attrgetter
 from aiotensor.format import limits
 from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import TAG_NBYTES, Extent
+from aiotensor.pipeline.load.chunks import ChunkReader, chunk_ranges, layers_of
 from aiotensor.pipeline.load.request import Batch, Part, Piece, Target
 
 # Fetching and discarding a gap of up to this size is cheaper than another request.
@@ -70,11 +73,35 @@ def plan_batches(
         key = part.extent if part.nbytes else part.target
         if first_parts.setdefault(key, part) is not part:
             later_parts.setdefault(key, []).append(part)
+    coded = {part.extent for part in parts if part.extent.coding}
+    read_nbytes = batch_nbytes
+    if coded:  # a long chain of deltas can store more for a chunk than the chunk holds
+        batch_nbytes = int(batch_nbytes / max(1, *map(_stored_per_byte, coded)))
     planner = _Planner(batch_nbytes, verifying, is_local)
     for key, part in first_parts.items():
         if key in later_parts or not planner.append_if_small(part):
             planner.add_extent([part, *later_parts.get(key, ())])
+    for batch in planner.batches if coded else ():
+        if batch.nbytes and batch.pieces[0].extent.coding:
+            layers = (
+                layer
+                for piece in batch.pieces
+                if piece.nbytes
+                for chunk, _, _ in chunk_ranges(piece.extent, piece.start, piece.nbytes)
+                for layer in layers_of(piece.extent, chunk)
+            )
+            batch.chunks = ChunkReader(layers, 2 * read_nbytes)
     return planner.batches
+
+
+def _stored_per_byte(extent: Extent) -> float:
+    """Return the most bytes that one byte of a chunk takes in the extent's file and its bases."""
+    if not (extent.coding and extent.coding.base):
+        return 1
+    return max(
+        sum(layer.nbytes for layer in layers_of(extent, chunk)) / (stop - start)
+        for chunk, start, stop in chunk_ranges(extent, 0, extent.nbytes)
+    )
 
 
 class _Planner:
@@ -149,7 +176,9 @@ class _Planner:
 
         With `whole`, the pieces cover the entire extent, and not only what the parts need.
         """
-        is_chunked = extent.cipher or (self._verifying and extent.checksums is not None)
+        is_chunked = (
+            extent.cipher or extent.coding or (self._verifying and extent.checksums is not None)
+        )
         unit = extent.chunk_nbytes if is_chunked else _ALIGNMENT
         room = self._batch_nbytes - (_headroom(extent, unit) + TAG_NBYTES if extent.cipher else 0)
         step = max(unit, room - room % unit)

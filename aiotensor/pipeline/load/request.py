@@ -15,6 +15,7 @@ from aiotensor.format.dtypes import ITEMSIZE
 from aiotensor.format.manifest import TAG_NBYTES, Extent, Kind, TensorEntry, Tile
 from aiotensor.format.view import Ranges, View
 from aiotensor.pipeline.budget import Allocator
+from aiotensor.pipeline.load.chunks import ChunkReader
 
 
 class Target(Struct, eq=False, gc=False):
@@ -125,10 +126,19 @@ class Batch(Struct, eq=False):
     """The total size of the pieces, which is what the batch adds to the reported progress."""
     started_nbytes: int = 0
     """The total size of the targets for which this is the first batch."""
+    chunks: ChunkReader | None = None
+    """The reads of a batch whose pieces are coded. Its `offset` and `nbytes` are then logical."""
+
+    @property
+    def stored_nbytes(self) -> int:
+        """How many bytes are fetched."""
+        return self.chunks.nbytes if self.chunks else self.nbytes
 
     @property
     def lease_nbytes(self) -> int:
         """The memory that the batch needs from the budget."""
+        if self.chunks:
+            return self.chunks.nbytes + (0 if self.in_place else self.nbytes)
         cipher_nbytes = self.headroom + TAG_NBYTES if self.headroom else 0
         return self.nbytes + cipher_nbytes + self.decoded_nbytes
 

@@ -17,6 +17,7 @@ from aiotensor.core.tasks import cancel_and_wait
 from aiotensor.core.urls import fingerprint, redact
 from aiotensor.format.manifest import Extent
 from aiotensor.pipeline.load import headers
+from aiotensor.pipeline.load.bases import LazyBases
 from aiotensor.pipeline.load.plan import in_file_order, plan_batches
 from aiotensor.pipeline.load.read_ahead import ReadAhead
 from aiotensor.pipeline.load.request import Batch, ReadRequest
@@ -83,6 +84,7 @@ class ReadSession:
         self.transfer_factory: Callable[..., Transfer] = Transfer
         """A distributed load replaces this, to share the fetching between ranks."""
         self._shards = LazyShards(opened, options, resources.workers)
+        self._bases = LazyBases(opened, resources.workers)
         self._resolved_extents: dict[Extent, Extent] = {}
         self._tasks: set[asyncio.Task[object]] = set()
         self._stream_requests: weakref.WeakSet[ReadRequest] = weakref.WeakSet()
@@ -127,6 +129,11 @@ class ReadSession:
                 partial(self._shards.open, shards if names is None else names)
             )
 
+    async def link_bases(self) -> None:
+        """Open the files that a delta is built on, without waiting for a request to need them."""
+        if not self._bases.are_linked:
+            await self.run_until_closed(self._bases.link)
+
     async def run_until_closed(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Await `start()` in a task, which is cancelled if the session is closed."""
         self.check_open()
@@ -163,6 +170,8 @@ class ReadSession:
 
         Set `preallocate` if the call keeps every tensor: see `ReadRequest.allocate_in_place`.
         """
+        if not self._bases.are_linked and await self.run_in_worker(_needs_bases, request):
+            await self.link_bases()
         if self.opened.manifest.shards or not await self.run_in_worker(
             self._plan, request, in_given_order, preallocate
         ):
@@ -244,6 +253,11 @@ class ReadSession:
             ).run()
         seconds = time.perf_counter() - start
         _log.info("read %s: %d bytes in %.3f s", redact(self.opened.url), total, seconds)
+
+
+def _needs_bases(request: ReadRequest) -> bool:
+    codings = (part.extent.coding for part in request.parts if part.nbytes)
+    return any(coding and coding.origin is not None for coding in codings)
 
 
 def _report_batch(

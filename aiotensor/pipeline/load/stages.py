@@ -1,12 +1,13 @@
-"""The decrypt and verify stages of a load.
+"""The decrypt, decode and verify stages of a load.
 
-Both are blocking computations over the buffers of one batch. `transfer` calls them in a worker, or
+They are blocking computations over the buffers of one batch. `transfer` calls them in a worker, or
 on the thread that fetched the batch.
 """
 
 from aiotensor.core.errors import IntegrityError
 from aiotensor.format.checksums import Checksums, RunningChecksum, WholeChecksum
 from aiotensor.format.manifest import TAG_NBYTES, Extent
+from aiotensor.pipeline.load.chunks import chunk_ranges, layers_of
 from aiotensor.pipeline.load.request import Batch, Piece
 
 
@@ -29,6 +30,21 @@ def decrypt(batch: Batch, ciphertext: memoryview, plaintext: memoryview) -> None
                 raise IntegrityError(
                     f"{piece.label} has been changed: chunk {number} is not authentic"
                 )
+
+
+def decode(batch: Batch, stored: memoryview, data: memoryview) -> None:
+    """Decrypt and decode the stored chunks of a coded batch into `data`."""
+    assert batch.chunks
+    for piece in batch.pieces:
+        if not piece.nbytes:
+            continue
+        extent, label = piece.extent, piece.label
+        shift = extent.offset - batch.offset
+        for chunk, start, stop in chunk_ranges(extent, piece.start, piece.nbytes):
+            result = data[shift + start : shift + stop]
+            batch.chunks.decode(
+                layers_of(extent, chunk), stored, result, f"chunk {chunk} of {label}"
+            )
 
 
 class Verifier:
@@ -77,7 +93,10 @@ def _verify_chunks(piece: Piece, checksums: Checksums, data: memoryview, start: 
         found = checksums.algorithm.digest(data[start:stop])
         if found != expected:
             # The checksums of an encrypted file are secrets.
-            values = "" if extent.cipher else f" {found.hex()}, expected {expected.hex()}"
+            is_secret = extent.cipher or (extent.coding and extent.coding.table.cipher)
+            values = "" if is_secret else f" {found.hex()}, expected {expected.hex()}"
+            if extent.coding and extent.coding.base:
+                values += "; the damage is in this delta or in one of its bases"
             raise IntegrityError(
                 f"{piece.label} is damaged: chunk {number} has the wrong "
                 f"{checksums.algorithm.name} checksum{values}"

@@ -5,8 +5,8 @@ next batch of the plan, sees it through, and comes back for another:
 
 1. Lease memory from the client's budget, and choose where the bytes will go.
 2. Fetch the batch from the store or from the disk cache.
-3. *Process* it, which means decrypt, verify and materialize it. The built-in drivers read in a
-   thread, and that thread goes straight on to do this. Otherwise a worker does it.
+3. *Process* it, which means decrypt, decode, verify and materialize it. The built-in drivers read
+   in a thread, and that thread goes straight on to do this. Otherwise a worker does it.
 4. Mark the targets that are now complete, and release the lease.
 
 Only two things limit a transfer: the budget, and the number of lanes, which is the store's
@@ -39,7 +39,7 @@ from aiotensor.core.errors import IntegrityError, error_context
 from aiotensor.core.tasks import run_all
 from aiotensor.pipeline.budget import Allocator, Lease, allocate_pageable
 from aiotensor.pipeline.load.request import Batch, ReadRequest
-from aiotensor.pipeline.load.stages import Verifier, decrypt
+from aiotensor.pipeline.load.stages import Verifier, decode, decrypt
 from aiotensor.pipeline.open import OpenCheckpoint
 from aiotensor.pipeline.resources import Resources, is_python_bound
 
@@ -86,6 +86,7 @@ class Transfer:
         self._max_nbytes = resources.max_transfer_nbytes
         self._verifier = Verifier() if verifying else None
         self._concurrency = opened.store.concurrency
+        self._read_limit = asyncio.Semaphore(self._concurrency)  # a coded batch has several reads
         self._on_done = on_done
         self._wait_for_room = wait_for_room
         self._waiting = deque(request.batches)
@@ -131,7 +132,7 @@ class Transfer:
 
     def _allocator_for(self, batch: Batch) -> Allocator | None:
         """Return None for a batch that needs no staging buffer: one in place and unencrypted."""
-        if not batch.headroom and (batch.in_place or not batch.nbytes):
+        if not (batch.headroom or batch.chunks) and (batch.in_place or not batch.nbytes):
             return None
         materializer = self._request.materializer
         return materializer.allocator if materializer else allocate_pageable
@@ -164,6 +165,8 @@ class Transfer:
                 await self._workers.run(materializer.allocate, piece.parts[0].target)
             data = materializer.memory_of(piece)
         stored = buffer[batch.headroom :] if batch.headroom else data
+        if batch.chunks:
+            stored = buffer[0 if materializer and batch.in_place else batch.nbytes :]
         return InflightBatch(batch, stored, data)
 
     async def _receive(self, inflight: InflightBatch) -> None:
@@ -172,7 +175,10 @@ class Transfer:
         on_filled = partial(self._process_on_fetching_thread, inflight)
         caller_verifies = batch.source in self._opened.cached and self._verifies_every_chunk(batch)
         await self._read(
-            batch, inflight.stored[: batch.nbytes], on_filled, caller_verifies=caller_verifies
+            batch,
+            inflight.stored[: batch.stored_nbytes],
+            on_filled,
+            caller_verifies=caller_verifies,
         )
 
     async def _read(
@@ -189,7 +195,9 @@ class Transfer:
         all. `caller_verifies` tells the cache that it can skip its own check, because the transfer
         will verify every chunk.
         """
-        if cached := self._opened.cached.get(batch.source):
+        if batch.chunks:
+            await batch.chunks.fetch(self._opened, buffer, self._read_limit, on_filled)
+        elif cached := self._opened.cached.get(batch.source):
             await cached.read_into(buffer, batch.offset, on_filled, caller_verifies=caller_verifies)
         elif buffer:
             await self._opened.readers[batch.source].read_into(buffer, batch.offset, on_filled)
@@ -213,7 +221,7 @@ class Transfer:
         if inflight.error:
             raise inflight.error
         batch = inflight.batch
-        has_work = self._verifier or batch.headroom or not batch.in_place
+        has_work = self._verifier or batch.headroom or batch.chunks or not batch.in_place
         if has_work and not inflight.is_processed:
             if _is_python_bound(batch):
                 async with self._python_bound_lock:  # one at a time is as fast, under the GIL
@@ -227,7 +235,11 @@ class Transfer:
         Returns False if a second attempt is not possible, and raises if it fails too.
         """
         batch, reader = inflight.batch, self._opened.readers[inflight.batch.source]
-        if not (cached := self._opened.cached.get(batch.source)):
+        if batch.chunks and await batch.chunks.evict(self._opened):
+            await batch.chunks.fetch(self._opened, inflight.stored, self._read_limit)
+            await self._workers.run(self._process, inflight)
+            return True
+        if batch.chunks or not (cached := self._opened.cached.get(batch.source)):
             return False
         if any(piece.extent.whole_checksum for piece in batch.pieces):
             # The checksum spans other batches too, so this load cannot be repaired. Evict the whole
@@ -261,6 +273,9 @@ class Transfer:
         if batch.headroom:
             with self._counters.timing("decrypt"):
                 decrypt(batch, stored, data)
+        elif batch.chunks:
+            with self._counters.timing("decode"):
+                decode(batch, stored, data)
         if self._verifier:
             with self._counters.timing("verify"):
                 self._verifier.verify(batch, data)

@@ -23,6 +23,7 @@ A save, step by step
    what is already at the destination.
 3. For each file, `blocks.FileProducer` cuts the placements into blocks. A worker *gathers* a
    block's bytes from the tensors into a staging buffer, then checksums and *encrypts* them there.
+   For a compressed file or a delta, `coding` encodes them first, against the base from `delta`.
    `pipeline.prefetch` keeps a few blocks in flight, within the budget, and yields them in order.
 4. `objects.write_object` passes the head, the blocks and the tail to the driver, which *writes* the
    object completely or not at all. The tail of an `.aiot` file is its index, which holds the

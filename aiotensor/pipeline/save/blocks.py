@@ -11,6 +11,9 @@ buffer, and each chunk is encrypted to a position that many bytes earlier:
     after gathering    | headroom | chunk 0 | chunk 1 | chunk 2 |
     after encrypting   | chunk 0 | chunk 1 | chunk 2 |
 
+In a compressed file or a delta, each chunk is encoded (`coding`) before it is encrypted. The result
+is never longer, so it moves towards the start of the buffer in the same way.
+
 Invariants:
 
 - The caller's tensors are only read.
@@ -38,6 +41,8 @@ from aiotensor.pipeline import prefetch
 from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.progress import ProgressCallback
 from aiotensor.pipeline.resources import Resources, is_python_bound
+from aiotensor.pipeline.save.coding import BlockCoder
+from aiotensor.pipeline.save.delta import DeltaBase
 
 BLOCK_NBYTES = 8 << 20
 """The preferred size of a block. A small budget reduces it."""
@@ -131,15 +136,21 @@ class _Block:
     data_nbytes: int = 0
     """The bytes of tensor data, without prefixes. This is what the block adds to the progress."""
     headroom: int = 0
-    """How far into the buffer the plaintext is gathered. Zero if the file is not encrypted."""
+    """How far into the buffer the plaintext is gathered. Zero if it is written as it is."""
     digests: bytes = b""
     """The checksums of the chunks, concatenated. Set by `fill`."""
     tags: bytes = b""
     """The authentication tags of the chunks, concatenated. Set by `fill`."""
+    coder: BlockCoder | None = None
+    base_nbytes: int = 0
+    """The room after the plaintext for the base's stored chunks."""
+    encodings: bytes = b""
+    sizes: list[int] = field(default_factory=list)
+    """The stored size of each chunk, if there is a coder. Set by `fill`, like `encodings`."""
 
     @property
     def lease_nbytes(self) -> int:
-        return self.nbytes + self.headroom
+        return self.nbytes + self.headroom + self.base_nbytes
 
     async def wait_ready(self) -> None:
         await self.source.wait_ready(self.parts[-1].number + 1)
@@ -148,11 +159,36 @@ class _Block:
         resources = self.resources
         is_small = is_python_bound(len(self.parts), self.nbytes)
         workers = resources.workers if is_small else resources.bulk_workers
-        await workers.run(self._fill_in_worker, buffer)
+        needs_base = await workers.run(self._fill_in_worker, buffer)
         self.source.release(self.parts)
-        return buffer[: self.nbytes]
+        if not self.coder:
+            return buffer[: self.nbytes]
+        if needs_base:
+            await self.coder.fetch(buffer[self.headroom + self.nbytes :])
+            await workers.run(self._encode, self.coder, buffer)
+        return buffer[: sum(self.sizes)]
 
-    def _fill_in_worker(self, buffer: memoryview) -> None:
+    def _encode(self, coder: BlockCoder, buffer: memoryview) -> None:
+        encryptor, plaintext = self.encoder.encryptor, buffer[self.headroom :]
+        encodings, tags, position = bytearray(), bytearray(), 0
+        with self.resources.counters.timing("encode"):
+            encoded = coder.encode(plaintext, plaintext[self.nbytes :])
+            for number, (encoding, data) in enumerate(encoded, self.first_chunk):
+                stop = position + len(data)
+                if encryptor:
+                    encryptor.encrypt(
+                        number, memoryview(data), buffer[position : stop + TAG_NBYTES]
+                    )
+                    tags += buffer[stop : stop + TAG_NBYTES]
+                else:
+                    buffer[position:stop] = data
+                encodings.append(encoding)
+                self.sizes.append(len(data))
+                position = stop
+        self.encodings, self.tags = bytes(encodings), bytes(tags)
+
+    def _fill_in_worker(self, buffer: memoryview) -> bool:
+        """Fill the buffer, or return True if the base's chunks have to be fetched first."""
         encoder, chunk_nbytes = self.encoder, self.encoder.chunk_nbytes
         plaintext = buffer[self.headroom :]
         chunks = [
@@ -166,6 +202,11 @@ class _Block:
                 self.digests = b"".join(
                     algorithm.digest(plaintext[start:stop]) for start, stop in chunks
                 )
+        if self.coder and algorithm:
+            if self.coder.compare(plaintext, self.digests, algorithm):
+                return True
+            self._encode(self.coder, buffer)
+            return False
         if encryptor := encoder.encryptor:
             tags = []
             with self.resources.counters.timing("encrypt"):
@@ -178,6 +219,7 @@ class _Block:
             self.tags = b"".join(tags)
         for part in self.parts:
             buffer[part.position - len(part.prefix) : part.position] = part.prefix
+        return False
 
 
 class FileProducer:
@@ -188,7 +230,14 @@ class FileProducer:
     writes at a time.
     """
 
-    def __init__(self, encoder: Encoder, resources: Resources, num_writes: int = 1) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        resources: Resources,
+        num_writes: int = 1,
+        base: DeltaBase | None = None,
+    ) -> None:
+        self._base = base
         self._encoder = encoder
         self._resources = resources
         self._num_writes = num_writes
@@ -246,7 +295,9 @@ class FileProducer:
                 for block, _ in group:
                     self._digests += block.digests
                     self._tags += block.tags
-                yield [buffer for _, buffer in group]
+                    self._encoder.add_encodings(block.encodings, block.sizes)
+                if buffers := [buffer for _, buffer in group if buffer]:
+                    yield buffers
                 for block, _ in group:
                     advance(block.data_nbytes)
         await run(source.check_unchanged, placements)
@@ -267,7 +318,8 @@ class FileProducer:
     ) -> list[_Block]:
         """Pack the placements into blocks, and number their chunks. This runs in a worker."""
         chunk_nbytes = self._encoder.chunk_nbytes
-        headroom = chunk_nbytes + _ALIGNMENT if self._encoder.encryptor else 0
+        is_coded = self._encoder.is_coded
+        headroom = chunk_nbytes + _ALIGNMENT if self._encoder.encryptor or is_coded else 0
         blocks: list[_Block] = []
         is_full = True
         for number, (prefix, entry) in enumerate(placements):
@@ -275,8 +327,13 @@ class FileProducer:
             while start < entry.nbytes:
                 if is_full:
                     blocks.append(_Block(self._encoder, source, self._resources, self._chunk_count))
+                    blocks[-1].coder = BlockCoder(self._encoder, self._base) if is_coded else None
                 block, remaining = blocks[-1], entry.nbytes - start
                 room = self._block_nbytes - headroom - block.nbytes - len(prefix)
+                if block.coder:  # the base's chunks take room too
+                    sample = min(remaining, self._block_nbytes)
+                    per_byte = 1 + block.coder.base_nbytes(entry, start, sample) / sample
+                    room = int((room - block.base_nbytes) / per_byte)
                 # Take the rest of the tensor if it fits, otherwise as many whole chunks as fit.
                 nbytes = (
                     remaining if remaining <= room else max(room, 0) // chunk_nbytes * chunk_nbytes
@@ -289,6 +346,9 @@ class FileProducer:
                 block.parts.append(
                     BlockPart(number, entry, start, nbytes, block.nbytes + len(prefix), prefix)
                 )
+                if block.coder:
+                    block.coder.add(entry, start, nbytes, block.nbytes)
+                    block.base_nbytes += block.coder.base_nbytes(entry, start, nbytes)
                 block.nbytes += len(prefix) + nbytes
                 block.data_nbytes += nbytes
                 # A part that is shorter than a chunk needs less than the full headroom.

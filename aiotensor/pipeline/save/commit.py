@@ -20,8 +20,9 @@ single file that would hide the new index from a load.
 """
 
 import logging
+import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 
 from aiotensor.core import urls
@@ -35,6 +36,7 @@ from aiotensor.pipeline.progress import ProgressCallback, progress_reporter
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, FileProducer, TensorSource
 from aiotensor.pipeline.save.companions import FilesBeside
+from aiotensor.pipeline.save.delta import DeltaBase, KeptCopy, open_base
 from aiotensor.pipeline.save.destination import Destination
 from aiotensor.pipeline.save.leftovers import Leftovers
 from aiotensor.pipeline.save.objects import CloseInput, write_object
@@ -75,22 +77,31 @@ async def publish(
     *,
     serial: bool = False,
     close_input: CloseInput = None,
+    kept: KeptCopy | None = None,
 ) -> Receipt:
     """Write the tensors of `source` as a checkpoint at `location`, and commit it.
 
-    Set `serial` if the source can supply only one file at a time.
+    Set `serial` if the source can supply only one file at a time. `kept` spares a delta the
+    fetching of its base.
     """
     format = save_options.format_for(location)
     settings = await save_options.settings_for(location)
     assert format.output
-    with error_context(location.url):
-        output = await location.resources.workers.run(format.output, source.tree, settings)
     files = {} if format is registry.NATIVE else settings.files
     beside = FilesBeside(
         location, files, overwrite=save_options.overwrite, durable=save_options.durable
     )
     await beside.check(reserved={settings.name, settings.name + shards.INDEX_SUFFIX})
-    receipt = await _Publication(location, save_options, source, output).run(serial, close_input)
+    async with AsyncExitStack() as stack:
+        base = None
+        if save_options.base is not None:
+            opening = open_base(location, os.fsdecode(save_options.base), save_options.key, kept)
+            base = await stack.enter_async_context(opening)
+            settings = replace(settings, base=base.index)
+        with error_context(location.url):
+            output = await location.resources.workers.run(format.output, source.tree, settings)
+        publication = _Publication(location, save_options, source, output, base=base)
+        receipt = await publication.run(serial, close_input)
     await beside.write("the weights were saved, but ")
     receipt = replace(receipt, nbytes=receipt.nbytes + sum(map(len, files.values())))
     _log.info("saved %s: %d bytes", urls.redact(receipt.url), receipt.nbytes)
@@ -131,7 +142,9 @@ class _Publication:
         source: TensorSource,
         output: OutputFiles,
         adopted: Sequence[str] = (),
+        base: DeltaBase | None = None,
     ) -> None:
+        self._base = base
         self._location = location
         self._save_options = save_options
         self._source = source
@@ -263,7 +276,7 @@ class _Publication:
         num_writes: int = 1,
         close: CloseInput = None,
     ) -> None:
-        producer = FileProducer(encoder, self._location.resources, num_writes)
+        producer = FileProducer(encoder, self._location.resources, num_writes, self._base)
         await write_object(
             self._location,
             commit.url,
@@ -273,6 +286,7 @@ class _Publication:
             durable=self._save_options.durable,
             commit=commit,
             close_input=close,
+            is_exact=not encoder.is_coded,
         )
 
 

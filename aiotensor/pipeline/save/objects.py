@@ -28,12 +28,14 @@ async def write_object(
     if_version: str | None = None,
     commit: Commit | None = None,
     close_input: CloseInput = None,
+    is_exact: bool = True,
 ) -> None:
     """Write `buffers` as one object, atomically, and close the generator.
 
     Memory that the driver needs for its own buffers is reserved from the budget meanwhile. `size`
     is None if the application supplies the data as it goes. With `if_version`, the write replaces
     only that version of the object. `commit` receives the state in which the write ends.
+    Without `is_exact`, `size` is only an upper bound.
     """
     budget = location.resources.budget
     with error_context(url):
@@ -44,7 +46,7 @@ async def write_object(
         await location.store.write(
             url,
             buffers,
-            size=size,
+            size=size if is_exact else None,
             overwrite=overwrite,
             durable=durable,
             if_version=if_version,

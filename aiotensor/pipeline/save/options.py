@@ -1,5 +1,6 @@
 """Validates the options of a save, and turns them into a format and its write settings."""
 
+import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -11,9 +12,9 @@ from aiotensor.core.errors import FormatError, LimitError, error_context
 from aiotensor.core.sizes import Size, checked_size
 from aiotensor.core.warnings import warn
 from aiotensor.format import companions, limits, registry, shards
-from aiotensor.format.checksums import ALGORITHMS
-from aiotensor.format.encoding import WriteSettings
-from aiotensor.pipeline.keys import Keys, checked_keys
+from aiotensor.format.checksums import ALGORITHMS, BLAKE3
+from aiotensor.format.encoding import IndexSigner, WriteSettings
+from aiotensor.pipeline.keys import Keys, Sign, checked_keys
 from aiotensor.pipeline.progress import Progress, check_progress
 from aiotensor.pipeline.resources import Location
 
@@ -44,9 +45,14 @@ class SaveOptions:
     durable: bool
     progress: Progress
     files: Mapping[str, bytes] | None = field(default=None, repr=False)
+    compress: bool = False
+    sign: Sign = field(default=None, repr=False)
+    base: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        check_flags(prune=self.prune, overwrite=self.overwrite, durable=self.durable)
+        check_flags(
+            compress=self.compress, prune=self.prune, overwrite=self.overwrite, durable=self.durable
+        )
         check_progress(self.progress)
         self._has_checked_suffix = False
         self.metadata = checked_metadata(self.metadata)
@@ -58,6 +64,16 @@ class SaveOptions:
             raise ValueError(f"checksum must be one of {list(ALGORITHMS)}, not {self.checksum!r}")
         size = self.max_shard_bytes
         self._shard_nbytes = None if size is None else checked_size("max_shard_bytes", size)
+        if self.base is not None:
+            if not isinstance(self.base, str | os.PathLike):
+                raise TypeError(f"base must be a URL or a path, not {type(self.base).__name__}")
+            if size is not None:
+                raise ValueError("a delta is one file, so base cannot go with max_shard_bytes")
+        self._signer: IndexSigner | None = None
+        if self.sign is not None:
+            from aiotensor.format.native import signature  # importing cryptography is slow
+
+            self._signer, self.checksum = signature.Signer.of(self.sign), BLAKE3.name
 
     def format_for(self, location: Location) -> registry.Format:
         """Choose the format. Raises `ValueError` if it or the store cannot honour an option."""
@@ -67,6 +83,9 @@ class SaveOptions:
         format = registry.for_writing(urls.path_of(location.url), self.format)
         requested = {
             "key": self.keys,
+            "sign": self._signer,
+            "compress": self.compress,
+            "base": self.base is not None,
             "checksum": self.checksum != "xxh3",
             "max_shard_bytes": self.max_shard_bytes,
         }
@@ -87,7 +106,17 @@ class SaveOptions:
         name = urls.name_of(location.url).removesuffix(shards.INDEX_SUFFIX)
         algorithm, token = ALGORITHMS[self.checksum], secrets.token_hex(6)
         metadata, files = self.metadata or {}, self.files or {}
-        return WriteSettings(name, metadata, algorithm, file_key, self._shard_nbytes, token, files)
+        return WriteSettings(
+            name,
+            metadata,
+            algorithm,
+            file_key,
+            self._shard_nbytes,
+            token,
+            files,
+            self.compress,
+            signer=self._signer,
+        )
 
 
 def _warn_of_foreign_suffix(path: str) -> None:

@@ -1,0 +1,142 @@
+"""Applies a delta to the tensors of a live module, for `load_into` with `patch=True`.
+
+`pipeline.load.patch` has checked that each patch gives the delta's result. A patch adds to the
+values that are there, so it must be applied once, and to the very bytes that were checked.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import pairwise
+
+import torch
+
+from aiotensor.core.errors import SourceChangedError
+from aiotensor.core.memory import address_of
+from aiotensor.format import codec
+from aiotensor.format.manifest import Encoding
+from aiotensor.modules import dtensor
+from aiotensor.modules.matching import ModuleMatch, TensorPair
+from aiotensor.modules.slots import Slot
+from aiotensor.pipeline.load.patch import Patch
+from aiotensor.tensors import devices, gather, live_memory, ops
+from aiotensor.tensors.openmp import single_threaded
+from aiotensor.tensors.options import TensorOptions
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class ModulePatches:
+    """The tensors of a match that a delta may be able to patch. Every method blocks."""
+
+    def __init__(self, matched: ModuleMatch, options: TensorOptions) -> None:
+        self._devices = devices.DeviceCache(options.cuda_context)
+        self._slots: dict[Patch, Slot] = {}
+        self._states: dict[Slot, object] = {}
+        """What each tensor was when its bytes were first read."""
+        self.slots: set[Slot] = set()
+        """The slots that `apply` changes, once `keep` has been called."""
+        excluded = {pair.slot for pair in matched.overridden} | _sharing_memory(matched)
+        for pair in matched.pairs if options.transform is None else ():
+            if pair.slot not in excluded and _holds_stored_bytes(pair):
+                patch = Patch(pair.name, pair.entry.extent, partial(self._read_into, pair))
+                self._slots[patch] = pair.slot
+                self._states[pair.slot] = _state_of(pair.slot)
+                self._devices.device_of(pair.slot.tensor)
+
+    @property
+    def patches(self) -> list[Patch]:
+        return list(self._slots)
+
+    def keep(self, patches: Iterable[Patch]) -> None:
+        """Forget all patches but these, which have passed their checks."""
+        self._slots = {patch: self._slots[patch] for patch in patches}
+        self.slots = set(self._slots.values())
+
+    def _read_into(self, pair: TensorPair, buffer: memoryview, start: int) -> None:
+        tensor = pair.slot.tensor
+        self._check_state(pair.slot)
+        if (device := self._devices.device_of(tensor)).is_host:
+            live_memory.read(pair.name, tensor, start, address_of(buffer), len(buffer))
+        else:
+            gather.from_tensors([gather.Copy(tensor, start, buffer)], device)
+
+    def _check_state(self, slot: Slot) -> None:
+        ops.check_storage(slot.names[0], slot.tensor)
+        if _state_of(slot) != self._states[slot]:
+            raise _changed_error(slot)
+
+    def check_unchanged(self) -> None:
+        """Raise if a tensor has changed since its patch was checked. Call it under the lock."""
+        for patch, slot in self._slots.items():
+            self._check_state(slot)
+            if slot.tensor.is_inference():  # torch does not count the writes to such a tensor
+                scratch = memoryview(bytearray(min(patch.extent.nbytes, patch.extent.chunk_nbytes)))
+                if not all(patch.gives_result(*chunk, scratch) for chunk in patch.chunks()):
+                    raise _changed_error(slot)
+
+    def apply(self) -> None:
+        with single_threaded():  # the steps are too small to share out
+            for patch, slot in self._slots.items():
+                self._devices.device_of(slot.tensor).compute(partial(_apply, patch, slot.tensor))
+
+
+def _apply(patch: Patch, tensor: torch.Tensor) -> None:
+    assert patch.reader
+    memory = ops.as_bytes(ops.writable_alias(tensor))
+    for (_, start, stop), layers in zip(patch.chunks(), patch.layers, strict=True):
+        if layers and layers[0].encoding != Encoding.CHANGES:
+            whole = memoryview(bytearray(stop - start))
+            patch.reader.decode(layers, patch.buffer, whole, patch.name)
+            memory[start:stop].copy_(ops.from_buffer(whole))
+            continue
+        for layer in layers:
+            numbers = memory[start:stop].view(_INTEGERS[layer.width])
+            content = patch.reader.content(layer, patch.buffer)
+            positions, amounts = codec.decode_changes(content, len(numbers), layer.width)
+            index = torch.from_numpy(positions).to(tensor.device)
+            numbers[index] += torch.from_numpy(amounts).view(numbers.dtype).to(tensor.device)
+
+
+def _holds_stored_bytes(pair: TensorPair) -> bool:
+    """Return whether the slot's memory has the layout of a stored tensor that has a base."""
+    tensor, entry, coding = pair.slot.tensor, pair.entry, pair.entry.extent.coding
+    return (
+        coding is not None
+        and coding.origin is not None
+        and pair.ranges is None
+        and not (tensor.is_meta or dtensor.is_dtensor(tensor))
+        and (pair.module_dtype, tuple(tensor.shape)) == (entry.dtype, entry.shape)
+        and ops.has_stored_layout(tensor)
+    )
+
+
+def _sharing_memory(matched: ModuleMatch) -> set[Slot]:
+    """Return the slots that overlap another one, whose bytes would be patched twice."""
+    spans = []
+    for slot in {pair.slot for pair in matched.pairs}:
+        tensor = dtensor.local_tensor(slot.tensor)
+        if tensor.numel() and not tensor.is_meta:
+            last = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            start = tensor.data_ptr()
+            spans.append((start, start + (last + 1) * tensor.element_size(), slot))
+    spans.sort(key=lambda span: span[:2])
+    shared, end = set(), 0
+    for (_, stop, slot), (next_start, _, next_slot) in pairwise(spans):
+        if next_start < (end := max(end, stop)):
+            shared |= {slot, next_slot}
+    return shared
+
+
+def _state_of(slot: Slot) -> object:
+    tensor = slot.tensor
+    version = None if tensor.is_inference() else tensor._version  # torch has no public name for it
+    layout = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return version, layout, [id(current) for current in slot.current_tensors()]
+
+
+def _changed_error(slot: Slot) -> SourceChangedError:
+    return SourceChangedError(
+        f"the module's {slot.names[0]!r} was changed while its patch was being prepared; load again"
+    )
