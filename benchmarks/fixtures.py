@@ -200,32 +200,32 @@ class Fixtures:
         (self.folder / name).mkdir()
         return self.folder / name
 
-    def _start(self, server: AbstractContextManager[T]) -> T:
+    def start(self, server: AbstractContextManager[T]) -> T:
         """Start a server from a temporary thread.
 
         A process inherits the scheduling policy of the thread that starts it, and the main thread
         must keep its normal policy.
         """
 
-        def start() -> T:
+        def enter() -> T:
             if self._idle_servers:
                 os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
             return self.cleanup.enter_context(server)
 
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(start).result()
+            return thread.submit(enter).result()
 
     @cached_property
     def nginx(self) -> servers.Nginx:
-        return self._start(servers.nginx(self.folder, self.scratch("nginx")))
+        return self.start(servers.nginx(self.folder, self.scratch("nginx")))
 
     @cached_property
     def minio(self) -> stores.Service:
-        return self._start(stores.minio(self.scratch("minio")))
+        return self.start(stores.minio(self.scratch("minio")))
 
     @cached_property
     def minio_tls(self) -> stores.Service:
-        return self._start(stores.minio(self.scratch("minio-tls"), secure=True))
+        return self.start(stores.minio(self.scratch("minio-tls"), secure=True))
 
     @cached_property
     def distant_nginx_url(self) -> str:
@@ -233,8 +233,8 @@ class Fixtures:
         nginx_port = urlsplit(self.nginx.url).port
         assert nginx_port
         proxy = latency.delaying_proxy(nginx_port, ROUND_TRIP_SECONDS, self.scratch("latency"))
-        return f"http://127.0.0.1:{self._start(proxy)}"
+        return f"http://127.0.0.1:{self.start(proxy)}"
 
     @cached_property
     def redis(self) -> stores.Service:
-        return self._start(stores.redis_server(self.scratch("redis")))
+        return self.start(stores.redis_server(self.scratch("redis")))

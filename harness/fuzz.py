@@ -24,6 +24,7 @@ from dataclasses import dataclass, field
 
 import aiotensor
 from aiotensor.drivers import memory
+from aiotensor.format.native import layout
 from harness import fuzz_samples
 from harness.fuzz_samples import Files
 
@@ -110,6 +111,17 @@ def mutate_tar_member(data: bytes, rng: random.Random) -> bytes:
     return fuzz_samples.tar(members | {name: mutate_pickle(members[name], rng)})
 
 
+def mutate_native(data: bytes, rng: random.Random) -> bytes:
+    """Damage the chunks or the index of an .aiot file, and give it a correct trailer."""
+    offset, *_ = layout.TRAILER.unpack(data[-layout.TRAILER.size :])
+    chunks, index = data[:offset], data[offset : -layout.TRAILER.size]
+    if rng.random() < 0.5:
+        chunks = mutate_bytes(chunks, rng)[:offset].ljust(offset, b"\0")
+    else:
+        index = mutate_bytes(index, rng)
+    return chunks + index + layout.ending(offset, index, b"")
+
+
 @dataclass(frozen=True)
 class Target:
     samples: Callable[[], list[Files]]
@@ -118,6 +130,7 @@ class Target:
 
 
 TARGETS = {
+    "coded": Target(fuzz_samples.coded_files, mutate_native),
     "gguf": Target(fuzz_samples.gguf_files, mutate_bytes),
     "dcp": Target(fuzz_samples.dcp_folders, mutate_pickle),
     "pickle": Target(fuzz_samples.torch_pickles, mutate_zipped_pickle),

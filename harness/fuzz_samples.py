@@ -17,6 +17,8 @@ from typing import Any
 import numpy
 import torch
 
+import aiotensor
+
 Files = dict[str, bytes]
 """The files of one checkpoint by name. The first is the one to open."""
 
@@ -36,6 +38,20 @@ def without_crcs() -> Iterator[None]:
         yield
     finally:
         torch.serialization.set_crc32_options(True)
+
+
+def coded_files() -> list[Files]:
+    """Return a compressed .aiot file, and the delta of a delta of it."""
+
+    def write(folder: Path, count: int) -> None:
+        state, base = {"a": torch.arange(200, dtype=torch.int16), "b": torch.zeros(99)}, None
+        for number in reversed(range(count)):  # the file to open comes first by name
+            state["a"][number::40] += 1
+            path = folder / f"{number}.aiot"
+            aiotensor.sync.save(state, path, base=base, compress=True, files={"f": b"x"})
+            base = path
+
+    return [_written(lambda folder, count=count: write(folder, count)) for count in (1, 3)]
 
 
 def gguf_files() -> list[Files]:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import aiotensor
 from harness import memory, servers, stores
@@ -29,13 +30,17 @@ _KEY = bytes(range(32))
 _HANG_TIMEOUT_SECONDS = 120
 # A cut connection can use up the retries, and a save can replace an object during a load.
 _EXPECTED_ERRORS = (aiotensor.TransportError, aiotensor.SourceChangedError)
-_OPTIONS_BY_FILE = {
+_SIGNER = Ed25519PrivateKey.from_private_bytes(_KEY)
+_OPTIONS_BY_FILE: dict[str, dict[str, Any]] = {
     "plaintext.aiot": {},
     "encrypted.aiot": {"key": _KEY},
     "plaintext.safetensors": {},
     "sharded.aiot": {},
     "sharded.safetensors": {},
+    "compressed.aiot": {},
+    "delta.aiot": {"key": _KEY, "trust": _SIGNER.public_key()},
 }
+_BASE_NAME = "base.aiot"  # it is saved once, so that every delta keeps its base
 _SHARDED = {"max_shard_bytes": 1 << 20, "prune": True}
 
 
@@ -48,11 +53,21 @@ def _model_version(number: int) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(number)
     shapes = {"large": (600, 1024), "medium": (100, 700), "small": (3, 5)}
     state = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
+    # These two make a delta with changed values, and with unchanged chunks.
+    state["trained"], state["frozen"] = torch.arange(70_000.0), torch.arange(1000.0)
+    state["trained"][number::50] += 1
     return state | {"number": torch.tensor(number)}
 
 
-def _sharding_for(url: str) -> dict[str, Any]:
-    return _SHARDED if "/sharded." in url else {}
+def _for_saving(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that save `url`, given those that load it."""
+    folder, _, name = url.rpartition("/")
+    if name == "delta.aiot":
+        base = f"{folder}/{_BASE_NAME}"
+        return {"client": options["client"], "key": _KEY, "base": base, "sign": _SIGNER}
+    if name == "compressed.aiot":
+        return options | {"compress": True}
+    return options | _SHARDED if name.startswith("sharded.") else options
 
 
 def _resource_usage() -> dict[str, int]:
@@ -116,11 +131,11 @@ class SoakTest:
         """Save the first version of each file in every store, and then turn the faults on."""
         self._hub_folder.mkdir(parents=True)
         for folder in (*self._writable, self._http_folder, self._hub_folder):
-            for name, options in _OPTIONS_BY_FILE.items():
+            base = {_BASE_NAME: {"key": _KEY, "compress": True}}
+            for name, options in (base | _OPTIONS_BY_FILE).items():
                 url = f"{folder}/{name}"
-                await aiotensor.save(
-                    self._versions[0], url, client=self.client, **options, **_sharding_for(url)
-                )
+                options = _for_saving(url, options | {"client": self.client})
+                await aiotensor.save(self._versions[0], url, **options)
         self._faults_enabled = True
 
     async def run(self, operations: int) -> None:
@@ -148,7 +163,7 @@ class SoakTest:
         kind = choose(["load", "load", "load", "slice", "stream", "into", "save", "save", "create"])
         names = list(_OPTIONS_BY_FILE)
         if kind == "create":
-            names = [name for name in names if name in ("plaintext.aiot", "encrypted.aiot")]
+            names = ["plaintext.aiot", "encrypted.aiot", "compressed.aiot"]
         name = choose(names)
         folder = choose(self._writable if kind in ("save", "create") else self._readable)
         url = f"{folder}/{name}"
@@ -172,7 +187,8 @@ class SoakTest:
             assert torch.equal(state[name], tensor[rows] if name == "large" else tensor), name
 
     async def _load(self, url: str, **options: Any) -> None:
-        self._check(await aiotensor.load(url, verify=self._random.random() < 0.5, **options))
+        verify = "trust" in options or self._random.random() < 0.5
+        self._check(await aiotensor.load(url, verify=verify, **options))
 
     async def _slice(self, url: str, **options: Any) -> None:
         rows = slice(self._random.randrange(600), None, self._random.randint(1, 3))
@@ -185,17 +201,18 @@ class SoakTest:
 
     async def _into(self, url: str, **options: Any) -> None:
         module = torch.nn.Module()
-        for name, tensor in self._versions[0].items():
-            module.register_buffer(name, torch.empty_like(tensor))
-        await aiotensor.load_into(module, url, atomic=self._random.random() < 0.5, **options)
+        for name, tensor in self._random.choice(self._versions[:2]).items():  # the base, or not
+            module.register_buffer(name, tensor.clone())
+        atomic, patch = self._random.choices([False, True], k=2)
+        await aiotensor.load_into(module, url, atomic=atomic, patch=patch, **options)
         self._check(module.state_dict())
 
     async def _save(self, url: str, **options: Any) -> None:
         state = self._random.choice(self._versions)
-        await aiotensor.save(state, url, durable=False, **options, **_sharding_for(url))
+        await aiotensor.save(state, url, durable=False, **_for_saving(url, options))
 
     async def _create(self, url: str, **options: Any) -> None:
-        async with aiotensor.create(url, durable=False, **options) as writer:
+        async with aiotensor.create(url, durable=False, **_for_saving(url, options)) as writer:
             for name, tensor in self._random.choice(self._versions).items():
                 await writer.write(name, tensor)
 

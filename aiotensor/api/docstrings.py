@@ -50,7 +50,7 @@ _OPTIONS = """
         It needs an .aiot file that was saved with `checksum="blake3"`, and cannot be
         combined with `verify=False`.
     trust: The public key that must have signed the checkpoint, or a list of such keys:
-        cryptography's Ed25519 or ECDSA keys, or their PEM text. Any other file is refused
+        cryptography's Ed25519 or ECDSA keys, or PEM text with them. Any other file is refused
         before its data is fetched.
     key: The key of an encrypted checkpoint: 32 bytes or their 64 hexadecimal digits, a
         `Passphrase`, a `KeyProvider`, or a list of candidates. A key for a file that is

@@ -151,12 +151,13 @@ async def load_into(
         run, in_context = session.run_in_worker, tensor_options.cuda_context.run
         match = partial(_match, module, session.catalog, selection, root)
         build = partial(_build_request, tensor_options, strict, atomic)
-        if patch and session.opened.manifest.bases:
+        if patch and session.opened.manifest.bases and transform is None:
             matched = await run(in_context, match)
             patches = await run(in_context, partial(_find_patches, matched, tensor_options))
             patches.keep(await prepare_patches(session, patches.patches, progress))
             filling = await run(in_context, partial(build, matched, patches))
-            progress = progress if filling.parts else None  # the patches have reported theirs
+            if not any(part.nbytes for part in filling.parts):
+                progress = None  # the patches have reported all that is fetched
         else:
             filling = await run(in_context, lambda: build(match(), None))
         await session.plan(filling)
@@ -197,7 +198,8 @@ def _match(
 def _find_patches(matched: ModuleMatch, options: TensorOptions) -> ModulePatches:
     from aiotensor.modules.patching import ModulePatches
 
-    return ModulePatches(matched, options)
+    disputed = {pair.slot for pair in matched.overridden}
+    return ModulePatches(matched.pairs, disputed, options.cuda_context)
 
 
 def _build_request(

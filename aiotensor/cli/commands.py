@@ -288,9 +288,8 @@ def bench(arguments: Namespace) -> None:
     print(f"{format_size(stats.bytes_read)} in {seconds:.2f} s: {throughput}/s")
     print(f"{stats.requests:,} requests, {stats.retries:,} retries")
     # The computing stages are spread over the cores. Whatever time is left counts as fetching.
-    computing = {
-        stage: stats.seconds[stage] / cores for stage in ("decrypt", "verify", "materialize")
-    }
+    stages = ("decrypt", "decode", "verify", "materialize")
+    computing = {stage: stats.seconds[stage] / cores for stage in stages}
     fetch_seconds = max(0, seconds - open_seconds - sum(computing.values()))
     by_stage = {"open": open_seconds, "fetch": fetch_seconds, **computing}
     for stage, stage_seconds in by_stage.items():

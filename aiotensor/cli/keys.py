@@ -36,5 +36,10 @@ def _read_flags(arguments: argparse.Namespace, stem: str) -> list[tuple[str, byt
     for origin, read in [("file", key_files.read_file), ("env", key_files.read_variable)]:
         flag = f"--{stem.replace('_', '-')}-{origin}"
         for value in getattr(arguments, f"{stem}_{origin}"):
-            contents.append((flag, read(flag, value)))
+            try:
+                contents.append((flag, read(flag, value)))
+            except ValueError as error:
+                if flag != "--new-key-file":
+                    raise
+                raise ValueError(f"{error}; to create a key, run: aiotensor keygen PATH") from None
     return contents

@@ -1,10 +1,10 @@
-"""Applies a delta to the tensors of a live module, for `load_into` with `patch=True`.
+"""Applies a delta to the tensors of a live module, for `load_into` and `update_model`.
 
 `pipeline.load.patch` has checked that each patch gives the delta's result. A patch adds to the
 values that are there, so it must be applied once, and to the very bytes that were checked.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -15,28 +15,33 @@ from aiotensor.core.memory import address_of
 from aiotensor.format import codec
 from aiotensor.format.manifest import Encoding
 from aiotensor.modules import dtensor
-from aiotensor.modules.matching import ModuleMatch, TensorPair
+from aiotensor.modules.matching import TensorPair
 from aiotensor.modules.slots import Slot
 from aiotensor.pipeline.load.patch import Patch
 from aiotensor.tensors import devices, gather, live_memory, ops
 from aiotensor.tensors.openmp import single_threaded
-from aiotensor.tensors.options import TensorOptions
+from aiotensor.tensors.options import CudaContext
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ModulePatches:
-    """The tensors of a match that a delta may be able to patch. Every method blocks."""
+    """The tensors that a delta may be able to patch. Every method blocks.
 
-    def __init__(self, matched: ModuleMatch, options: TensorOptions) -> None:
-        self._devices = devices.DeviceCache(options.cuda_context)
+    `pairs` has one pair for each slot. The slots in `excluded` are never patched.
+    """
+
+    def __init__(
+        self, pairs: Sequence[TensorPair], excluded: set[Slot], cuda_context: CudaContext
+    ) -> None:
+        self._devices = devices.DeviceCache(cuda_context)
         self._slots: dict[Patch, Slot] = {}
         self._states: dict[Slot, object] = {}
         """What each tensor was when its bytes were first read."""
         self.slots: set[Slot] = set()
         """The slots that `apply` changes, once `keep` has been called."""
-        excluded = {pair.slot for pair in matched.overridden} | _sharing_memory(matched)
-        for pair in matched.pairs if options.transform is None else ():
+        excluded = excluded | _sharing_memory(pairs)
+        for pair in pairs:
             if pair.slot not in excluded and _holds_stored_bytes(pair):
                 patch = Patch(pair.name, pair.entry.extent, partial(self._read_into, pair))
                 self._slots[patch] = pair.slot
@@ -67,17 +72,18 @@ class ModulePatches:
 
     def check_unchanged(self) -> None:
         """Raise if a tensor has changed since its patch was checked. Call it under the lock."""
+        # The bytes are compared, because torch does not count writes through `.data` or NumPy.
+        sizes = (min(patch.extent.nbytes, patch.extent.chunk_nbytes) for patch in self._slots)
+        scratch = memoryview(bytearray(max(sizes, default=0)))
         for patch, slot in self._slots.items():
-            self._check_state(slot)
-            if slot.tensor.is_inference():  # torch does not count the writes to such a tensor
-                scratch = memoryview(bytearray(min(patch.extent.nbytes, patch.extent.chunk_nbytes)))
-                if not all(patch.gives_result(*chunk, scratch) for chunk in patch.chunks()):
-                    raise _changed_error(slot)
+            if not patch.is_unchanged(scratch):
+                raise _changed_error(slot)
 
     def apply(self) -> None:
         with single_threaded():  # the steps are too small to share out
             for patch, slot in self._slots.items():
                 self._devices.device_of(slot.tensor).compute(partial(_apply, patch, slot.tensor))
+                ops.bump_version(slot.tensor)
 
 
 def _apply(patch: Patch, tensor: torch.Tensor) -> None:
@@ -110,10 +116,10 @@ def _holds_stored_bytes(pair: TensorPair) -> bool:
     )
 
 
-def _sharing_memory(matched: ModuleMatch) -> set[Slot]:
+def _sharing_memory(pairs: Sequence[TensorPair]) -> set[Slot]:
     """Return the slots that overlap another one, whose bytes would be patched twice."""
     spans = []
-    for slot in {pair.slot for pair in matched.pairs}:
+    for slot in {pair.slot for pair in pairs}:
         tensor = dtensor.local_tensor(slot.tensor)
         if tensor.numel() and not tensor.is_meta:
             last = sum(
@@ -131,9 +137,8 @@ def _sharing_memory(matched: ModuleMatch) -> set[Slot]:
 
 def _state_of(slot: Slot) -> object:
     tensor = slot.tensor
-    version = None if tensor.is_inference() else tensor._version  # torch has no public name for it
     layout = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return version, layout, [id(current) for current in slot.current_tensors()]
+    return layout, [id(current) for current in slot.current_tensors()]
 
 
 def _changed_error(slot: Slot) -> SourceChangedError:

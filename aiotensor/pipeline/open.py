@@ -50,6 +50,7 @@ from aiotensor.pipeline.wanted import Wanted
 
 T = TypeVar("T")
 
+UNTRUSTED = "not from a trusted signer"
 MAX_CONCURRENT_OPENS = 16  # of the shards or data files of one checkpoint
 
 Verify: TypeAlias = bool | Literal["required"]
@@ -106,7 +107,7 @@ class OpenOptions:
             raise IntegrityError(f"not the content expected: its digest is {found}")
         if self.signers and manifest.signer not in self.signers:
             found = f"is signed by {manifest.signer}" if manifest.signer else "is not signed"
-            raise IntegrityError(f"not from a trusted signer: it {found}")
+            raise IntegrityError(f"{UNTRUSTED}: it {found}")
         self.check_tamper_proof(manifest)
 
     def check_tamper_proof(self, manifest: Manifest) -> None:

@@ -44,7 +44,7 @@ from aiotensor.core.threads import ThreadPool
 from aiotensor.core.warnings import warn
 from aiotensor.format import limits
 from aiotensor.pipeline.keys import Keys, Sign, Trust
-from aiotensor.pipeline.open import OpenOptions
+from aiotensor.pipeline.open import UNTRUSTED, OpenOptions
 from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.delta import KeptCopy
 from aiotensor.pipeline.save.options import SaveOptions
@@ -629,6 +629,7 @@ async def _read_step(
             if chosen in steps:
                 # With these options, a sound step can fail too, and must not be called damaged.
                 is_picky = any(read.keywords.get(name) for name in ("expect", "format"))
+                is_picky |= UNTRUSTED in str(error)
                 if isinstance(error, FormatError | IntegrityError | NotFoundError) and not is_picky:
                     _with_note(error, _describe_damage(chosen, steps))
                 raise
@@ -643,7 +644,7 @@ async def _read_step(
 
 
 def _check_load_options(options: Mapping[str, object]) -> None:
-    for name in ("key", "client", "storage_options"):
+    for name in ("key", "trust", "client", "storage_options"):
         if name in options:
             raise TypeError(f"pass {name} to CheckpointManager, which uses it for every step")
 

@@ -12,6 +12,7 @@ variants.
 - `cancelling`: how soon a cancelled load returns.
 - `whole_model`: from a bucket to the first token of a transformers model.
 - `training`: how long a checkpoint stops training.
+- `deltas`: deltas, compression and signatures.
 - `gpu`: loading to a GPU and saving from one.
 
 These modules may import aiotensor, `harness`, and the cases and fixtures in `benchmarks`.
@@ -20,6 +21,7 @@ These modules may import aiotensor, `harness`, and the cases and fixtures in `be
 from benchmarks.scenarios import (
     cancelling,
     cold_start,
+    deltas,
     encrypted,
     formats,
     gpu,
@@ -34,7 +36,7 @@ from benchmarks.scenarios import (
 
 _MODULES = (
     *(local, remote, encrypted, cold_start, tiny, serving, formats, sharing, cancelling),
-    *(whole_model, training, gpu),
+    *(whole_model, training, deltas, gpu),
 )
 _LOADS = [
     *("file", "cold", "encrypted", "small", "real", "cold-start", "tiny"),

@@ -10,6 +10,7 @@ import transformers
 
 import aiotensor
 from aiotensor.integrations import huggingface
+from tests.golden.coded import ED25519, P256
 from tests.integrations.huggingface_models import (
     llama,
     logits,
@@ -214,3 +215,37 @@ async def test_nothing_is_fetched_or_changed_while_waiting_for_the_lock(path):
     lock.free.set()
     await update
     assert torch.equal(logits(model), logits(llama(seed=1)))
+
+
+def step(model):
+    """Change a few values of every weight."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.view(-1)[::200] += 0.5
+    return model
+
+
+@pytest.mark.parametrize("save", [huggingface.save_model, aiotensor.save])
+@pytest.mark.parametrize("create", [llama, tied, mixtral])
+async def test_a_delta_is_patched_in_under_an_adapter(create, save, tmp_path):
+    model, base, delta = trained(create(), lora()), tmp_path / "0.aiot", tmp_path / "1.aiot"
+    await save(create(), base)
+    receipt = await save(step(create()), delta, base=base, sign=ED25519)
+    if (create, save) != (mixtral, huggingface.save_model):  # it stores the experts apart
+        base.unlink()
+    before = snapshot(model)
+    with pytest.raises(aiotensor.IntegrityError, match="trusted signer"):
+        await huggingface.update_model(model, delta, trust=P256.public_key())
+    assert snapshot(model) == before
+    report = await huggingface.update_model(model, delta, trust=ED25519.public_key())
+    assert report.digest == receipt.digest
+    assert torch.equal(logits(model), logits(trained(step(create()), lora())))
+
+
+async def test_a_model_that_holds_no_base_loads_the_chain(tmp_path):
+    base, delta = tmp_path / "0.aiot", tmp_path / "1.aiot"
+    await huggingface.save_model(llama(), base, compress=True)
+    await huggingface.save_model(new := step(llama()), delta, base=base)
+    await huggingface.update_model(model := llama(seed=1), delta)
+    assert torch.equal(logits(model), logits(new))
+    assert torch.equal(logits(await huggingface.load_model(delta)), logits(new))

@@ -20,6 +20,7 @@ import aiotensor
 from aiotensor.integrations import vllm
 from aiotensor.integrations.vllm import _loading
 from aiotensor.integrations.vllm._settings import Settings
+from tests.golden.coded import ED25519, public_bytes
 
 KEY = bytes(range(32))
 FILES = {"config.json": b'{"rope_theta": 1}', "1_Pooling/config.json": b"{}"}
@@ -192,6 +193,22 @@ def test_the_arguments_have_a_private_folder_and_no_secret():
     assert KEY.hex() not in json.dumps(arguments)
     assert receipt.digest.partition(":")[2] not in json.dumps(arguments)
     assert LLM(arguments).values() == {1}
+
+
+def test_updates_can_be_deltas_and_must_be_signed(web):
+    def publish(name, value, **options):
+        weights = state(1) | {"k.weight": torch.full((2, 4), float(value))}
+        web.files[f"/{name}"] = Path(save(weights, name, **options)).read_bytes()
+        return f"{web.url}/{name}"
+
+    Path("trusted.pem").write_bytes(public_bytes(ED25519))
+    url = publish("v1.aiot", 1, sign=ED25519)
+    llm = LLM(engine_args(url, trust_file=Path("trusted.pem"), cache_dir="cache"))
+    with pytest.raises(aiotensor.IntegrityError, match="it is not signed"):
+        vllm.update_weights(llm, publish("v2.aiot", 2, base="v1.aiot"))
+    url = publish("v3.aiot", 3, base="v1.aiot", sign=ED25519)
+    vllm.update_weights(llm, url)
+    assert llm.values() == {1, 3} and os.listdir("cache")
 
 
 def test_the_folder_depends_only_on_the_files():

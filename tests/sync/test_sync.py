@@ -33,7 +33,7 @@ def test_every_async_call_has_a_blocking_twin():
 
     names = [name for name in aiotensor.__all__ if is_async(getattr(aiotensor, name))]
     assert {"load", "open"} <= set(names) <= set(sync.__all__)
-    for name in sync.__all__:
+    for name in set(sync.__all__) - {"huggingface"}:  # its twin is in `integrations`
         blocking, asynchronous = getattr(sync, name), getattr(aiotensor, name)
         if inspect.isfunction(blocking) or name == "Client":
             assert (

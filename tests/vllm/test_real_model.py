@@ -94,6 +94,16 @@ def test_an_update_changes_the_answer_although_the_prompt_was_cached(engine, sto
     assert engine.run(engines.generate) == stock_answers[V2]
 
 
+def test_an_update_by_a_delta(engine, stock_answers, new_weights, name):
+    base, delta = f"s3://{BUCKET}/{name}-base.aiot", f"s3://{BUCKET}/{name}.aiot"
+    older = new_weights | {K_PROJ: new_weights[K_PROJ].clone()}
+    older[K_PROJ][::7] = 0
+    aiotensor.sync.save(older, base, key=KEY, compress=True)
+    assert aiotensor.sync.save(new_weights, delta, key=KEY, base=base).nbytes < 1 << 20
+    engine.run(engines.update, delta)
+    assert engine.run(engines.generate) == stock_answers[V2]
+
+
 def test_a_reload_reads_the_update(engine, stock_answers):
     engine.run(engines.update, V2)
     engine.run(engines.reload)

@@ -38,6 +38,9 @@ def extents(
     origins = index.origins or [None] * len(sizes)
     if len(origins) != len(sizes):
         raise FormatError("the index does not have one origin per tensor")
+    # Otherwise a small delta could multiply its base without limit.
+    if len(used := [origin for origin in origins if origin is not None]) != len(set(used)):
+        raise FormatError("the index gives two tensors the same origin")
     if sum(count_chunks(nbytes, index.chunk_nbytes) for _, nbytes in sizes) != len(checksums):
         raise FormatError("the index does not have one checksum per chunk")
     result, offset, chunk = [], 0, 0

@@ -22,6 +22,7 @@ from aiotensor.format.native import layout
 # No other protocol signs a message that starts with this, so a key can be shared with one.
 _CONTEXT = b"aiotensor checkpoint signature 1\0"
 _HASHES = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
+_PEM_START = b"-----BEGIN"
 _KINDS = "an Ed25519 key, or an ECDSA key on P-256, P-384 or P-521"
 
 
@@ -79,6 +80,7 @@ def check(wrapper: layout.SignedIndex, digest: str) -> str:
 def trusted_fingerprints(option: object) -> frozenset[str]:
     """Validate the `trust` option: a public key or its PEM text, or a list of them."""
     items = option if isinstance(option, list | tuple | set | frozenset) else [option]
+    items = [key for item in items for key in _split_pem(item)]
     if not items:
         raise ValueError("trust is empty, so it would refuse every file")
     keys = [_from_pem(item, "trust", serialization.load_pem_public_key) for item in items]
@@ -102,16 +104,21 @@ def new_key_pair() -> tuple[bytes, bytes, str]:
     return private, public, fingerprint(key.public_key())
 
 
+def _split_pem(option: object) -> list[object]:
+    """Split PEM text into its keys, because the library would read only the first."""
+    pem = option.encode(errors="replace") if isinstance(option, str) else option
+    if not isinstance(pem, bytes) or _PEM_START not in pem:
+        return [pem]
+    return [_PEM_START + rest for rest in pem.split(_PEM_START)[1:]]
+
+
 def _from_pem(option: object, name: str, load: Any) -> Any:
     if not isinstance(option, str | bytes):
         return option
     try:
-        pem = option.encode() if isinstance(option, str) else option
-        if name == "trust" and pem.count(b"-----BEGIN") > 1:  # the library would take the first
-            raise ValueError
-        return load(pem)
+        return load(option.encode() if isinstance(option, str) else option)
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        what = "an unencrypted private key" if name == "sign" else "one public key"
+        what = "an unencrypted private key" if name == "sign" else "public keys"
         raise ValueError(f"{name} needs the PEM text of {what}") from None
 
 

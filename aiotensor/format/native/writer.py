@@ -52,6 +52,7 @@ class NativeEncoder(Encoder):
         self.compresses = settings.compress
         self.is_coded = settings.compress or settings.base is not None
         self.origins: dict[TensorEntry, int] = {}
+        self._used_origins: set[int] = set()
         self._encodings = bytearray()
         self._sizes: list[int] = []
         self._chunks: list[tuple[TensorEntry, range]] = []
@@ -107,10 +108,11 @@ class NativeEncoder(Encoder):
 
     def _match(self, entry: TensorEntry, origin: int | None) -> None:
         """Build `entry` on the base's entry of the same name, if that has its dtype and size."""
-        if self._base and origin is not None:
+        if self._base and origin is not None and origin not in self._used_origins:
             old = self._base.entries[origin]
-            if (old.dtype, old.nbytes) == (entry.dtype, entry.stored_nbytes):
-                self.origins.setdefault(entry, origin)
+            is_alike = (old.dtype, old.nbytes) == (entry.dtype, entry.stored_nbytes)
+            if is_alike and self.origins.setdefault(entry, origin) == origin:
+                self._used_origins.add(origin)
 
     def add(self, entry: TensorEntry, tiles: Sequence[TileRecord] = ()) -> list[Placement]:
         """Add a tensor to the index, and return a list with its placement.

@@ -19,7 +19,7 @@ from aiotensor.integrations.huggingface._files import (
     read_tensors,
 )
 from aiotensor.integrations.huggingface._worker import in_turn, worker_for
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.open import Verify
 from aiotensor.pipeline.progress import Progress
 
@@ -39,6 +39,7 @@ async def load_adapter(
     lock: Lock = None,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     progress: Progress = None,
     client: AnyClient = None,
@@ -94,6 +95,7 @@ async def load_adapter(
             url,
             verify=verify,
             expect=expect,
+            trust=trust,
             key=key,
             client=client,
             storage_options=storage_options,

@@ -25,7 +25,7 @@ from aiotensor.integrations.huggingface._files import (
     read_files,
 )
 from aiotensor.integrations.huggingface._worker import worker_for
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.open import Verify
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -57,6 +57,7 @@ async def load_tokenizer(
     *,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     client: AnyClient = None,
     storage_options: StorageOptions = None,
@@ -104,6 +105,7 @@ async def load_tokenizer(
             url,
             verify=verify,
             expect=expect,
+            trust=trust,
             key=key,
             client=client,
             storage_options=storage_options,

@@ -26,7 +26,7 @@ from aiotensor.integrations.huggingface._files import (
     WEIGHTS_SUFFIXES,
 )
 from aiotensor.integrations.huggingface._worker import worker_for
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Sign
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.save.commit import Receipt
 
@@ -53,6 +53,9 @@ async def save_model(
     metadata: Mapping[str, str] | None = None,
     key: Keys = None,
     checksum: Checksum = "xxh3",
+    compress: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    sign: Sign = None,
     max_shard_bytes: Size | None = None,
     prune: bool = False,
     overwrite: bool = True,
@@ -111,6 +114,9 @@ async def save_model(
         metadata={**(metadata or {}), **content.metadata, "format": "pt"},
         key=key,
         checksum=checksum,
+        compress=compress,
+        base=base,
+        sign=sign,
         max_shard_bytes=max_shard_bytes,
         prune=prune,
         overwrite=overwrite,

@@ -14,11 +14,16 @@ import torch
 from aiotensor.api.load_into import LoadReport
 from aiotensor.core.errors import MismatchError, SourceChangedError
 from aiotensor.core.warnings import list_names, warn
-from aiotensor.format.manifest import TensorInfo
+from aiotensor.format.manifest import TensorEntry, TensorInfo
 from aiotensor.integrations.huggingface import _adapters, _config
 from aiotensor.integrations.huggingface._building import quantization_method
 from aiotensor.integrations.huggingface._files import CONFIG
 from aiotensor.integrations.huggingface._weights import CASTABLE, Conversion, mismatch
+from aiotensor.modules.matching import TensorPair
+from aiotensor.modules.patching import ModulePatches
+from aiotensor.modules.slots import Slot, find_slots
+from aiotensor.pipeline.load.patch import Patch
+from aiotensor.tensors.options import current_cuda_context
 
 # Settings that may differ between two versions of a model, because they are about its origin, its
 # training or the form of its results. Any other setting may change what the weights mean.
@@ -64,6 +69,31 @@ class Swap:
             for name, target in self._conversion.targets.items()
         }
         self._staged: dict[str, torch.Tensor] = {}
+        self._patches: ModulePatches | None = None
+        self._stored_names: dict[Slot, list[str]] = defaultdict(list)
+
+    def find_patches(self, entries: Mapping[str, TensorEntry]) -> list[Patch]:
+        """Return a patch to try for each weight that is stored just as the model holds it."""
+        slots = {id(slot.tensor): slot for slot in find_slots(self._model).slots.values()}
+        for name, target in self._conversion.targets.items():
+            if slot := slots.get(id(self._weights[target])):
+                self._stored_names[slot].append(name)
+        pairs, excluded = [], set()
+        for slot, names in self._stored_names.items():
+            pairs.append(TensorPair(names[0], slot, entries[names[0]], None))
+            is_computed = any(map(self._conversion.is_computed, names))
+            if is_computed or len({entries[name] for name in names}) > 1:
+                excluded.add(slot)
+        self._patches = ModulePatches(pairs, excluded, current_cuda_context())
+        return self._patches.patches
+
+    def keep_patches(self, patches: list[Patch]) -> None:
+        """Use the patches that have passed their checks, instead of reading those tensors."""
+        assert self._patches
+        self._patches.keep(patches)
+        for slot in self._patches.slots:
+            for name in self._stored_names[slot]:
+                del self.dtypes[name]
 
     def stage(self, tensors: dict[str, torch.Tensor]) -> None:
         """Convert the stored tensors to the model's layout, and keep one for each tied weight."""
@@ -85,6 +115,9 @@ class Swap:
         for name, staged in self._staged.items():
             if name not in live or live[name].shape != staged.shape or live[name].is_meta:
                 raise SourceChangedError(f"the model's {name!r} was replaced during the update")
+        if self._patches:
+            self._patches.check_unchanged()
+            self._patches.apply()
         # Unlike `no_grad`, this also allows writing to a model that was made in inference mode.
         with torch.inference_mode():
             for name, staged in self._staged.items():
@@ -93,6 +126,7 @@ class Swap:
     def release(self) -> None:
         """Free the staged weights, which would stall the event loop if it did that."""
         self._staged.clear()
+        self._patches = None
 
     def _check_model(self) -> None:
         if method := quantization_method(self._model.config):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from aiotensor.api.client import AnyClient
@@ -18,7 +19,8 @@ from aiotensor.integrations.huggingface._files import (
     read_tensors,
 )
 from aiotensor.integrations.huggingface._worker import worker_for
-from aiotensor.pipeline.keys import Keys
+from aiotensor.pipeline.keys import Keys, Trust
+from aiotensor.pipeline.load.patch import prepare_patches
 from aiotensor.pipeline.open import Verify
 from aiotensor.pipeline.progress import Progress
 
@@ -37,6 +39,7 @@ async def update_model(
     lock: Lock = None,
     verify: Verify = True,
     expect: str | None = None,
+    trust: Trust = None,
     key: Keys = None,
     progress: Progress = None,
     client: AnyClient = None,
@@ -51,6 +54,10 @@ async def update_model(
 
     The model's tensors keep their addresses, devices and dtypes. Its config, its generation config
     and its adapters stay as they are.
+
+    If the new version is a delta and the model holds one of its bases, only the changes are
+    fetched, and no copy of the weights is made. Weights that have to be cast or fused are read
+    whole, through the delta's bases.
 
     Args:
         model: A transformers model, or a PEFT model whose adapters are not merged.
@@ -90,12 +97,18 @@ async def update_model(
             url,
             verify=verify,
             expect=expect,
+            trust=trust,
             key=key,
             client=client,
             storage_options=storage_options,
         ) as checkpoint:
             files = await read_files(checkpoint, CONFIG, ADAPTER_CONFIG)
             swap = await worker.run(_new_swap, model, checkpoint.tensors, files, overrides)
+            if checkpoint.bases:
+                session = checkpoint._session
+                candidates = await worker.run(swap.find_patches, session.catalog.entries)
+                swap.keep_patches(await prepare_patches(session, candidates, progress))
+                progress = progress if swap.dtypes else None  # the patches have reported theirs
             tensors = await read_tensors(
                 checkpoint,
                 select=swap.dtypes.__contains__,
@@ -108,7 +121,7 @@ async def update_model(
         else:
             await worker.commit(swap.commit, lock)
         await worker.run_now(swap.release)
-        return swap.report
+        return replace(swap.report, digest=checkpoint.digest, metadata=checkpoint.metadata)
 
 
 def _new_swap(*args: Any) -> Swap:

@@ -60,6 +60,10 @@ class Conversion:
                 _, sources = self._computed.setdefault(target, (by_pattern[pattern], []))
                 sources.append((name, pattern))
 
+    def is_computed(self, stored_name: str) -> bool:
+        """Return whether the tensor is fused or rearranged on its way into the model."""
+        return self.targets[stored_name] in self._computed
+
     def apply(self, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return the tensors in the model's layout. `stored` is emptied, to free memory early."""
         converted = {}

@@ -43,9 +43,11 @@ def engine_args(
     key_env: str | None = None,
     passphrase_file: PathLike | None = None,
     passphrase_env: str | None = None,
+    trust_file: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
     storage_options_file: PathLike | None = None,
     max_inflight_bytes: int | None = None,
+    cache_dir: PathLike | None = None,
     expect: str | None = None,
     folder: PathLike | None = None,
     check_missing: bool = True,
@@ -68,10 +70,14 @@ def engine_args(
         key_env: The environment variable that holds the key, as 64 hexadecimal digits.
         passphrase_file: The file that holds the passphrase.
         passphrase_env: The environment variable that holds the passphrase.
+        trust_file: The PEM file with the public keys of which one must have signed this
+            checkpoint, and every update.
         storage_options: The settings of the store that are not secret, such as `endpoint_url`.
         storage_options_file: A JSON file with more settings of the store, which may be secret.
         max_inflight_bytes: Each worker's budget for the bytes on their way, as for
             `aiotensor.Client`. Updates use it too. The default is 256 MiB.
+        cache_dir: A local folder in which each worker keeps what it reads, as for
+            `aiotensor.Client`. An update by a delta then fetches only the delta.
         expect: The digest that the checkpoint must have. It is not part of the result.
         folder: Where to create the local folder. Its name then depends only on the files in it,
             and you remove it. By default it is a temporary folder, which is removed when this
@@ -101,9 +107,11 @@ def engine_args(
         key_env=key_env,
         passphrase_file=passphrase_file,
         passphrase_env=passphrase_env,
+        trust_file=trust_file,
         storage_options=storage_options,
         storage_options_file=storage_options_file,
         max_inflight_bytes=max_inflight_bytes,
+        cache_dir=cache_dir,
         check_missing=check_missing,
     )
     settings.refuse_secrets()

@@ -20,6 +20,7 @@ from aiotensor.core import key_files, urls
 PathLike = str | os.PathLike[str]
 
 KEY_SETTINGS = ("key_file", "key_env", "passphrase_file", "passphrase_env")
+CLIENT_SETTINGS = ("max_inflight_bytes", "cache_dir")
 # A driver from another package may have secrets of any name, so this lists what is not one.
 _PUBLIC_STORAGE_OPTIONS = frozenset(
     {
@@ -57,9 +58,11 @@ class Settings:
     key_env: str | None = None
     passphrase_file: str | None = None
     passphrase_env: str | None = None
+    trust_file: str | None = None
     storage_options: dict[str, Any] | None = None
     storage_options_file: str | None = None
     max_inflight_bytes: int | None = None
+    cache_dir: str | None = None
     check_config: bool = True
     check_missing: bool = True
 
@@ -157,15 +160,18 @@ class Settings:
     def open(self, *, expect: str | None = None) -> Iterator[sync.Checkpoint]:
         """Open the checkpoint, with the secrets that the settings name."""
         with ExitStack() as cleanup:
-            client = None
-            if self.max_inflight_bytes is not None:
-                client = sync.Client(max_inflight_bytes=self.max_inflight_bytes)
-                cleanup.enter_context(client)
+            options: dict[str, Any] = {name: getattr(self, name) for name in CLIENT_SETTINGS}
+            options = {name: value for name, value in options.items() if value is not None}
+            client = cleanup.enter_context(sync.Client(**options)) if options else None
+            trust = None
+            if self.trust_file is not None:
+                trust = key_files.read_file("trust_file", self.trust_file)
             opening = sync.open(
                 self.read_url(),
                 key=self._read_keys() or None,
                 storage_options=self._read_storage_options(),
                 expect=expect,
+                trust=trust,
                 client=client,
             )
             try:

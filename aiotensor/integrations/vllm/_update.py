@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 from aiotensor import SourceChangedError
 from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import run_shielded, wait_all
-from aiotensor.integrations.vllm._settings import KEY_SETTINGS, PathLike, Settings
+from aiotensor.integrations.vllm._settings import CLIENT_SETTINGS, KEY_SETTINGS, PathLike, Settings
 from aiotensor.integrations.vllm._versions import Weights
 from aiotensor.integrations.vllm._worker import Reply, error_in
 
@@ -80,7 +80,7 @@ class _Update:
         return replies[0]
 
     def _with_inherited_settings(self, new: Settings) -> Settings:
-        groups: list[tuple[str, ...]] = [("max_inflight_bytes",)]
+        groups: list[tuple[str, ...]] = [CLIENT_SETTINGS, ("trust_file",)]
         if self.inherit_key:
             groups.append(KEY_SETTINGS)
         if self._old.has_same_store(new.read_url()):
@@ -122,7 +122,7 @@ def update_weights(
 
     The new checkpoint must have the tensor names and shapes of the one that the engine started
     with. The engine keeps its config and tokenizer. From now on, vLLM's `reload_weights` reads
-    the new checkpoint.
+    the new checkpoint. It may be a delta. If the engine has a `trust_file`, it must be signed.
 
     After an `AiotensorError`, the engine still has its old weights.
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import map_concurrently
+from aiotensor.format.checksums import XXH3
 from aiotensor.format.manifest import Extent
 from aiotensor.pipeline.budget import allocate_pageable
 from aiotensor.pipeline.load.chunks import ChunkReader, Layer, chunk_ranges, layers_of
@@ -39,6 +40,8 @@ class Patch:
     reader: ChunkReader | None = None
     buffer: memoryview = field(default_factory=lambda: memoryview(b""))
     """The stored layers, which `reader` has fetched."""
+    _seen: dict[int, bytes] = field(default_factory=dict)
+    """The checksum that each chunk of the tensor had when `gives_result` read it."""
 
     def chunks(self) -> Iterator[tuple[int, int, int]]:
         return iter(chunk_ranges(self.extent, 0, self.extent.nbytes))
@@ -47,16 +50,20 @@ class Patch:
         """Return whether the layers turn a chunk of the tensor into the delta's result."""
         data = scratch[: stop - start]
         self.read_into(data, start)
-        if self.reader:
-            label = f"chunk {chunk} of tensor {self.name!r}"
-            self.reader.decode(self.layers[chunk], self.buffer, data, label)
-        return _matches(self.extent, chunk, data)
+        self._seen[chunk] = XXH3.digest(data)
+        checksums, label = self.extent.checksums, f"chunk {chunk} of tensor {self.name!r}"
+        assert self.reader and checksums
+        self.reader.decode(self.layers[chunk], self.buffer, data, label)
+        expected = checksums.expected(self.extent.first_chunk + chunk)
+        return checksums.algorithm.digest(data) == expected
 
-
-def _matches(extent: Extent, chunk: int, data: memoryview) -> bool:
-    checksums = extent.checksums
-    assert checksums
-    return checksums.algorithm.digest(data) == checksums.expected(extent.first_chunk + chunk)
+    def is_unchanged(self, scratch: memoryview) -> bool:
+        """Return whether the tensor still has the bytes that `gives_result` checked."""
+        for chunk, start, stop in self.chunks():
+            self.read_into(data := scratch[: stop - start], start)
+            if XXH3.digest(data) != self._seen[chunk]:
+                return False
+        return True
 
 
 async def prepare_patches(
