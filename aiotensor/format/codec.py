@@ -9,8 +9,8 @@ Importing this module imports NumPy, so do that in a worker.
 """
 
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy
 import zstandard
@@ -28,11 +28,30 @@ _FEW_MATCHES = zstandard.ZstdCompressionParameters(
 )
 
 
+class Changes(NamedTuple):
+    """The numbers of a chunk that differ from its base's, as two NumPy arrays."""
+
+    positions: Any
+    amounts: Any
+    """What to add at each position. The amounts are unsigned, and sums wrap around."""
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.positions.nbytes + self.amounts.nbytes)
+
+    def apply_to(self, chunk: memoryview) -> None:
+        numpy.add.at(numpy.frombuffer(chunk, self.amounts.dtype), self.positions, self.amounts)
+
+
 def compress(chunk: memoryview, width: int) -> bytes | None:
     """Return the chunk as compressed planes of `width`-byte numbers, or None if that is no less."""
     # Single bytes may be text or a mask, which do have repeats.
     settings: Any = {"compression_params": _FEW_MATCHES} if width > 1 else {"level": 1}
-    packed = _pack(numpy.frombuffer(chunk, f"<u{width}"), zstandard.ZstdCompressor(**settings))
+    numbers = numpy.frombuffer(chunk, f"<u{width}")
+    # Shifts and casts are vectorized, and a strided copy of bytes is not.
+    shifted = (numbers >> (8 * byte) if byte else numbers for byte in range(width))
+    planes = (plane.astype(numpy.uint8, copy=False) for plane in shifted)
+    packed = _pack(planes, zstandard.ZstdCompressor(**settings))
     packed = packed.ljust(limits.min_compressed_nbytes(len(chunk)), b"\0")
     return packed if len(packed) < len(chunk) else None
 
@@ -51,44 +70,38 @@ def encode_changes(old: memoryview, new: memoryview, width: int) -> bytes | None
     if numpy.count_nonzero(is_changed) > len(after) // 2:
         return None
     positions = numpy.flatnonzero(is_changed)
-    gaps = (numpy.diff(positions, prepend=-1) - 1).astype(f"<u{_GAP_WIDTH}")
+    gaps = positions.astype(f"<u{_GAP_WIDTH}")
+    gaps[1:] -= gaps[:-1] + 1
     # A weight mostly moves to a neighbouring value, so its bits change by about 1 up or down.
-    differences = (after[positions] - before[positions]).view(f"<i{width}")
+    differences = (after.take(positions) - before.take(positions)).view(f"<i{width}")
     zigzag = ((differences << 1) ^ (differences >> (8 * width - 1))).view(f"<u{width}")
     compressor = zstandard.ZstdCompressor(compression_params=_FEW_MATCHES)
-    packed = _LENGTH.pack(len(positions)) + _pack(gaps, compressor) + _pack(zigzag, compressor)
+    # These arrays are short, so one call for all planes beats several that each wait for the GIL.
+    tables = (array.view(numpy.uint8).reshape(-1, array.itemsize) for array in (gaps, zigzag))
+    planes = (plane for table in tables for plane in table.T.copy())
+    packed = _LENGTH.pack(len(positions)) + _pack(planes, compressor)
     return packed if len(packed) <= len(new) // 2 else None
 
 
-def decode_changes(stored: memoryview, length: int, width: int) -> tuple[Any, Any]:
-    """Return the ascending positions of a chunk's changed numbers, and what to add to each.
-
-    `length` is the count of numbers in the chunk. The amounts are unsigned, and sums wrap around.
-    """
+def decode_changes(stored: memoryview, length: int, width: int) -> Changes:
+    """Decode the result of `encode_changes`, for a chunk of `length` numbers."""
     count, stored = _take_length(stored)
     if count > length:
         raise _malformed()
     gaps, zigzag = numpy.empty(count, f"<u{_GAP_WIDTH}"), numpy.empty(count, f"<u{width}")
     if _unpack(_unpack(stored, gaps), zigzag):
         raise _malformed()
-    positions = numpy.cumsum(gaps, dtype=numpy.int64) + numpy.arange(count)
+    positions = numpy.add(gaps, 1, dtype=numpy.int64)
+    positions[:1] -= 1
+    positions.cumsum(out=positions)
     if count and positions[-1] >= length:
         raise _malformed()
-    return positions, (zigzag >> 1) ^ -(zigzag & 1)
+    return Changes(positions, (zigzag >> 1) ^ -(zigzag & 1))
 
 
-def apply_changes(stored: memoryview, chunk: memoryview, width: int) -> None:
-    """Change `chunk` in place, by the result of `encode_changes`."""
-    numbers = numpy.frombuffer(chunk, f"<u{width}")
-    positions, amounts = decode_changes(stored, len(numbers), width)
-    numbers[positions] += amounts
-
-
-def _pack(numbers: Any, compressor: zstandard.ZstdCompressor) -> bytes:
+def _pack(planes: Iterable[Any], compressor: zstandard.ZstdCompressor) -> bytes:
     parts: list[Any] = []
-    for byte in range(numbers.itemsize):
-        # Shifts and casts are vectorized, and a strided copy of bytes is not.
-        plane = (numbers >> (8 * byte) if byte else numbers).astype(numpy.uint8, copy=False)
+    for plane in planes:
         frame = compressor.compress(plane)
         shorter: Sequence[int] = frame if len(frame) < len(plane) else plane
         parts += [_LENGTH.pack(len(shorter)), shorter]
@@ -104,19 +117,21 @@ def _unpack(stored: memoryview, numbers: Any) -> memoryview:
             raise _malformed()
         data: bytes | memoryview = stored[:nbytes]
         stored = stored[nbytes:]
+        is_zero = False  # as the high bytes of gaps mostly are
         if nbytes < len(numbers):
             try:
                 # The library allocates whatever size the frame claims, and then holds it to that.
                 if zstandard.frame_content_size(data) != len(numbers):
                     raise _malformed()
                 data = decompressor.decompress(data, allow_extra_data=False)
+                is_zero = data == bytes(len(data))
             except zstandard.ZstdError:
                 raise _malformed() from None
         plane = numpy.frombuffer(data, numpy.uint8)
-        if byte:
-            numbers |= numpy.left_shift(plane, 8 * byte, dtype=numbers.dtype)
-        else:
+        if not byte:
             numbers[:] = plane
+        elif not is_zero:
+            numbers |= numpy.left_shift(plane, 8 * byte, dtype=numbers.dtype)
     return stored
 
 

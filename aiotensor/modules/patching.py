@@ -13,16 +13,14 @@ import torch
 from aiotensor.core.errors import SourceChangedError
 from aiotensor.core.memory import address_of
 from aiotensor.format import codec
+from aiotensor.format.checksums import XXH3
 from aiotensor.format.manifest import Encoding
 from aiotensor.modules import dtensor
 from aiotensor.modules.matching import TensorPair
 from aiotensor.modules.slots import Slot
 from aiotensor.pipeline.load.patch import Patch
 from aiotensor.tensors import devices, gather, live_memory, ops
-from aiotensor.tensors.openmp import single_threaded
 from aiotensor.tensors.options import CudaContext
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ModulePatches:
@@ -73,34 +71,63 @@ class ModulePatches:
     def check_unchanged(self) -> None:
         """Raise if a tensor has changed since its patch was checked. Call it under the lock."""
         # The bytes are compared, because torch does not count writes through `.data` or NumPy.
-        sizes = (min(patch.extent.nbytes, patch.extent.chunk_nbytes) for patch in self._slots)
-        scratch = memoryview(bytearray(max(sizes, default=0)))
         for patch, slot in self._slots.items():
-            if not patch.is_unchanged(scratch):
-                raise _changed_error(slot)
+            self._check_state(slot)
+            is_host = self._devices.device_of(slot.tensor).is_host
+            for chunk, start, stop in patch.chunks():
+                if is_host:
+                    data = ops.memory_of(slot.tensor, start, stop - start)
+                else:
+                    patch.read_into(data := memoryview(bytearray(stop - start)), start)
+                if XXH3.digest(data) != patch.seen[chunk]:
+                    raise _changed_error(slot)
 
     def apply(self) -> None:
-        with single_threaded():  # the steps are too small to share out
-            for patch, slot in self._slots.items():
-                self._devices.device_of(slot.tensor).compute(partial(_apply, patch, slot.tensor))
-                ops.bump_version(slot.tensor)
+        for patch, slot in self._slots.items():
+            if (device := self._devices.device_of(slot.tensor)).is_host:
+                _apply_on_host(patch, slot.tensor)
+            else:
+                device.compute(partial(_apply_on_device, patch, slot.tensor))
+            ops.bump_version(slot.tensor)
 
 
-def _apply(patch: Patch, tensor: torch.Tensor) -> None:
+def _apply_on_host(patch: Patch, tensor: torch.Tensor) -> None:
+    """This avoids torch, because even its views release the GIL, and then have to wait for it."""
+    assert patch.reader
+    for chunk, start, stop in patch.chunks():
+        memory = ops.memory_of(tensor, start, stop - start)
+        if chunk in patch.decoded and not _starts_whole(patch, chunk):
+            for changes in patch.decoded[chunk]:
+                changes.apply_to(memory)
+        else:
+            patch.reader.decode(patch.layers[chunk], patch.buffer, memory, patch.name)
+
+
+def _apply_on_device(patch: Patch, tensor: torch.Tensor) -> None:
     assert patch.reader
     memory = ops.as_bytes(ops.writable_alias(tensor))
-    for (_, start, stop), layers in zip(patch.chunks(), patch.layers, strict=True):
-        if layers and layers[0].encoding != Encoding.CHANGES:
+    for (chunk, start, stop), layers in zip(patch.chunks(), patch.layers, strict=True):
+        if _starts_whole(patch, chunk):
             whole = memoryview(bytearray(stop - start))
             patch.reader.decode(layers, patch.buffer, whole, patch.name)
             memory[start:stop].copy_(ops.from_buffer(whole))
             continue
-        for layer in layers:
-            numbers = memory[start:stop].view(_INTEGERS[layer.width])
-            content = patch.reader.content(layer, patch.buffer)
-            positions, amounts = codec.decode_changes(content, len(numbers), layer.width)
+        for positions, amounts in patch.decoded.get(chunk) or (
+            codec.decode_changes(
+                patch.reader.content(layer, patch.buffer),
+                (stop - start) // layer.width,
+                layer.width,
+            )
+            for layer in layers
+        ):
+            addends = ops.as_bits(torch.from_numpy(amounts)).to(tensor.device)
             index = torch.from_numpy(positions).to(tensor.device)
-            numbers[index] += torch.from_numpy(amounts).view(numbers.dtype).to(tensor.device)
+            memory[start:stop].view(addends.dtype).scatter_add_(0, index, addends)
+
+
+def _starts_whole(patch: Patch, chunk: int) -> bool:
+    """Return whether the first layer replaces the chunk, instead of changing it."""
+    return any(layer.encoding != Encoding.CHANGES for layer in patch.layers[chunk][:1])
 
 
 def _holds_stored_bytes(pair: TensorPair) -> bool:

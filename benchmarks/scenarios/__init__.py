@@ -53,6 +53,8 @@ GROUPS = {
 GROUPS["loads"].remove("cold-start-busy")
 
 _IDLE = [scenario for module in _MODULES for scenario in module.SCENARIOS]
-_BUSY = [scenario.busy_variant() for scenario in _IDLE if scenario.name in _LOADS + _SAVES]
+_BUSY = [
+    scenario.busy_variant() for scenario in _IDLE if scenario.name in _LOADS + _SAVES + ["patch"]
+]
 SCENARIOS = _IDLE + _BUSY
 SCENARIOS_BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}

@@ -100,7 +100,7 @@ def test_a_save_fetches_only_the_chunks_that_changed(tmp_path):
 
 
 def test_plain_values_files_and_a_new_checksum(tmp_path):
-    files = {"tokenizer.json": bytes(noise(5000).numpy())}
+    files = {"tokenizer.json": bytes(noise(70_000).numpy())}
     sync.save(weights() | {"step": 1}, tmp_path / "a.aiot", files=files)
     state, options = stepped(weights()) | {"step": 2}, {"files": files, "checksum": "blake3"}
     receipt = sync.start_save(

@@ -134,7 +134,10 @@ async def test_two_patches_at_once_are_not_added_up(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_on_a_gpu(kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "budget", [MIB // 4, 64 * MIB]
+)  # the first has no room for decoded changes
+async def test_on_a_gpu(kind, budget, tmp_path, monkeypatch):
     states = versions(3)
     states[2]["layer"][:] = 1
     gpus = start_gpus(kind, monkeypatch)
@@ -146,6 +149,7 @@ async def test_on_a_gpu(kind, tmp_path, monkeypatch):
     assert_same({name: gpus.peek(tensor) for name, tensor in loaded.items()}, states[1])
     os.remove(urls[0])
     module = module_of(states[1]).cuda()
-    await aiotensor.load_into(module, urls[2], patch=True, atomic=True)
+    async with aiotensor.Client(max_inflight_bytes=budget) as client:
+        await aiotensor.load_into(module, urls[2], patch=True, atomic=True, client=client)
     assert_same({name: gpus.peek(tensor) for name, tensor in state_of(module).items()}, states[2])
     gpus.close()

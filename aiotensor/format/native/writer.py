@@ -29,6 +29,7 @@ from aiotensor.format.native.layout import (
     TensorRecord,
     TileRecord,
 )
+from aiotensor.format.parsing import HEAD_NBYTES
 
 # A tensor of at least this size is aligned to a page, and a smaller one to 64 bytes.
 _PAGE_ALIGN_MIN_NBYTES = 256 << 10
@@ -160,7 +161,9 @@ class NativeEncoder(Encoder):
                 contents[entry] = content
             records.append(FileRecord(name, len(content), offset))
             self._chunks.append((entry, range(first_chunk, self.chunk_count)))
-            self._match(entry, self._base.files.get(name) if self._base else None)
+            # Opening a base to read a small file, such as a config, would cost more than the file.
+            if self._base and len(content) >= HEAD_NBYTES:
+                self._match(entry, self._base.files.get(name))
         self.file_placements, self.file_contents = placements, contents
         self._index.files = tuple(records)
         self._index.requires.append(companions.FEATURE)

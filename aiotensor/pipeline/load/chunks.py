@@ -15,6 +15,7 @@ from aiotensor.core.tasks import run_all
 from aiotensor.format.manifest import TAG_NBYTES, Cipher, Encoding, Extent
 
 if TYPE_CHECKING:
+    from aiotensor.format.codec import Changes
     from aiotensor.pipeline.open import OpenCheckpoint
 
 _MERGED_GAP_NBYTES = 4096  # the padding between the tensors of a file that is not coded
@@ -146,10 +147,14 @@ class ChunkReader:
 
     def decode(
         self, layers: Sequence[Layer], buffer: memoryview, chunk: memoryview, label: str
-    ) -> None:
-        """Apply the layers to `chunk`, in a worker. `label` names the chunk in an error."""
+    ) -> "list[Changes]":
+        """Apply the layers to `chunk`, in a worker, and return the changes among them.
+
+        `label` names the chunk in an error.
+        """
         from aiotensor.format import codec  # imports NumPy, so only in a worker
 
+        changes = []
         for layer in layers:
             try:
                 content = self.content(layer, buffer)
@@ -158,7 +163,10 @@ class ChunkReader:
                 elif layer.encoding == Encoding.COMPRESSED:
                     codec.decompress(content, chunk, layer.width)
                 else:
-                    codec.apply_changes(content, chunk, layer.width)
+                    length = len(chunk) // layer.width
+                    changes.append(codec.decode_changes(content, length, layer.width))
+                    changes[-1].apply_to(chunk)
             except IntegrityError as error:
                 place = f" in {layer.source!r}" if layer.source else ""
                 raise IntegrityError(f"{label} is damaged{place}: {error.args[0]}") from None
+        return changes

@@ -12,6 +12,7 @@ since then are fetched.
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from aiotensor.core.errors import error_context
 from aiotensor.core.tasks import map_concurrently
@@ -21,6 +22,9 @@ from aiotensor.pipeline.budget import allocate_pageable
 from aiotensor.pipeline.load.chunks import ChunkReader, Layer, chunk_ranges, layers_of
 from aiotensor.pipeline.load.session import ReadSession
 from aiotensor.pipeline.progress import Progress, progress_reporter
+
+if TYPE_CHECKING:
+    from aiotensor.format.codec import Changes
 
 _CHUNKS_PER_JOB = 16
 
@@ -40,30 +44,26 @@ class Patch:
     reader: ChunkReader | None = None
     buffer: memoryview = field(default_factory=lambda: memoryview(b""))
     """The stored layers, which `reader` has fetched."""
-    _seen: dict[int, bytes] = field(default_factory=dict)
-    """The checksum that each chunk of the tensor had when `gives_result` read it."""
+    seen: dict[int, bytes] = field(default_factory=dict)
+    """The XXH3 checksum that each chunk of the tensor had when `check` read it."""
+    decoded: "dict[int, list[Changes]]" = field(default_factory=dict)
+    """The changes of the chunks that need not be decoded again, which shortens the commit."""
 
     def chunks(self) -> Iterator[tuple[int, int, int]]:
         return iter(chunk_ranges(self.extent, 0, self.extent.nbytes))
 
-    def gives_result(self, chunk: int, start: int, stop: int, scratch: memoryview) -> bool:
-        """Return whether the layers turn a chunk of the tensor into the delta's result."""
+    def check(
+        self, chunk: int, start: int, stop: int, scratch: memoryview
+    ) -> "list[Changes] | None":
+        """Return a chunk's changes, or None if its layers do not give the delta's result."""
         data = scratch[: stop - start]
         self.read_into(data, start)
-        self._seen[chunk] = XXH3.digest(data)
+        self.seen[chunk] = XXH3.digest(data)
         checksums, label = self.extent.checksums, f"chunk {chunk} of tensor {self.name!r}"
         assert self.reader and checksums
-        self.reader.decode(self.layers[chunk], self.buffer, data, label)
+        changes = self.reader.decode(self.layers[chunk], self.buffer, data, label)
         expected = checksums.expected(self.extent.first_chunk + chunk)
-        return checksums.algorithm.digest(data) == expected
-
-    def is_unchanged(self, scratch: memoryview) -> bool:
-        """Return whether the tensor still has the bytes that `gives_result` checked."""
-        for chunk, start, stop in self.chunks():
-            self.read_into(data := scratch[: stop - start], start)
-            if XXH3.digest(data) != self._seen[chunk]:
-                return False
-        return True
+        return changes if checksums.algorithm.digest(data) == expected else None
 
 
 async def prepare_patches(
@@ -71,12 +71,13 @@ async def prepare_patches(
 ) -> list[Patch]:
     """Fetch and check the patches, and return those that give the result. Changes no tensor."""
     with error_context(session.opened.url):
-        ready, behind = await _try_out(session, patches, progress)
+        ready, behind = await _try_out(session, patches, progress, keeps_decoded=True)
         if not behind:
             return ready
         # A tensor that already holds the result needs no base.
         for patch in behind:
             patch.depth = 0
+            patch.decoded.clear()
         current, behind = await _try_out(session, behind, None)
         if behind and len(session.opened.manifest.bases) > 1:
             await session.link_bases()
@@ -90,7 +91,7 @@ async def prepare_patches(
 
 
 async def _try_out(
-    session: ReadSession, patches: list[Patch], progress: Progress
+    session: ReadSession, patches: list[Patch], progress: Progress, *, keeps_decoded: bool = False
 ) -> tuple[list[Patch], list[Patch]]:
     """Fetch the patches at their depths, and return those that pass and those that fail."""
     opened, resources = session.opened, session.resources
@@ -99,19 +100,23 @@ async def _try_out(
         limit = asyncio.Semaphore(opened.store.concurrency)
         await reader.fetch(opened, buffer, limit, advance=advance)
     failed: set[Patch] = set()
+    chunks = [(patch, *chunk) for patch in patches for chunk in patch.chunks()]
+    jobs = [chunks[n : n + _CHUNKS_PER_JOB] for n in range(0, len(chunks), _CHUNKS_PER_JOB)]
+    room_per_job = resources.budget.limit // 2 // len(jobs) if jobs and keeps_decoded else 0
 
     def check(chunks: Sequence[tuple[Patch, int, int, int]]) -> None:
         scratch = memoryview(bytearray(max(stop - start for *_, start, stop in chunks)))
+        room = room_per_job
         with resources.counters.timing("verify"):
             for patch, chunk, start, stop in chunks:
-                if patch not in failed and not patch.gives_result(chunk, start, stop, scratch):
+                changes = None if patch in failed else patch.check(chunk, start, stop, scratch)
+                if changes is None:
                     failed.add(patch)
+                elif changes and (room := room - sum(each.nbytes for each in changes)) >= 0:
+                    patch.decoded[chunk] = changes
 
-    chunks = [(patch, *chunk) for patch in patches for chunk in patch.chunks()]
-    jobs = [chunks[n : n + _CHUNKS_PER_JOB] for n in range(0, len(chunks), _CHUNKS_PER_JOB)]
-    await map_concurrently(
-        jobs, lambda job: resources.workers.run(check, job), resources.workers.limit
-    )
+    workers = resources.bulk_workers
+    await map_concurrently(jobs, lambda job: workers.run(check, job), workers.limit)
     return [p for p in patches if p not in failed], [p for p in patches if p in failed]
 
 
