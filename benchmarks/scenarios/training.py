@@ -50,14 +50,22 @@ def _async_save(*, caches: bool) -> Callable[[Params, str], AbstractContextManag
     @contextmanager
     def saver(params: Params, folder: str) -> Iterator[Saver]:
         import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint import staging
 
         warnings.filterwarnings("ignore", "torch.distributed is")
-        # A writer keeps its buffers only if it is used again. It syncs its files by default.
-        writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=caches)
+        # A stager keeps its buffers if it is used again. Its defaults are for GPUs.
+        options = staging.StagingOptions(
+            use_pinned_memory=False,
+            use_shared_memory=False,
+            use_async_staging=False,
+            use_non_blocking_copy=False,
+        )
+        stager = staging.DefaultStager(options) if caches else None
 
         def save(state: dict[str, torch.Tensor], step: int) -> Callable[[], object]:
+            # This syncs its files by default.
             future: Any = dcp.async_save(
-                state, checkpoint_id=f"{folder}/{step}", storage_writer=writer
+                state, checkpoint_id=f"{folder}/{step}", async_stager=stager
             )
             return future.result
 

@@ -134,9 +134,7 @@ async def test_two_patches_at_once_are_not_added_up(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "budget", [MIB // 4, 64 * MIB]
-)  # the first has no room for decoded changes
+@pytest.mark.parametrize("budget", [MIB // 4, 64 * MIB])  # decoded changes need the larger
 async def test_on_a_gpu(kind, budget, tmp_path, monkeypatch):
     states = versions(3)
     states[2]["layer"][:] = 1

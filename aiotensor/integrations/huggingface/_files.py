@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from aiotensor.api.load import load_from
 from aiotensor.api.open import Checkpoint
 from aiotensor.api.open import open as open_checkpoint
 from aiotensor.api.options import URL
@@ -13,6 +14,8 @@ from aiotensor.core import urls
 from aiotensor.core.errors import AccessError, FormatError, NotFoundError
 from aiotensor.core.tasks import run_all
 from aiotensor.format import folders
+from aiotensor.pipeline.selection import Select, Selection
+from aiotensor.tensors.options import TensorOptions
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -61,10 +64,10 @@ async def read_files(checkpoint: Checkpoint, *names: str) -> dict[str, bytes]:
     return dict(zip(present, contents, strict=True))
 
 
-async def read_tensors(checkpoint: Checkpoint, **options: Any) -> dict[str, Any]:
-    """Return `{name: tensor}`. The options are those of `Checkpoint.stream`."""
-    async with aclosing(checkpoint.stream(**options)) as stream:
-        return {name: tensor async for name, tensor in stream}
+async def read_tensors(checkpoint: Checkpoint, select: Select = None, **options: Any) -> Any:
+    """Return `{name: tensor}`. Unlike a stream, this puts no limit on reading ahead."""
+    selection = Selection(select, flat=True)
+    return await load_from(checkpoint._session, selection, TensorOptions(**options), mmap=False)
 
 
 def parse_json(
