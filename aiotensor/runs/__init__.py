@@ -1,6 +1,7 @@
 """Training runs: a folder with a checkpoint for each step. See docs/training-runs.md.
 
-    manager     `CheckpointManager`, which orders the saves and chooses the step to load.
+    manager     `CheckpointManager`, which takes the snapshots and orders the saves.
+    reading     Which step a load takes, and what it says if that step is deleted or damaged.
     folder      What a run keeps in its folder, and how steps are listed, added and removed.
     ranks       Saving and loading on a process group. It imports torch.
 

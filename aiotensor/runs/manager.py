@@ -31,25 +31,20 @@ from aiotensor.core.calls import public_call
 from aiotensor.core.checks import checked_count, checked_seconds
 from aiotensor.core.errors import (
     AiotensorError,
-    FormatError,
-    IntegrityError,
-    LimitError,
-    MismatchError,
-    NotFoundError,
     TransportError,
-    WrongKeyError,
     error_context,
 )
 from aiotensor.core.threads import ThreadPool
 from aiotensor.core.warnings import warn
 from aiotensor.format import limits
 from aiotensor.pipeline.keys import Keys, Sign, Trust
-from aiotensor.pipeline.open import UNTRUSTED, OpenOptions
+from aiotensor.pipeline.open import OpenOptions
 from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.delta import KeptCopy
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.pipeline.selection import Selection
 from aiotensor.runs.folder import MAX_STEP, RunFolder, step_name
+from aiotensor.runs.reading import newest_step, read_step, with_note
 from aiotensor.tensors.options import TensorOptions, current_cuda_context
 
 if TYPE_CHECKING:
@@ -430,7 +425,7 @@ class CheckpointManager:
             (step, first), *later = errors
             notes = [f"this ended the background save of step {step}"]
             notes += [f"the save of step {step} failed too: {error}" for step, error in later]
-            raise _with_note(first, "; ".join(notes))
+            raise with_note(first, "; ".join(notes))
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -573,13 +568,13 @@ class CheckpointManager:
             storage_options=self._storage_options,
         )
         if not self._group:
-            return await self._look(partial(_read_step, step=step, read=read))
+            return await self._look(partial(read_step, step=step, read=read))
         async with self._turn, self._open_folder() as run:
             await self.wait()
             ranks = await self._join_ranks()
             if step is None:
-                step = await ranks.together(partial(_newest_step, run), first_only=True)
-            result: tuple[int, T] = await ranks.together(partial(_read_step, run, step, read))
+                step = await ranks.together(partial(newest_step, run), first_only=True)
+            result: tuple[int, T] = await ranks.together(partial(read_step, run, step, read))
             return result
 
     @public_call
@@ -606,64 +601,10 @@ class CheckpointManager:
                 await run.delete(step)
 
 
-async def _newest_step(run: RunFolder) -> int:
-    if (step := await run.latest()) is None:
-        raise run.no_such_step(None, [])
-    return step
-
-
-async def _read_step(
-    run: RunFolder, step: int | None, read: partial[Awaitable[T]]
-) -> tuple[int, T]:
-    chosen = await _newest_step(run) if step is None else step
-    while True:
-        try:
-            return chosen, await read(run.location_of(chosen).url)
-        except (MismatchError, WrongKeyError, LimitError):
-            raise
-        except AiotensorError as error:
-            if isinstance(error, TransportError) and error.retryable:
-                raise
-            # Stores have many ways of saying that an object has gone, so ask whether it has.
-            steps = await run.steps()
-            if chosen in steps:
-                # With these options, a sound step can fail too, and must not be called damaged.
-                is_picky = any(read.keywords.get(name) for name in ("expect", "format"))
-                is_picky |= UNTRUSTED in str(error)
-                if isinstance(error, FormatError | IntegrityError | NotFoundError) and not is_picky:
-                    _with_note(error, _describe_damage(chosen, steps))
-                raise
-            newer = await run.latest(chosen) if step is None else None
-            if newer is None:
-                missing = run.no_such_step(chosen, steps)
-                if changed := getattr(error, "changed", None):  # by a load_into that is not atomic
-                    vars(_with_note(missing, "the module was partly changed"))["changed"] = changed
-                raise missing from error
-            _log.info("step %d was deleted during its load, so step %d is next", chosen, newer)
-            chosen = newer
-
-
 def _check_load_options(options: Mapping[str, object]) -> None:
     for name in ("key", "trust", "client", "storage_options"):
         if name in options:
             raise TypeError(f"pass {name} to CheckpointManager, which uses it for every step")
-
-
-def _describe_damage(step: int, steps: list[int]) -> str:
-    if earlier := [other for other in steps if other < step]:
-        return (
-            f"step {step} is damaged, and the step before it is {earlier[-1]}: load that with "
-            f"step={earlier[-1]}, or call delete({step}) to resume from it"
-        )
-    return f"step {step} is damaged, and the run has no step before it"
-
-
-def _with_note(error: Exception, note: str) -> Exception:
-    if isinstance(error, AiotensorError):
-        error.args = (f"{error.args[0] if error.args else ''}; {note}",)
-    else:
-        error.add_note(note)
-    return error
 
 
 def _checked_step(step: int) -> int:
