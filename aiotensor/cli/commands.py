@@ -15,7 +15,7 @@ import msgspec
 from aiotensor import sync
 from aiotensor.api import display
 from aiotensor.cli import keys
-from aiotensor.core.errors import error_context, translate_os_errors
+from aiotensor.core.errors import AlreadyExistsError, error_context, translate_os_errors
 from aiotensor.core.sizes import format_size
 from aiotensor.core.threads import available_cores
 from aiotensor.core.urls import printable, without_secrets
@@ -262,14 +262,13 @@ def keygen(arguments: Namespace) -> None:
 
 
 def _create_file(path: str, content: bytes, mode: int) -> None:
-    with (
-        error_context(path),
-        translate_os_errors(),
-        open(path, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file,
-    ):
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    with error_context(path), translate_os_errors():
+        if os.path.lexists(path):  # the usual message would advise an option that keygen lacks
+            raise AlreadyExistsError("already exists, and keygen never replaces a file")
+        with open(path, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def bench(arguments: Namespace) -> None:

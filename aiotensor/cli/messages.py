@@ -18,6 +18,7 @@ _PHRASES = {
     "sign needs": "--sign-key-file needs",
     "sign must be": "--sign-key-file must hold",
     "trust needs": "--trust-file needs",
+    "trust cannot": "--trust-file cannot",
     "trust must be": "--trust-file must hold",
     "honour sign": "honour --sign-key-file",
     "honour compress": "honour --compress",

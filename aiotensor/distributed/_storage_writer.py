@@ -28,6 +28,7 @@ from aiotensor.core import urls
 from aiotensor.distributed._tree import PICKLED_KEY, is_item, unflatten
 from aiotensor.drivers.file.driver import local_path
 from aiotensor.format import registry
+from aiotensor.format.checksums import BLAKE3
 from aiotensor.format.encoding import WriteSettings, generated_name
 from aiotensor.format.manifest import TensorEntry, tensor_nbytes
 from aiotensor.format.native.layout import ShardRecord, TileRecord
@@ -51,6 +52,8 @@ class _StoredTile(NamedTuple):
     corner: tuple[int, ...]
     """The index of the slice's first element in the whole tensor."""
     shape: tuple[int, ...]
+    checksum: str
+    """The name of the shard's checksum algorithm."""
 
 
 class _InlineValue(NamedTuple):
@@ -69,7 +72,8 @@ class StorageWriter(dcp.StorageWriter):
 
     None, bools, ints, floats, strings and bytes, and lists and tuples of them, are stored in the
     index. Any other object is stored as torch's planner pickled it, in a uint8 tensor. With a
-    `key`, each rank sends the key of its own file to the coordinator over the process group.
+    `key`, each rank sends the key of its own file to the coordinator over the process group. Only
+    the coordinator needs `sign`, if the other ranks pass `checksum="blake3"`.
 
     Args:
         url: The path or URL of the index. If it ends in "/" or is an existing local folder, the
@@ -169,10 +173,11 @@ class StorageWriter(dcp.StorageWriter):
         if tiles:
             state = {name: data for name, (_, _, data) in tiles.items()}
             shard = blocking(self._write_shard)(state, plan.storage_data)
-            results += [
-                WriteResult(index, data.nbytes, _StoredTile(shard, name, corner, tuple(data.shape)))
-                for name, (index, corner, data) in tiles.items()
-            ]
+            for name, (index, corner, data) in tiles.items():
+                tile = _StoredTile(
+                    shard, name, corner, tuple(data.shape), self._save_options.checksum
+                )
+                results.append(WriteResult(index, data.nbytes, tile))
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         done.set_result(results)
         return done
@@ -213,6 +218,9 @@ class StorageWriter(dcp.StorageWriter):
 
     async def _write_index(self, metadata: dcp.Metadata, results: list[WriteResult]) -> None:
         index = _IndexBuilder(results)
+        # A signature would not cover the data of a shard with weak checksums.
+        if self._save_options.sign is not None and index.checksums - {BLAKE3.name}:
+            raise ValueError("a signed save needs sign or checksum='blake3' on every rank")
         item_metadata = metadata.state_dict_metadata
         paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
         # The planner's paths are in the order of the state dict. Items without a path go last.
@@ -239,11 +247,14 @@ class _IndexBuilder:
         self._stored: dict[str, list[Any]] = {}
         """For each item, the `_StoredTile` or `_InlineValue` of every rank that wrote it."""
         shards_by_name: dict[str, ShardRecord] = {}
+        self.checksums: set[str] = set()
+        """The checksum algorithms that the shards use."""
         for result in results:
             stored = result.storage_data
             self._stored.setdefault(result.index.fqn, []).append(stored)
             if isinstance(stored, _StoredTile):
                 shards_by_name[stored.shard.name] = stored.shard
+                self.checksums.add(stored.checksum)
         self.shards = list(shards_by_name.values())
         self._shard_numbers = {name: number for number, name in enumerate(shards_by_name)}
         self.tiles: dict[TensorEntry, list[TileRecord]] = {}

@@ -30,11 +30,13 @@ from aiotensor.drivers.store import Reader, Store
 from aiotensor.format import folders, limits, registry, shards
 from aiotensor.format.encoding import is_generated_name
 from aiotensor.format.manifest import BaseFile, Manifest
+from aiotensor.format.native import reader as native
 from aiotensor.format.parsing import (
     HEAD_NBYTES,
     DataFiles,
     FileSpans,
     ObjectInfo,
+    Parser,
     ParserRequest,
     ParseSteps,
     Shards,
@@ -68,7 +70,7 @@ class OpenOptions:
     key: Keys = field(repr=False)
     format: str | None
     u16_as_bfloat16: bool
-    trust: Trust = None
+    trust: Trust = field(default=None, repr=False)  # it may be a private key, by mistake
     allows_plaintext: bool = False
     """True for a call whose keys may be meant for its other checkpoint."""
 
@@ -113,7 +115,8 @@ class OpenOptions:
     def check_tamper_proof(self, manifest: Manifest) -> None:
         """With `expect` or `trust`, raise unless the digest of this file covers its data."""
         if (self.expect or self.signers) and not manifest.is_tamper_proof:
-            raise IntegrityError("expect needs a file that was saved with checksum='blake3'")
+            option = "expect" if self.expect else "trust"
+            raise IntegrityError(f"{option} needs a file that was saved with checksum='blake3'")
 
     @contextmanager
     def checking_expected(self) -> Iterator[None]:
@@ -187,11 +190,15 @@ class ManifestLoader:
     async def aclose(self) -> None:
         await run_shielded(self._exit_stack.aclose())
 
-    async def load_checkpoint(self, url: str) -> OpenCheckpoint:
-        """Find the main file, parse it, and open the other files that its parser needs."""
+    async def load_checkpoint(self, url: str, *, needs_signature: bool = False) -> OpenCheckpoint:
+        """Find the main file, parse it, and open the other files that its parser needs.
+
+        With `needs_signature`, a file of a format that has no signatures is refused unparsed.
+        """
         with error_context(url):
             main = await self.open_main_file(url)
-        manifest = await self._parse_manifest("", main, self._keys)
+        parse = _parse_signable if needs_signature else registry.parse
+        manifest = await self._parse_manifest("", main, self._keys, parse)
         return OpenCheckpoint(
             main.url,
             self._store,
@@ -271,14 +278,18 @@ class ManifestLoader:
 
         return await self.run_parser("", reader, parse_until_other_files)
 
-    async def _parse_manifest(self, name: str, reader: Reader, keys: Sequence[Key]) -> Manifest:
+    async def _parse_manifest(
+        self,
+        name: str,
+        reader: Reader,
+        keys: Sequence[Key],
+        parse: Callable[[ObjectInfo, registry.Format | None], Parser] = registry.parse,
+    ) -> Manifest:
         """Parse one file, which must be encrypted if keys are given.
 
         Otherwise a store could replace an encrypted file with a plaintext file of its own.
         """
-        manifest = await self.run_parser(
-            name, reader, lambda info: registry.parse(info, self._format), keys
-        )
+        manifest = await self.run_parser(name, reader, lambda info: parse(info, self._format), keys)
         if keys and not manifest.is_encrypted and (name or not self._allows_plaintext):
             with error_context(reader.url):
                 raise WrongKeyError("a key was given, but the file is not encrypted")
@@ -413,10 +424,19 @@ async def open_checkpoint(
     async with aclosing(loader):
         with error_context(location.url):
             with options.checking_expected():
-                opened = await loader.load_checkpoint(location.url)
+                opened = await loader.load_checkpoint(
+                    location.url, needs_signature=bool(options.signers)
+                )
             options.check_trust(opened.manifest)
         _log.debug("opened %s as %s", urls.redact(opened.url), opened.manifest.format)
         yield opened
+
+
+def _parse_signable(stored: ObjectInfo, only: registry.Format | None) -> Parser:
+    """Like `registry.parse`, but a store cannot choose a parser, such as that of pickles."""
+    if not native.looks_like(stored.head):
+        raise IntegrityError(f"{UNTRUSTED}: it is not an .aiot file, and so has no signature")
+    return (yield from registry.parse(stored, only))
 
 
 def _checked_names(request: Shards | DataFiles) -> list[str]:

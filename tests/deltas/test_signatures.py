@@ -4,16 +4,20 @@ import hashlib
 import io
 import json
 import os
+import pickle
 
 import blake3
 import msgspec
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed448
+from torch.distributed import checkpoint as dcp
 
 import aiotensor
 from aiotensor import FormatError, IntegrityError, sync
 from aiotensor.cli import main
+from aiotensor.distributed import StorageReader, StorageWriter
+from aiotensor.format.native import signature
 from tests import golden
 from tests.deltas.states import KEY, module_of, save_chain, versions, weights
 from tests.golden.coded import ED25519, P256, public_bytes
@@ -149,6 +153,61 @@ def test_wrong_options(path):
         load(saved({}, sign=ED25519), trust=TRUST, verify=False)
 
 
+def test_pem_text_as_editors_leave_it():
+    private, public = (pem.decode() for pem in signature.new_key_pair()[:2])
+    file, other = saved({}, sign=private.encode("utf-16")), public_bytes(P256).decode()
+    assert load(file, trust=public.encode("utf-16")) == {}
+    one_line, each_line = public.replace("\n", " "), public.replace("\n", "\n# ")
+    for revoked in (f"\ufeff# {one_line}\n", f"  #{public}", f"# {each_line}\n"):
+        for trust in (revoked + other, other + revoked):
+            with pytest.raises(IntegrityError, match="trusted signer"):
+                load(file, trust=trust)
+        with pytest.raises(ValueError, match="trust needs"):
+            load(file, trust=revoked)
+
+
+def test_the_error_for_a_wrong_key_helps_and_does_not_hold_it(path):
+    with pytest.raises(TypeError, match="not its path"):
+        load(saved({}), trust=path)
+    with pytest.raises(ValueError, match="PEM text") as caught:
+        saved({}, sign="\udcff" + signature.new_key_pair()[0].decode()[:-9])
+    assert caught.value.__context__ is None
+
+
+def test_other_formats_are_refused_before_they_open_more_files(tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"w": "missing.safetensors"}}))
+    for url in (index, tmp_path):
+        with pytest.raises(IntegrityError, match="so has no signature"):
+            sync.load(url, trust=TRUST)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_storage_writer_can_go_to_another_process(path):
+    private, public, _ = signature.new_key_pair()
+    writer = pickle.loads(pickle.dumps(StorageWriter(path, sign=private)))
+    dcp.save(weights(100), storage_writer=writer)
+    state = weights(100, seed=1)
+    dcp.load(state, storage_reader=StorageReader(path, trust=public))
+    assert_same(state, weights(100))
+    with pytest.raises(dcp.CheckpointException, match="trusted signer"):
+        dcp.load(state, storage_reader=StorageReader(path, trust=TRUST))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_coordinator_signs_no_shard_with_weak_checksums(path):
+    def save(checksum):
+        rank = StorageWriter(path, checksum=checksum)
+        rank.finish = StorageWriter(path, sign=ED25519).finish
+        dcp.save(weights(100), storage_writer=rank)
+
+    with pytest.raises(dcp.CheckpointException, match="on every rank"):
+        save("xxh3")
+    assert not path.exists()
+    save("blake3")
+    assert_same(sync.load(path, trust=TRUST), weights(100))
+
+
 def test_the_command_line(tmp_path, monkeypatch, capsys):
     def run(command, code=0):
         assert main(command.split()) == code
@@ -159,6 +218,10 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     save_chain(".", versions(2))
     signer = run("keygen --sign mine").split()[-1]
     run("keygen --sign other")
+    assert "keygen never replaces" in run("keygen --sign mine", 9)
+    assert "--trust-file cannot" in run(
+        "convert 1.aiot 2.aiot --trust-file mine.pub --no-verify", 2
+    )
     assert os.stat("mine").st_mode & 0o777 == 0o600
     assert "0.aiot" in run("inspect 1.aiot")
     run("convert 1.aiot signed.aiot --compress --sign-key-file mine")

@@ -7,7 +7,10 @@ any index, so it hides the signer, and `rekey` copies it unchanged.
 Importing cryptography is slow, so import this module only for a file or an option that needs it.
 """
 
+import codecs
 import hashlib
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +43,10 @@ class Signer:
         if not is_private or not _is_supported(key.public_key()):
             raise TypeError(f"sign must be a private key: {_KINDS}")
         return cls(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the key as PEM text, as DCP's `async_save` may send its writer to a process."""
+        return Signer.of, (_private_pem(self.key),)
 
     def wrap(self, index: bytes, *, is_draft: bool = False) -> bytes:
         """Return the wrapper for `index`. A draft has the right size, and is not signed."""
@@ -97,29 +104,45 @@ def fingerprint(public_key: Any) -> str:
 def new_key_pair() -> tuple[bytes, bytes, str]:
     """Return the PEM text of a new private key and of its public key, and the fingerprint."""
     key, pem = ed25519.Ed25519PrivateKey.generate(), serialization.Encoding.PEM
-    private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
     public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
-    return private, public, fingerprint(key.public_key())
+    return _private_pem(key), public, fingerprint(key.public_key())
+
+
+def _private_pem(key: ed25519.Ed25519PrivateKey | ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def _without_comments(text: str | bytes) -> bytes:
+    """Return PEM text as UTF-8, without the lines that start with "#".
+
+    The library finds a key anywhere in a line, so it would accept one that has been commented out.
+    """
+    if isinstance(text, bytes):  # PowerShell's `>` writes UTF-16
+        is_utf16 = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = text.decode("utf-16" if is_utf16 else "utf-8", "replace")
+    lines = text.replace("\ufeff", "").encode(errors="replace").splitlines()
+    return b"\n".join(line for line in lines if not line.lstrip().startswith(b"#"))
 
 
 def _split_pem(option: object) -> list[object]:
     """Split PEM text into its keys, because the library would read only the first."""
-    pem = option.encode(errors="replace") if isinstance(option, str) else option
+    pem = _without_comments(option) if isinstance(option, str | bytes) else option
     if not isinstance(pem, bytes) or _PEM_START not in pem:
         return [pem]
     return [_PEM_START + rest for rest in pem.split(_PEM_START)[1:]]
 
 
 def _from_pem(option: object, name: str, load: Any) -> Any:
+    if isinstance(option, os.PathLike):
+        raise TypeError(f"{name} takes a key and not its path; pass path.read_bytes()")
     if not isinstance(option, str | bytes):
         return option
-    try:
-        return load(option.encode() if isinstance(option, str) else option)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        what = "an unencrypted private key" if name == "sign" else "public keys"
-        raise ValueError(f"{name} needs the PEM text of {what}") from None
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):  # the error may quote the key
+        return load(_without_comments(option))
+    what = "an unencrypted private key" if name == "sign" else "public keys"
+    raise ValueError(f"{name} needs the PEM text of {what}")
 
 
 def _is_supported(public_key: object) -> bool:
