@@ -189,21 +189,27 @@ class RunFolder:
         """After the commit of the last of `steps`, keep only the last `keep` and their bases."""
         needed = set(steps[-keep:] if keep else steps)
         for step in list(needed) if len(needed) < len(steps) else ():
-            bases = await self._bases_of(step)
+            bases = None
+            with suppress(WrongKeyError):  # an earlier writer may have had another key
+                bases = await self._bases_of(step)
             needed |= {older for older in steps if older < step} if bases is None else bases
         await self._drop(steps, [step for step in steps if step not in needed])
 
     async def _bases_of(self, step: int) -> set[int] | None:
-        """Return the steps that a step is built on, or None if its index cannot be read."""
+        """Return the steps that a step is built on, or None if its index is damaged."""
         if step not in self._bases:
-            options = OpenOptions(
-                None, True, None, [*self._keys] or None, None, False, allows_plaintext=True
-            )
-            with suppress(FormatError, IntegrityError, WrongKeyError):
-                async with open_checkpoint(self.location_of(step), options) as opened:
-                    matches = (_STEP_NAME.fullmatch(base.name) for base in opened.manifest.bases)
-                    self._bases[step] = {int(match[1]) for match in matches if match}
+            with suppress(FormatError, IntegrityError):
+                self._bases[step] = await self.read_bases(step)
         return self._bases.get(step)
+
+    async def read_bases(self, step: int) -> set[int]:
+        """Return the steps that a step's index lists as its bases."""
+        options = OpenOptions(
+            None, True, None, [*self._keys] or None, None, False, allows_plaintext=True
+        )
+        async with open_checkpoint(self.location_of(step), options) as opened:
+            matches = (_STEP_NAME.fullmatch(base.name) for base in opened.manifest.bases)
+            return {int(match[1]) for match in matches if match}
 
     async def delete(self, step: int) -> None:
         steps = await self._settle()

@@ -31,7 +31,11 @@ from aiotensor.core.calls import public_call
 from aiotensor.core.checks import checked_count, checked_seconds
 from aiotensor.core.errors import (
     AiotensorError,
+    FormatError,
+    IntegrityError,
+    NotFoundError,
     TransportError,
+    WrongKeyError,
     error_context,
 )
 from aiotensor.core.threads import ThreadPool
@@ -325,17 +329,18 @@ class CheckpointManager:
         source: StateSource,
         memory: SnapshotMemory,
     ) -> Receipt:
-        """Write a snapshot, as a delta if the last of `steps` is still in memory."""
+        """Write a snapshot, as a delta if the last of `steps` is in memory and has its bases."""
         # After a failure the next step is saved whole, in case the base was the cause.
         last, self._last = self._last, None
-        location, bases, kept = run.location_of(step), set(), None
+        location, bases, receipt = run.location_of(step), set(), None
+        self._bases.pop(step, None)
         try:
             if last and steps[-1:] == [last.step] and last.step in self._bases:
-                base_url = run.location_of(last.step).url
-                options = replace(options, base=base_url, max_shard_bytes=None)
-                bases, kept = {last.step, *self._bases[last.step]}, last.copy
-            self._bases.pop(step, None)
-            receipt = await publish(location, options, source, kept=kept)
+                chain = {last.step, *self._bases[last.step]}
+                if chain <= {*steps}:  # someone else may have deleted a base
+                    receipt = await _publish_delta(run, step, options, source, last)
+                    bases = chain if receipt else set()
+            receipt = receipt or await publish(location, options, source)
         finally:
             if last:
                 self._free_memory.append(last.memory)
@@ -588,6 +593,8 @@ class CheckpointManager:
 
         Raises:
             NotFoundError: The run has no such step.
+            ValueError: A later step is built on it.
+            WrongKeyError: The manager's key does not open a later step, which may be built on it.
             AiotensorError: Deleting failed, or an earlier save did.
         """
         step = _checked_step(step)
@@ -599,6 +606,18 @@ class CheckpointManager:
                 )
             else:
                 await run.delete(step)
+
+
+async def _publish_delta(
+    run: RunFolder, step: int, options: SaveOptions, source: StateSource, base: _LastStep
+) -> Receipt | None:
+    """Write a step as a delta, or return None if `base` turns out to be damaged."""
+    options = replace(options, base=run.location_of(base.step).url, max_shard_bytes=None)
+    try:
+        return await publish(run.location_of(step), options, source, kept=base.copy)
+    except (FormatError, IntegrityError, NotFoundError, WrongKeyError) as error:
+        _log.warning("step %d cannot be a delta, and will be saved whole: %s", step, str(error))
+        return None
 
 
 def _check_load_options(options: Mapping[str, object]) -> None:

@@ -6,6 +6,7 @@ step. A delta is deleted before its bases, so a step that still exists afterward
 
 import logging
 from collections.abc import Awaitable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -51,7 +52,7 @@ async def read_step(run: RunFolder, step: int | None, read: partial[Awaitable[T]
                 is_picky = any(read.keywords.get(name) for name in ("expect", "format"))
                 is_picky |= UNTRUSTED in str(error)
                 if isinstance(error, FormatError | IntegrityError | NotFoundError) and not is_picky:
-                    with_note(error, _describe_damage(chosen, steps))
+                    with_note(error, await _describe_damage(run, chosen, steps))
                 raise
             newer = await run.latest(chosen) if step is None else None
             if newer is None:
@@ -63,13 +64,33 @@ async def read_step(run: RunFolder, step: int | None, read: partial[Awaitable[T]
             chosen = newer
 
 
-def _describe_damage(step: int, steps: list[int]) -> str:
-    if earlier := [other for other in steps if other < step]:
-        return (
-            f"step {step} is damaged, and the step before it is {earlier[-1]}: load that with "
-            f"step={earlier[-1]}, or call delete({step}) to resume from it"
-        )
-    return f"step {step} is damaged, and the run has no step before it"
+async def _describe_damage(run: RunFolder, step: int, steps: list[int]) -> str:
+    """Say which step to go back to. The steps of a chain can share their damage."""
+    bases: set[int] = set()
+    with suppress(AiotensorError):
+        bases = await run.read_bases(step)
+
+    def last_before(limit: int) -> int | None:
+        return max((other for other in steps if other < limit), default=None)
+
+    if missing := bases - {*steps}:
+        lost = f"steps {min(missing)} to {step} are lost with step {min(missing)}"
+        if (previous := last_before(min(missing))) is None:
+            return f"{lost}, and the run has no step before them"
+        return f"{lost}, and the step before them is {previous}: load that with step={previous}"
+    if (previous := last_before(step)) is None:
+        return f"step {step} is damaged, and the run has no step before it"
+    note = (
+        f"step {step} is damaged, and the step before it is {previous}: load that with "
+        f"step={previous}"
+    )
+    if step == steps[-1]:
+        note += f", or call delete({step}) to resume from it"
+    if bases:
+        note += f"; the damage may be in any of steps {min(bases)} to {step}, which form a chain"
+        if (before_chain := last_before(min(bases))) is not None:
+            note += f", and the step before that chain is {before_chain}"
+    return note
 
 
 def with_note(error: Exception, note: str) -> Exception:

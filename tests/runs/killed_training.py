@@ -92,6 +92,7 @@ def main(folders):
         codes = []
         for life in range(KILLS + 1):
             options = {"key": KEY, "max_shard_bytes": 300_000 if life % 2 else None}
+            options["full_every"] = 3 if life % 3 else None
             if life < KILLS:
                 moment = chance.randint(2, 4), chance.uniform(0, 0.05)
                 process = fork(train_until_killed, folder, options, *moment)
