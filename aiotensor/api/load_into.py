@@ -199,7 +199,8 @@ def _find_patches(matched: ModuleMatch, options: TensorOptions) -> ModulePatches
     from aiotensor.modules.patching import ModulePatches
 
     disputed = {pair.slot for pair in matched.overridden}
-    return ModulePatches(matched.pairs, disputed, options.cuda_context)
+    delegated = {slot for d in matched.delegates for slot in d.slots.values() if slot.is_plain}
+    return ModulePatches(matched.pairs, disputed | delegated, options.cuda_context)
 
 
 def _build_request(

@@ -230,6 +230,8 @@ class FillRequest(ModuleRequest):
             errors = self._run_delegates() if matched.delegates else []
             if errors or not self._hooks_may_excuse:
                 self._raise_if_mismatched(errors)
+            if self._patches:  # after the delegates, whose code may write to any tensor
+                self._patches.check_unchanged()
             can_undo &= self._strict and bool(matched.missing or matched.unexpected)
             if can_undo:
                 snapshot.add(submodule.module for submodule in matched.found.submodules)
@@ -248,8 +250,6 @@ class FillRequest(ModuleRequest):
 
         A staged value can still go into a replacement, if that is like the tensor it replaced.
         """
-        if self._patches:
-            self._patches.check_unchanged()
         for slot in self._addresses:
             self._check_not_moved(slot, slot.current_tensors())
         for slot, staged in self._staged.items():

@@ -26,7 +26,8 @@ from aiotensor.tensors.options import CudaContext
 class ModulePatches:
     """The tensors that a delta may be able to patch. Every method blocks.
 
-    `pairs` has one pair for each slot. The slots in `excluded` are never patched.
+    `pairs` has one pair for each slot. The slots in `excluded` are loaded in some other way, so
+    neither they nor the slots that overlap them are patched.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class ModulePatches:
         """What each tensor was when its bytes were first read."""
         self.slots: set[Slot] = set()
         """The slots that `apply` changes, once `keep` has been called."""
-        excluded = excluded | _sharing_memory(pairs)
+        excluded = excluded | _sharing_memory(excluded.union(pair.slot for pair in pairs))
         for pair in pairs:
             if pair.slot not in excluded and _holds_stored_bytes(pair):
                 patch = Patch(pair.name, pair.entry.extent, partial(self._read_into, pair))
@@ -143,10 +144,10 @@ def _holds_stored_bytes(pair: TensorPair) -> bool:
     )
 
 
-def _sharing_memory(pairs: Sequence[TensorPair]) -> set[Slot]:
+def _sharing_memory(slots: set[Slot]) -> set[Slot]:
     """Return the slots that overlap another one, whose bytes would be patched twice."""
     spans = []
-    for slot in {pair.slot for pair in pairs}:
+    for slot in slots:
         tensor = dtensor.local_tensor(slot.tensor)
         if tensor.numel() and not tensor.is_meta:
             last = sum(

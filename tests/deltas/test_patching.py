@@ -72,6 +72,47 @@ def test_shared_memory_is_patched_once(tmp_path):
     assert_same(state_of(module), state_of(trained))
 
 
+@pytest.mark.parametrize("atomic", [False, True])
+def test_memory_that_a_submodule_loads_itself_is_not_patched(tmp_path, atomic):
+    def create(state):
+        module = module_of(state)
+        module.child = torch.nn.Module()
+        module.child.register_buffer("part", module.layer[100:400])
+        module.child.register_load_state_dict_pre_hook(lambda *args: None)
+        return module
+
+    module, trained = map(create, versions(2, 1000))
+    patch(module, save_chain(tmp_path, [module, trained])[1], atomic=atomic)
+    assert_same(state_of(module), state_of(trained))
+
+
+def test_a_write_by_a_load_hook_is_noticed(tmp_path):
+    module, trained = map(module_of, versions(2, 1000))
+    module.child, trained.child = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    module.child.register_load_state_dict_pre_hook(lambda *args: module.norm.zero_())
+    url, weight = save_chain(tmp_path, [module, trained])[1], module.child.weight.clone()
+    with pytest.raises(SourceChangedError, match="'norm' was changed"):
+        patch(module, url, atomic=True)
+    assert torch.equal(module.child.weight, weight)
+
+
+def test_missed_deltas_never_take_more_memory_than_the_tensor(tmp_path, monkeypatch):
+    states = [{"w": noise(4000, torch.float32)}]
+    for seed in range(1, 6):
+        states.append({"w": states[-1]["w"].clone()})
+        states[-1]["w"][:1500] = noise(1500, torch.float32, seed=seed)
+    url, module, sizes = save_chain(tmp_path, states)[-1], module_of(states[0]), []
+
+    def allocate(nbytes):
+        sizes.append(nbytes)
+        return memoryview(bytearray(nbytes))
+
+    monkeypatch.setattr("aiotensor.pipeline.load.patch.allocate_pageable", allocate)
+    patch(module, url)
+    assert_same(state_of(module), states[-1])
+    assert max(sizes) <= module.w.nbytes
+
+
 def test_options_of_an_ordinary_load(tmp_path):
     old, new = versions(2, 1000)
     base, delta = save_chain(tmp_path, [{"model": old}, {"model": new}])

@@ -100,8 +100,7 @@ async def _try_out(
         limit = asyncio.Semaphore(opened.store.concurrency)
         await reader.fetch(opened, buffer, limit, advance=advance)
     failed: set[Patch] = set()
-    chunks = [(patch, *chunk) for patch in patches for chunk in patch.chunks()]
-    jobs = [chunks[n : n + _CHUNKS_PER_JOB] for n in range(0, len(chunks), _CHUNKS_PER_JOB)]
+    jobs = await session.run_in_worker(_split_into_jobs, patches)
     room_per_job = resources.budget.limit // 2 // len(jobs) if jobs and keeps_decoded else 0
 
     def check(chunks: Sequence[tuple[Patch, int, int, int]]) -> None:
@@ -131,8 +130,17 @@ def _plan(patches: list[Patch], read_nbytes: int) -> tuple[ChunkReader, memoryvi
     return reader, buffer
 
 
+def _split_into_jobs(patches: list[Patch]) -> list[list[tuple[Patch, int, int, int]]]:
+    chunks = [(patch, *chunk) for patch in patches for chunk in patch.chunks()]
+    return [chunks[n : n + _CHUNKS_PER_JOB] for n in range(0, len(chunks), _CHUNKS_PER_JOB)]
+
+
 def _find_depth(patch: Patch) -> bool:
-    """Set `depth` to that of the newest base that has the tensor's bytes, if there is one."""
+    """Set `depth` to that of the newest base that has the tensor's bytes.
+
+    Returns False if there is none, or if the deltas since then are larger than the tensor. They
+    would all stay in memory until the commit, and an ordinary load takes less.
+    """
     bases: dict[int, Extent] = {}
     extent = patch.extent
     while extent.coding and extent.coding.base:
@@ -150,4 +158,5 @@ def _find_depth(patch: Patch) -> bool:
         if not bases:
             return False
     patch.depth = min(bases)
-    return True
+    stacks = (layers_of(patch.extent, chunk, patch.depth) for chunk, _, _ in patch.chunks())
+    return sum(layer.nbytes for stack in stacks for layer in stack) <= patch.extent.nbytes
