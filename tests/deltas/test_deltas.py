@@ -1,5 +1,6 @@
 """`save` with `base`, and loads that follow the chain."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -149,6 +150,44 @@ def test_a_delta_never_replaces_its_bases(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="in the folder"):
         sync.save(states[0], tmp_path / "sub/2.aiot", base=second)
     assert_same(sync.load(second), states[1])
+
+
+def test_a_link_to_the_base_can_be_moved(tmp_path):
+    old, new = versions(2, 1000)
+    save_chain(tmp_path, [old])
+    (latest := tmp_path / "latest.aiot").symlink_to("0.aiot")
+    sync.save(new, tmp_path / "1.aiot", base=latest)
+    latest.unlink()
+    latest.symlink_to("1.aiot")
+    assert_same(sync.load(latest), new)
+
+
+@pytest.mark.parametrize("name", ["a\\b.aiot", "a::b.aiot", "a\N{NO-BREAK SPACE}b.aiot"])
+def test_a_base_that_a_load_would_refuse_stops_the_save(tmp_path, name):
+    [base] = save_chain(tmp_path, [weights(1000)])
+    os.rename(base, tmp_path / name)
+    with pytest.raises(ValueError, match="rename the base"):
+        sync.save(weights(1000), tmp_path / "1.aiot", base=tmp_path / name)
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_a_file_object_has_no_bases(tmp_path):
+    _, delta = save_chain(tmp_path, versions(2, 1000))
+    with open(delta, "rb") as file, pytest.raises(FormatError, match=r"'0\.aiot'; pass its path"):
+        sync.load(file)
+
+
+def test_a_denied_base_is_explained(tmp_path, monkeypatch):
+    base, delta = save_chain(tmp_path, versions(2, 1000))
+
+    def deny_base(path, *args, open=os.open, **options):
+        if path == base:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return open(path, *args, **options)
+
+    monkeypatch.setattr(os, "open", deny_base)
+    with pytest.raises(aiotensor.AccessError, match=r"0\.aiot: this is the base of a delta"):
+        sync.load(delta)
 
 
 def test_a_chain_has_a_limit(tmp_path, monkeypatch):

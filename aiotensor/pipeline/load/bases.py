@@ -7,6 +7,7 @@ up with other versions. A patch that needs only the delta never opens them.
 import asyncio
 
 from aiotensor.core.errors import (
+    AccessError,
     FormatError,
     IntegrityError,
     NotFoundError,
@@ -47,8 +48,16 @@ class LazyBases:
             self.are_linked = True
 
     async def _open(self, base: BaseFile) -> Manifest:
+        if not self._opened.store.has_folders:
+            raise FormatError(
+                f"this is a delta, and needs its base {base.name!r}; pass its path or URL, not a "
+                "file object"
+            )
         try:
             manifest = await self._opened.open_base(base)
+        except AccessError as error:  # a signed URL, or a bucket that hides what it lacks
+            error.args = (f"this is the base of a delta that is being read: {error.args[0]}",)
+            raise
         except NotFoundError:
             raise NotFoundError(
                 f"this is a delta, and its base {base.name!r} is missing; put that file beside it"

@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from aiotensor.core import urls
-from aiotensor.core.errors import error_context
+from aiotensor.core.errors import FormatError, error_context
 from aiotensor.drivers.file.driver import local_path
 from aiotensor.format import checksums, limits, tree
 from aiotensor.format.encoding import BaseIndex
 from aiotensor.format.manifest import BaseFile, Extent, TensorEntry
+from aiotensor.format.parsing import check_relative
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.bases import LazyBases
 from aiotensor.pipeline.open import OpenCheckpoint, OpenOptions, open_checkpoint
@@ -52,6 +53,11 @@ async def open_base(
     name = urls.name_of(url)
     if not (name and store.has_folders and await workers.run(_is_beside, destination, url, name)):
         raise ValueError("base must be a file in the folder that the delta is saved to")
+    name = await workers.run(_lasting_name, destination, name)
+    try:
+        check_relative(name)
+    except FormatError:  # a load would refuse the delta
+        raise ValueError(f"a delta cannot refer to the name {name!r}; rename the base") from None
     location = replace(destination, url=store.sibling(destination.url, name))
     options = OpenOptions(None, True, None, key, None, False)
     async with open_checkpoint(location, options) as opened:
@@ -83,6 +89,15 @@ def _is_beside(destination: Location, url: str, name: str) -> bool:
         return len(set(folders)) == 1
     same_scheme = urls.scheme_of(url) == urls.scheme_of(sibling)
     return same_scheme and destination.store.sibling(url, name) == sibling
+
+
+def _lasting_name(destination: Location, name: str) -> str:
+    """Follow a link to another file of the folder, as a link such as `latest` will be moved."""
+    if not _is_path(destination.url):
+        return name
+    path = destination.store.sibling(destination.url, name)
+    folder, target = os.path.split(os.path.realpath(path))
+    return target if folder == os.path.realpath(os.path.dirname(path)) else name
 
 
 def _replaces_any(destination: Location, names: list[str]) -> bool:
