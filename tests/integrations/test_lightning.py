@@ -269,6 +269,16 @@ def test_a_save_outside_fit_ends_before_it_returns():
         trainer.save_checkpoint("run/c.ckpt")
 
 
+def test_an_own_save_to_the_callbacks_file_ends_before_it_returns(monkeypatch):
+    plugin, callback = LateIO(monkeypatch), ModelCheckpoint("run", save_last=True)
+    trainer = fit(plugin, callback)
+    plugin.left_unfinished.clear()
+    for _ in range(2):
+        trainer.save_checkpoint(callback.last_model_path)
+    plugin.wait()
+    assert plugin.left_unfinished == []
+
+
 @pytest.mark.parametrize("save_last", [True, "link"])
 def test_last_and_best_are_found(save_last):
     def callback():
@@ -483,6 +493,12 @@ def test_load_from_checkpoint_takes_lightnings_arguments():
         model = load_from_checkpoint(Tiny, "a.ckpt", key=KEY, strict=False, width=4)
     assert model.settings == {"width": 4}
     assert torch.equal(model.layer.weight, trainer.lightning_module.layer.weight)
+
+
+def test_a_path_can_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    fit(CheckpointIO(), model=Tiny(width=3)).save_checkpoint("~/a.ckpt")
+    assert load_from_checkpoint(Tiny, "~/a.ckpt").settings == {"width": 3}
 
 
 # Whole processes

@@ -68,7 +68,7 @@ def load_from_checkpoint(
     if not (isinstance(cls, type) and issubclass(cls, LightningModule | LightningDataModule)):
         raise TypeError("cls must be a subclass of LightningModule or of LightningDataModule")
     kwargs.pop("weights_only", None)
-    url = os.fspath(url)
+    url = os.path.expanduser(url)  # as Lightning and the plugin do
     checkpoint, left_out = restore(read(url, key, storage_options, map_location), url)
     section = cls.CHECKPOINT_HYPER_PARAMS_KEY
     missing = {name: kind for name, kind in left_out.get(section, {}).items() if name not in kwargs}

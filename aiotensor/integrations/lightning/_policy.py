@@ -2,14 +2,18 @@
 
 Lightning assumes that the file exists once the call returns, and gives a plugin no access to the
 trainer. But a checkpoint holds the state of each `ModelCheckpoint`, which already names the file
-that is being saved. That state shows who is saving, and whether anything needs the file at once.
+that is being saved. That state and the call stack show who is saving, and whether anything needs
+the file at once.
 """
 
 import os
 import re
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 _VERSION_SUFFIX = re.compile(r"-v\d+(\.\w+)?$")
 
@@ -24,7 +28,7 @@ class BackgroundPolicy:
     def allows(self, checkpoint: Mapping[str, Any], path: str) -> bool:
         """Take note of a save, and return True if it is safe to finish it in the background."""
         owner = callback_that_saves(checkpoint, path)
-        if owner is None:
+        if owner is None or not _is_called_by_model_checkpoint():
             # The caller may use the file next: another rank, a SLURM requeue, the parent of a
             # spawned process. And no teardown may follow that could raise an error.
             return False
@@ -53,6 +57,12 @@ def callback_that_saves(checkpoint: Mapping[str, Any], path: str) -> Mapping[str
         if path in names:
             return state
     return None
+
+
+def _is_called_by_model_checkpoint() -> bool:
+    """Return False for the user's own save, even if it goes to the callback's `last.ckpt`."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return ModelCheckpoint.__module__ in modules
 
 
 def _callback_states(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
