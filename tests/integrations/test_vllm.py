@@ -1,6 +1,7 @@
 """Tests the vLLM integration without vLLM. tests/vllm has the tests with a real engine."""
 
 import asyncio
+import importlib.util
 import json
 import os
 import stat
@@ -34,15 +35,22 @@ class Model(torch.nn.Module):
         self.embed = self.head = torch.nn.Linear(4, 4, bias=False).requires_grad_(False)
         self.qk = torch.nn.Linear(4, 6, bias=False).requires_grad_(False)
         self.qk.output_partition_sizes = [4, 2]
+        self.is_half_loaded = False
 
     def load_weights(self, weights):
+        assert not self.is_half_loaded, "vLLM would mix the two loads"
+        self.is_half_loaded = True
         rows = {"embed": self.embed.weight, "q": self.qk.weight[:4], "k": self.qk.weight[4:]}
         loaded = set()
         for name, tensor in weights:
             if (layer := name.removesuffix(".weight")) != "head":
                 rows[layer].copy_(tensor)
                 loaded.add(name if layer == "embed" else "qk.weight")
+        self.is_half_loaded = False
         return loaded
+
+    def finalize(self, model_config):
+        self.is_half_loaded = False
 
     def values(self):
         return {value for tensor in self.parameters() for value in tensor.flatten().tolist()}
@@ -145,7 +153,7 @@ def stand_in_for_vllm(monkeypatch, tmp_path):
         "vllm": {"__spec__": ModuleSpec("vllm", None)},
         "vllm.config": {"set_current_vllm_config": nullcontext},
         "vllm.model_executor.layers.vocab_parallel_embedding": {"UnquantizedEmbeddingMethod": ()},
-        "vllm.model_executor.model_loader.reload": {"finalize_layerwise_reload": lambda *_: None},
+        "vllm.model_executor.model_loader.reload": {"finalize_layerwise_reload": Model.finalize},
     }
     for name, members in modules.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(**members))
@@ -159,6 +167,34 @@ def engine_args(url=None, **options):
 @pytest.fixture
 def llm():
     return LLM(engine_args(save(state(1), "v1.aiot")))
+
+
+@pytest.fixture
+def loader_class(monkeypatch):
+    class BaseModelLoader:
+        def __init__(self, load_config):
+            pass
+
+        def load_model(self, vllm_config, model_config, prefix):
+            self.load_weights(model := Model(), model_config)
+            return model
+
+    def get_group():
+        return SimpleNamespace(world_size=1)
+
+    modules = {
+        "vllm.distributed": {"get_pp_group": get_group, "get_tp_group": get_group},
+        "vllm.platforms": {"current_platform": SimpleNamespace(is_cpu=lambda: True)},
+        "vllm.model_executor.model_loader": {
+            "BaseModelLoader": BaseModelLoader,
+            "register_model_loader": lambda name: lambda cls: cls,
+        },
+    }
+    for name, members in modules.items():
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(**members))
+    spec = importlib.util.find_spec("aiotensor.integrations.vllm._loader")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.AiotensorLoader
 
 
 def test_the_import_is_light_and_the_temporary_folder_goes_at_exit():
@@ -216,6 +252,51 @@ def test_the_folder_depends_only_on_the_files():
     assert engine_args(save(state(2), "v2.aiot"))["model"] == folder
     assert engine_args(save(state(1), "v3.aiot", files={"config.json": b"{}"}))["model"] != folder
     assert len(os.listdir("unpacked")) == 2
+
+
+@pytest.mark.parametrize("file", ["config.json", "chat_template.jinja", "1_Pooling/added.json"])
+def test_a_folder_that_has_been_changed_is_not_used_again(file):
+    folder = engine_args(save(state(1), "v1.aiot"))["model"]
+    Path(folder, file).write_text("changed")
+    with pytest.raises(aiotensor.IntegrityError, match="remove that folder"):
+        engine_args("v1.aiot")
+
+
+def test_a_draft_model_loads_its_own_weights(loader_class):
+    os.mkdir("draft")
+    save(state(2), "draft/model.safetensors")
+    arguments = engine_args(save(state(1), "v1.aiot"))
+    target = SimpleNamespace(model=arguments["model"], quantization=None)
+    draft = SimpleNamespace(model="draft", quantization=None)
+    speculation = SimpleNamespace(target_model_config=target)
+    for current, wanted, value in [(target, target, 1), (target, draft, 2), (draft, draft, 2)]:
+        config = SimpleNamespace(model_config=current, speculative_config=speculation)
+        model = loader_class(SimpleNamespace(**arguments)).load_model(config, wanted)
+        assert model.values() == {value}
+
+
+@pytest.mark.parametrize("path", ["absent", "damaged"])
+def test_a_failed_reload_leaves_nothing_behind(llm, loader_class, path):
+    model = llm.workers[0].model
+    config = SimpleNamespace(model=_loading.loaded_models[model].folder)
+    loader = loader_class(SimpleNamespace(model_loader_extra_config={}))
+
+    def reload(weights_path=None):
+        config.model = weights_path or config.model
+        model.load_weights(loader.get_all_weights(config, model))
+        return model.values()
+
+    os.mkdir("damaged")
+    damage(Path(save(state(3), "damaged/model.aiot")), 3)
+    with pytest.raises(aiotensor.AiotensorError):
+        reload(path)
+    assert reload() == {1}
+    with pytest.raises(aiotensor.AiotensorError):
+        reload(path)
+    vllm.update_weights(llm, save(state(2), "v2.aiot"))
+    assert reload() == {2}
+    save(state(4), "damaged/model.aiot")
+    assert (reload("damaged"), config.model, reload()) == ({4}, "damaged", {4})
 
 
 def test_secrets_come_from_variables_and_files(minio, name, monkeypatch):
@@ -354,6 +435,12 @@ def test_the_budget_reaches_the_workers_and_the_updates(monkeypatch):
     assert budgets == [32 << 20] * 8
 
 
+def test_a_malformed_url_of_an_update_is_not_quoted(llm):
+    with pytest.raises((ValueError, aiotensor.AiotensorError)) as raised:
+        vllm.update_weights(llm, "http://me:a[hunter2]@127.0.0.1:1/v2.aiot")
+    assert "hunter2" not in str(raised.value)
+
+
 def test_storage_options_stay_with_their_store():
     settings = Settings("https://one.invalid/v1")
     assert settings.has_same_store("https://one.invalid/v2")
@@ -390,6 +477,8 @@ def test_damage_and_a_wrong_digest_are_found_before_any_write(llm):
     save(state(2), "v2.aiot", checksum="blake3")
     with pytest.raises(aiotensor.IntegrityError):
         vllm.update_weights(llm, "v2.aiot", expect="blake3:" + "0" * 64, verify_first=False)
+    with pytest.raises(ValueError, match="must be a digest"):
+        vllm.update_weights(llm, "v2.aiot", expect="", verify_first=False)
     damage(Path("v2.aiot"), 2)
     with pytest.raises(aiotensor.IntegrityError):
         vllm.update_weights(llm, "v2.aiot")
@@ -450,6 +539,19 @@ async def test_an_async_update_leaves_the_engine_as_it_was(llm, paused):
     )
     assert results[0] is None and isinstance(results[1], aiotensor.IntegrityError)
     assert (llm.values(), engine.paused) == ({2}, paused)
+
+
+@pytest.mark.parametrize("paused", [False, True])
+async def test_a_pause_that_fails_leaves_the_engine_as_it_was(llm, paused):
+    async def pause_generation(mode, clear_cache):
+        engine.paused = True
+        raise RuntimeError("Failed to reset the KV connector cache.")
+
+    engine = AsyncLLM(llm, paused)
+    engine.pause_generation = pause_generation
+    with pytest.raises(RuntimeError, match="connector"):
+        await vllm.update_weights_async(engine, save(state(2), "v2.aiot"))
+    assert (llm.values(), engine.paused) == ({1}, paused)
 
 
 @pytest.mark.parametrize(("during", "value"), [("aiotensor_check", 1), ("aiotensor_load", 2)])

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from aiotensor import NotFoundError
+from aiotensor import IntegrityError, NotFoundError
 from aiotensor.core.errors import error_context
 from aiotensor.integrations.vllm._settings import PathLike, Settings
 from aiotensor.integrations.vllm._versions import CONFIG, version_at_open
@@ -77,7 +77,7 @@ def engine_args(
         max_inflight_bytes: Each worker's budget for the bytes on their way, as for
             `aiotensor.Client`. Updates use it too. The default is 256 MiB.
         cache_dir: A local folder in which each worker keeps what it reads, as for
-            `aiotensor.Client`. An update by a delta then fetches only the delta.
+            `aiotensor.Client`. An update by a delta then reads its bases' data from there.
         expect: The digest that the checkpoint must have. It is not part of the result.
         folder: Where to create the local folder. Its name then depends only on the files in it,
             and you remove it. By default it is a temporary folder, which is removed when this
@@ -93,6 +93,8 @@ def engine_args(
         ImportError: vLLM is not installed.
         NotFoundError: Nothing is stored at the URL, or the checkpoint has no config.json.
         WrongKeyError: None of the keys opens the checkpoint.
+        IntegrityError: The checkpoint fails `trust_file` or `expect`, or the copy of its files
+            that an earlier call left in `folder` has been changed.
         AiotensorError: The checkpoint cannot be opened for another reason, as in `aiotensor.open`.
         TypeError, ValueError: An argument is wrong, or would put a secret in vLLM's log.
 
@@ -160,6 +162,20 @@ def _write_folder(files: Mapping[str, bytes], parent: Path) -> Path:
         try:
             staged.rename(folder)
         except OSError:
-            if not folder.is_dir():  # otherwise another call has already written the same files
+            if not folder.is_dir():
                 raise
+            # The files have been verified, but a folder that was there already has not.
+            if not _holds_exactly(folder, files):
+                raise IntegrityError(
+                    f"the files in {folder} are not those of the checkpoint; remove that folder"
+                ) from None
     return folder
+
+
+def _holds_exactly(folder: Path, files: Mapping[str, bytes]) -> bool:
+    # `iterdir` raises for another user's folder, which `rglob` would take for an empty one.
+    paths = [path for entry in folder.iterdir() for path in (entry, *entry.rglob("*"))]
+    found = {path for path in paths if path.is_symlink() or not path.is_dir()}
+    return found == {folder / name for name in files} and all(
+        (folder / name).read_bytes() == content for name, content in files.items()
+    )

@@ -27,13 +27,18 @@ class AiotensorLoader(BaseModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         """Create and fill the engine's model, or the draft model of speculative decoding."""
-        if model_config.model != vllm_config.model_config.model:
+        # While some drafts are loaded, `vllm_config.model_config` is the draft's config.
+        speculation = vllm_config.speculative_config
+        target = speculation.target_model_config if speculation else vllm_config.model_config
+        has_own_weights = model_config.model != target.model
+        if has_own_weights:
             # A draft model is given the same extra config, but the URL is not that of its weights.
             self._settings = Settings(check_missing=self._settings.check_missing)
         model = super().load_model(
             vllm_config=vllm_config, model_config=model_config, prefix=prefix
         )
-        if model_config is vllm_config.model_config:  # a draft model is not on every rank
+        is_draft = has_own_weights or model_config is not vllm_config.model_config
+        if not is_draft:  # a draft model is not on every rank
             _check_ranks_agree(_loading.loaded_models[model].settings.version)
         return model
 
@@ -59,7 +64,18 @@ class AiotensorLoader(BaseModelLoader):  # type: ignore[misc]
         self, model_config: Any, model: torch.nn.Module
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Return the tensors of the checkpoint that the model holds, for `reload_weights`."""
-        return _loading.loaded_models[model].reread(model_config.model)
+        loaded = _loading.loaded_models[model]
+        # vLLM has already put `weights_path` in the config. It belongs there only once it has been
+        # loaded, or every reload after a failed one would read that path.
+        folder, model_config.model = model_config.model, loaded.folder
+        weights = loaded.reread(folder)
+        _loading.end_failed_reload(model, model_config)
+
+        def read() -> Iterator[tuple[str, torch.Tensor]]:
+            yield from weights
+            model_config.model = folder
+
+        return read()
 
 
 def _check_ranks_agree(version: str | None) -> None:

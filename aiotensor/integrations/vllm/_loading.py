@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from aiotensor import TensorInfo
@@ -78,6 +78,16 @@ def _open_weights(settings: Settings, folder: str, ties: dict[str, str]) -> Iter
         if settings.check_config:
             check_config(checkpoint, folder)
         yield weights
+
+
+def end_failed_reload(model: torch.nn.Module, model_config: Any) -> None:
+    """Put the model together again if its last reload stopped halfway. Call this before a reload.
+
+    vLLM keeps the parts of unfinished layers, and would mix them into the next load.
+    """
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+
+    finalize_layerwise_reload(model, model_config)
 
 
 def load(

@@ -150,7 +150,11 @@ class Settings:
 
     def has_same_store(self, url: str) -> bool:
         """Return whether this checkpoint's storage options may be sent to the store of `url`."""
-        own, other = urlsplit(self.read_url()), urlsplit(url)
+        own_url = self.read_url()
+        try:
+            own, other = urlsplit(own_url), urlsplit(url)
+        except ValueError:  # its message may quote a password, and opening the URL will fail too
+            return False
         # In these two schemes, the host's place is taken by a bucket or an organization.
         return own.scheme == other.scheme and (
             own.scheme in ("s3", "hf") or own.netloc == other.netloc

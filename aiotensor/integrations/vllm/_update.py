@@ -49,7 +49,7 @@ class _Update:
         self._old = Settings(**described["settings"])
         self.new = self._with_inherited_settings(self.new)
         version = self._ask("aiotensor_check", self.new.to_dict())["version"]
-        if self.verify_first or self.expect:
+        if self.verify_first or self.expect is not None:
             with error_context(self.new.read_url()), self.new.open(expect=self.expect) as opened:
                 weights = Weights(opened, version, described["ties"])
                 for _ in weights if self.verify_first else ():
@@ -211,8 +211,9 @@ async def update_weights_async(
     """Replace the weights of a running `AsyncLLM`, which may be answering requests.
 
     The engine goes on serving while the checkpoint is verified. Then the running requests finish
-    with the old weights, and new ones wait until the workers have loaded. An engine that you have
-    paused stays paused. Updates of one engine take turns.
+    with the old weights, and new ones wait until the workers have loaded. A request that vLLM has
+    preempted, or that you have frozen, keeps its tokens and goes on with the new weights. An engine
+    that you have paused stays paused. Updates of one engine take turns.
 
     Cancelling the call leaves the old weights or the new ones: once the engine is pausing, the
     update runs to its end first.
@@ -261,7 +262,12 @@ async def _swap_while_paused(engine: Any, update: _Update) -> None:
     was_paused = await engine.is_paused()
     # Pausing empties the caches, and nothing fills them before the engine resumes. Requests that
     # the application has frozen stay frozen, and are computed again from their first token.
-    await engine.pause_generation(mode="keep" if was_paused else "wait", clear_cache=True)
+    try:
+        await engine.pause_generation(mode="keep" if was_paused else "wait", clear_cache=True)
+    except Exception:
+        if not was_paused:  # vLLM stays paused if it cannot empty a cache
+            await engine.resume_generation()
+        raise
     try:
         error = await asyncio.to_thread(update.swap)
     except Exception as failure:

@@ -11,7 +11,7 @@ from functools import wraps
 from typing import Any
 
 import aiotensor
-from aiotensor.integrations.vllm._loading import LoadedModel, loaded_models
+from aiotensor.integrations.vllm._loading import LoadedModel, end_failed_reload, loaded_models
 from aiotensor.integrations.vllm._settings import Settings
 
 Reply = dict[str, Any]
@@ -87,17 +87,12 @@ def _loaded_model(worker: Any) -> LoadedModel:
 @_replying
 def _load(worker: Any, settings: Settings, progress: dict[str, bool]) -> Reply:
     from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 
     loaded, model = _loaded_model(worker), worker.get_model()
     with loaded.open_replacement(settings) as weights, set_current_vllm_config(worker.vllm_config):
         progress["written"] = True
-        try:
-            worker.reload_weights(weights_iterator=weights)
-        except Exception:
-            # vLLM keeps the parts of unfinished layers, and would mix them into the next load.
-            finalize_layerwise_reload(model, worker.model_config)
-            raise
+        end_failed_reload(model, worker.model_config)
+        worker.reload_weights(weights_iterator=weights)
         _refresh_tied_layers(model, loaded.ties)
         loaded.settings = replace(settings, version=weights.finish())
     return {"version": weights.version}
