@@ -129,6 +129,8 @@ class CheckpointManager:
     ) -> None:
         self._folder = urls.as_folder(os.fsdecode(folder))
         urls.check_url(self._folder)
+        if self._folder.startswith("~"):  # the run would otherwise seem to have no steps
+            raise ValueError("~ is not expanded; pass the folder through os.path.expanduser")
         if not urls.scheme_of(self._folder) and not os.path.isabs(self._folder):
             self._folder = os.path.join(os.getcwd(), self._folder)  # a chdir must not split the run
         self._keep = None if keep is None else checked_count("keep", keep)

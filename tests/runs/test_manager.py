@@ -351,6 +351,11 @@ def test_a_run_on_redis_outlives_its_list(redis_server, name):
     assert sync.list_checkpoints(folder) == [run.url(2), run.url(3)]
 
 
+def test_a_home_folder_is_not_taken_for_an_empty_run():
+    with pytest.raises(ValueError, match="expanduser"):
+        sync.CheckpointManager("~/run")
+
+
 def test_a_run_stays_in_its_folder_after_a_chdir(tmp_path, monkeypatch):
     (tmp_path / "other").mkdir()
     monkeypatch.chdir(tmp_path)
