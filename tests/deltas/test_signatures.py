@@ -100,16 +100,19 @@ def test_forgeries_with_a_correct_trailer():
                 load(with_index(file, **forged), trust=trust)
 
 
-def test_the_signature_covers_shards_and_bases(tmp_path):
+@pytest.mark.parametrize("is_garbage", [False, True])
+def test_the_signature_covers_shards_and_bases(tmp_path, is_garbage):
     old, new = versions(2, 1000)
     sync.save(old, tmp_path / "0.aiot", max_shard_bytes=2000, sign=ED25519)
     sync.save(new, tmp_path / "1.aiot", base=tmp_path / "0.aiot", sign=ED25519)
     assert_same(sync.load(tmp_path / "1.aiot", trust=TRUST), new)
     shard = min(tmp_path.glob("*-of-*"))
-    shard.write_bytes(saved({"embed": -old["embed"]}, checksum="blake3"))
-    for name in ("0.aiot", "1.aiot"):
-        with pytest.raises(IntegrityError):
-            sync.load(tmp_path / name, trust=TRUST)
+    other = saved({"embed": -old["embed"]}, checksum="blake3")
+    shard.write_bytes(b"garbage" * 100 if is_garbage else other)
+    with pytest.raises(IntegrityError):
+        sync.load(tmp_path / "0.aiot", trust=TRUST)
+    with pytest.raises(IntegrityError, match=r"its base '0\.aiot' is damaged"):
+        sync.load(tmp_path / "1.aiot", trust=TRUST)
 
 
 def test_a_base_with_weak_checksums_cannot_change_a_signed_result(tmp_path):

@@ -5,6 +5,8 @@ up with other versions. A patch that needs only the delta never opens them.
 """
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from aiotensor.core.errors import (
     AccessError,
@@ -20,6 +22,18 @@ from aiotensor.format.manifest import BaseFile, Extent, Manifest
 from aiotensor.format.native import coded
 from aiotensor.pipeline.open import MAX_CONCURRENT_OPENS, OpenCheckpoint
 from aiotensor.pipeline.reopening import noticing_pruning
+
+
+@contextmanager
+def _blaming(base: BaseFile) -> Iterator[None]:
+    """A base was sound when the delta was saved, so a failure to parse it means that it changed."""
+    try:
+        yield
+    except (FormatError, IntegrityError, WrongKeyError) as error:
+        raise IntegrityError(
+            f"this is a delta, and its base {base.name!r} is damaged or has been replaced: "
+            f"{error.args[0]}"
+        ) from None
 
 
 class LazyBases:
@@ -43,8 +57,10 @@ class LazyBases:
                 for depth, base in enumerate(chain, 1):
                     if [b.digest for b in base.bases] != [b.digest for b in bases[depth:]]:
                         raise FormatError("the delta and its bases list different chains")
-                for delta, base in zip([opened.manifest, *chain], chain, strict=False):
-                    await self._workers.run(coded.link, delta, await self.extents_of(base))
+                for delta, base, file in zip([opened.manifest, *chain], chain, bases, strict=False):
+                    with _blaming(file):
+                        extents = await self.extents_of(base)
+                    await self._workers.run(coded.link, delta, extents)
             self.are_linked = True
 
     async def _open(self, base: BaseFile) -> Manifest:
@@ -54,7 +70,8 @@ class LazyBases:
                 "file object"
             )
         try:
-            manifest = await self._opened.open_base(base)
+            with _blaming(base):
+                manifest = await self._opened.open_base(base)
         except AccessError as error:  # a signed URL, or a bucket that hides what it lacks
             error.args = (f"this is the base of a delta that is being read: {error.args[0]}",)
             raise
@@ -62,13 +79,12 @@ class LazyBases:
             raise NotFoundError(
                 f"this is a delta, and its base {base.name!r} is missing; put that file beside it"
             ) from None
-        except (FormatError, IntegrityError, WrongKeyError) as error:
-            cause = f"is damaged or has been replaced: {error.args[0]}"
-        else:
-            if manifest.digest == base.digest:
-                return manifest
-            cause = "has been replaced by another checkpoint"
-        raise IntegrityError(f"this is a delta, and its base {base.name!r} {cause}")
+        if manifest.digest != base.digest:
+            raise IntegrityError(
+                f"this is a delta, and its base {base.name!r} has been replaced by another "
+                "checkpoint"
+            )
+        return manifest
 
     async def extents_of(self, manifest: Manifest) -> list[Extent | None]:
         """Return where each stored entry of the checkpoint or of a base is, if in one place."""
