@@ -152,6 +152,26 @@ def test_a_delta_never_replaces_its_bases(tmp_path, monkeypatch):
     assert_same(sync.load(second), states[1])
 
 
+def test_a_delta_never_replaces_a_shard_of_its_bases(tmp_path):
+    old, new = versions(2, 1000)
+    first, second = tmp_path / "0.aiot", tmp_path / "1.aiot"
+    sync.save(old, first, max_shard_bytes=2000)
+    sync.save(new, second, base=first)
+    for base in (first, second):
+        with pytest.raises(ValueError, match="one of its own bases"):
+            sync.save(new, min(tmp_path.glob("0-*.aiot")), base=base)
+    assert_same(sync.load(second), new)
+
+
+def test_a_missing_shard_is_named_with_its_base(tmp_path):
+    old, new = versions(2, 1000)
+    sync.save(old, tmp_path / "0.aiot", max_shard_bytes=2000)
+    sync.save(new, tmp_path / "1.aiot", base=tmp_path / "0.aiot")
+    (shard := min(tmp_path.glob("0-*.aiot"))).unlink()
+    with pytest.raises(NotFoundError, match=rf"1\.aiot: .*base '0\.aiot' is missing.*{shard.name}"):
+        sync.load(tmp_path / "1.aiot")
+
+
 def test_a_link_to_the_base_can_be_moved(tmp_path):
     old, new = versions(2, 1000)
     save_chain(tmp_path, [old])

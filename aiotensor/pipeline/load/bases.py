@@ -58,8 +58,7 @@ class LazyBases:
                     if [b.digest for b in base.bases] != [b.digest for b in bases[depth:]]:
                         raise FormatError("the delta and its bases list different chains")
                 for delta, base, file in zip([opened.manifest, *chain], chain, bases, strict=False):
-                    with _blaming(file):
-                        extents = await self.extents_of(base)
+                    extents = await self._extents_of_base(base, file)
                     await self._workers.run(coded.link, delta, extents)
             self.are_linked = True
 
@@ -85,6 +84,15 @@ class LazyBases:
                 "checkpoint"
             )
         return manifest
+
+    async def _extents_of_base(self, manifest: Manifest, base: BaseFile) -> list[Extent | None]:
+        try:
+            with _blaming(base):
+                return await self.extents_of(manifest)
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"this is a delta, and a shard of its base {base.name!r} is missing: {error}"
+            ) from None
 
     async def extents_of(self, manifest: Manifest) -> list[Extent | None]:
         """Return where each stored entry of the checkpoint or of a base is, if in one place."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -65,8 +65,7 @@ async def open_base(
         if not manifest.digest or opened.url != location.url:
             raise ValueError("base must be an .aiot file; convert it to one first")
         chain = [BaseFile(name, manifest.digest, manifest.file_key), *manifest.bases]
-        if await workers.run(_replaces_any, destination, [base.name for base in chain]):
-            raise ValueError("the delta would replace one of its own bases; give it a new name")
+        await workers.run(_check_not_replaced, destination, [base.name for base in chain])
         with error_context(destination.url):
             limits.check("the number of a delta's bases", len(chain), limits.BASES)
         kept = kept if kept and kept.digest == manifest.digest else None
@@ -75,6 +74,8 @@ async def open_base(
             await bases.link()
         with error_context(location.url):
             extents = await bases.extents_of(manifest)
+        if shards := opened.readers.keys() - {"", *(base.name for base in chain)}:
+            await workers.run(_check_not_replaced, destination, shards)
         index = await workers.run(_index_of, opened, chain, extents)
         in_memory = None
         if kept:
@@ -100,11 +101,15 @@ def _lasting_name(destination: Location, name: str) -> str:
     return target if folder == os.path.realpath(os.path.dirname(path)) else name
 
 
-def _replaces_any(destination: Location, names: list[str]) -> bool:
-    if not _is_path(destination.url):
-        return urls.name_of(destination.url) in names
-    paths = (destination.store.sibling(destination.url, name) for name in names)
-    return os.path.realpath(local_path(destination.url)) in map(os.path.realpath, paths)
+def _check_not_replaced(destination: Location, names: Collection[str]) -> None:
+    """Raise if the destination is one of these files of its folder, which the delta needs."""
+    if _is_path(destination.url):
+        paths = (destination.store.sibling(destination.url, name) for name in names)
+        is_replaced = os.path.realpath(local_path(destination.url)) in map(os.path.realpath, paths)
+    else:
+        is_replaced = urls.name_of(destination.url) in names
+    if is_replaced:
+        raise ValueError("the delta would replace one of its own bases; give it a new name")
 
 
 def _is_path(url: str) -> bool:
