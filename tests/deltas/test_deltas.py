@@ -163,6 +163,21 @@ def test_a_delta_never_replaces_a_shard_of_its_bases(tmp_path):
     assert_same(sync.load(second), new)
 
 
+@pytest.mark.parametrize("chain_length", [1, 2])
+def test_a_pruning_delta_spares_the_shards_of_its_bases(tmp_path, chain_length):
+    old, new, newest = versions(3, 1000)
+    path, base = tmp_path / "model.aiot", tmp_path / "0.aiot"
+    sync.save(old, path, max_shard_bytes=2000)
+    base.write_bytes(path.read_bytes())  # both indexes now list the same shards
+    if chain_length == 2:
+        base = sync.save(new, tmp_path / "1.aiot", base=base).url
+    for state in (new, newest):
+        sync.save(state, path, base=base, prune=True)
+        assert_same(sync.load(path), state)
+    sync.save(old, path, prune=True)
+    assert_same(sync.load(tmp_path / "0.aiot"), old)
+
+
 def test_a_missing_shard_is_named_with_its_base(tmp_path):
     old, new = versions(2, 1000)
     sync.save(old, tmp_path / "0.aiot", max_shard_bytes=2000)

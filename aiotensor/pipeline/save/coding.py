@@ -126,5 +126,8 @@ class BlockCoder:
             if checksums.algorithm.digest(old) != checksums.expected(
                 chunk.base.first_chunk + chunk.number
             ):
-                raise IntegrityError("the base is damaged; save without base to start a new chain")
+                raise IntegrityError(
+                    "the base is damaged, or a file that it is built on; save without base to "
+                    "start a new chain"
+                )
         return old

@@ -162,7 +162,8 @@ class _Publication:
         """The shards whose writes have begun."""
         names = [*adopted, *self._shards]
         self._commit = Commit(self._destination.url, needs_fence=bool(names))
-        self._leftovers = Leftovers(location.store, self._destination.url, names)
+        needed = base.file_names if base else set()
+        self._leftovers = Leftovers(location.store, self._destination.url, names, needed)
         self._is_pruned = False
 
     async def run(self, serial: bool = False, close_input: CloseInput = None) -> Receipt:

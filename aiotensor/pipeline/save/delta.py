@@ -42,6 +42,11 @@ class DeltaBase:
     """The tensors that need no fetching. If this is not None, nothing else can be fetched."""
     read_limit: asyncio.Semaphore
 
+    @property
+    def file_names(self) -> set[str]:
+        """The names of the base, and of the bases and shards that were opened for it."""
+        return {urls.name_of(self.opened.url), *self.opened.readers} - {""}
+
 
 @asynccontextmanager
 async def open_base(

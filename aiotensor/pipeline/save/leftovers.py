@@ -85,10 +85,16 @@ class Record(msgspec.Struct):
 
 
 class Leftovers:
-    """One save's record, and its view of the records of the other saves to the same URL."""
+    """One save's record, and its view of the records of the other saves to the same URL.
 
-    def __init__(self, store: Store, url: str, written: Collection[str]) -> None:
+    `needed` names the files of earlier saves that this one is built on. They are never pruned.
+    """
+
+    def __init__(
+        self, store: Store, url: str, written: Collection[str], needed: Collection[str] = ()
+    ) -> None:
         self._store = store
+        self._needed = needed
         self._url = url
         self._main_name = urls.name_of(url).removesuffix(shards.INDEX_SUFFIX)
         self._records = store.records(url, self._main_name)
@@ -150,8 +156,9 @@ class Leftovers:
     async def announce_commit(self, replaced: Collection[str]) -> None:
         """Mark the record as committing, and list the shards that the commit would supersede."""
         record = self._record
-        if not record.is_committing or sorted(replaced) != record.replaced:
-            record.is_committing, record.replaced = True, sorted(replaced)
+        replaced = sorted(name for name in replaced if name not in self._needed)
+        if not record.is_committing or replaced != record.replaced:
+            record.is_committing, record.replaced = True, replaced
             await self.store_record()
 
     async def find_ended_saves(self) -> None:
@@ -237,6 +244,7 @@ class Leftovers:
             if not was_overtaken and (id_ in fenced or not self._may_yet_commit(record))
         }
         spared = {*in_use, *own.written, self._main_name, self._main_name + shards.INDEX_SUFFIX}
+        spared.update(self._needed)
         spared.update(name for id_, r in others.items() if id_ not in ended for name in r.written)
 
         # An empty destination says nothing about a save that may have committed since.
