@@ -286,6 +286,6 @@ async def test_the_golden_file_loads_and_names_its_feature(monkeypatch):
     weight = (await aiotensor.load(GOLDEN))["layer.weight"]
     assert type(weight) is ao.Int8Tensor
     assert weight.dequantize().tolist() == [[0.5, -1.0], [6.0, 8.0]]
-    monkeypatch.setattr(reader.torchao, "FEATURE", "another")
+    monkeypatch.setattr(reader, "_KNOWN_FEATURES", reader._KNOWN_FEATURES - {"torchao"})
     with pytest.raises(aiotensor.FormatError, match="requires 'torchao'"):
         await aiotensor.load(GOLDEN)
