@@ -20,6 +20,7 @@ from harness.stores import BUCKET
 from tests.support.compare import assert_same
 from tests.support.forge import saved
 from tests.support.samples import MIB, blocks, model
+from tests.support.stores import open_uploads
 
 SMALL_PARTS = {"part_nbytes": 5 * MIB}
 
@@ -35,10 +36,6 @@ def proxy(url, minio, monkeypatch):
     with Proxy(minio.port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{proxy.address}")
         yield proxy
-
-
-def open_uploads(minio, name):
-    return minio.client.list_multipart_uploads(Bucket=BUCKET, Prefix=name).get("Uploads")
 
 
 @pytest.mark.parametrize("key", ["a b+c", "50%25?x#y.safetensors", "é/~(1)&="])
@@ -157,7 +154,7 @@ async def test_a_save_survives_a_fault(minio, proxy, url, name, needle, fault):
     await aiotensor.save(
         model(), url, overwrite=False, storage_options=SMALL_PARTS | {"timeout": 1}
     )
-    assert fired.is_set() and not open_uploads(minio, name)
+    assert fired.is_set() and not open_uploads(minio.client, name)
     assert_same(await aiotensor.load(url), model())
 
 
@@ -180,9 +177,10 @@ async def test_a_save_that_is_cancelled_while_a_part_stalls(minio, proxy, url, n
     proxy.once(b"partNumber=2", lambda link, _: link.stall())
     saving = asyncio.create_task(aiotensor.save(blocks(40), url, storage_options=SMALL_PARTS))
     await asyncio.to_thread(proxy.stalled.wait)
+    assert open_uploads(minio.client, name)
     saving.cancel()
     await asyncio.wait([saving])
-    assert not open_uploads(minio, name)
+    assert not open_uploads(minio.client, name)
     assert list(await aiotensor.load(url)) == ["old"]
 
 

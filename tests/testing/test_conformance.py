@@ -21,6 +21,7 @@ from aiotensor.testing import DriverConformance
 from examples.sqlite_driver import SqliteDriver
 from harness.stores import BUCKET
 from tests.support.hub import Hub
+from tests.support.stores import open_uploads
 
 
 class TestFile(DriverConformance):
@@ -110,7 +111,7 @@ class TestS3(DriverConformance):
             return self.s3.get_object(Bucket=BUCKET, Key=Path(url).name)["Body"].read()
 
     def leftovers(self, url):
-        return self.s3.list_multipart_uploads(Bucket=BUCKET, Prefix=Path(url).name).get("Uploads")
+        return open_uploads(self.s3, Path(url).name)
 
 
 class TestRedis(DriverConformance):
