@@ -27,7 +27,8 @@ from aiotensor.drivers.fileobj import FileObjectDriver
 from aiotensor.drivers.pool import DriverPool
 from aiotensor.drivers.store import Store
 from aiotensor.pipeline.load.session import ReadSession
-from aiotensor.pipeline.open import OpenOptions, open_checkpoint
+from aiotensor.pipeline.open import open_checkpoint
+from aiotensor.pipeline.open_options import OpenOptions
 from aiotensor.pipeline.resources import Location, Resources
 from aiotensor.pipeline.selection import Catalog
 from aiotensor.pipeline.wanted import Wanted

@@ -28,7 +28,7 @@ from aiotensor.pipeline.budget import Allocator, allocate_pageable
 from aiotensor.pipeline.companions import CompanionFiles
 from aiotensor.pipeline.keys import Keys, Sign, Trust, checked_keys
 from aiotensor.pipeline.load.session import ReadSession
-from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.open_options import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.save.blocks import BLOCK_NBYTES, BlockPart
 from aiotensor.pipeline.save.commit import Receipt, publish

@@ -23,7 +23,7 @@ from aiotensor.format.manifest import TensorEntry, Tree
 from aiotensor.pipeline.keys import Keys, checked_keys
 from aiotensor.pipeline.load.request import ReadRequest, Target
 from aiotensor.pipeline.load.session import ReadSession
-from aiotensor.pipeline.open import OpenOptions
+from aiotensor.pipeline.open_options import OpenOptions
 from aiotensor.pipeline.skipped import warn_of
 from aiotensor.tensors.options import TensorOptions
 

@@ -14,7 +14,7 @@ from aiotensor.format import tree
 from aiotensor.format.manifest import TensorEntry
 from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.session import ReadSession
-from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.open_options import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Selector, Slices
 from aiotensor.pipeline.skipped import warn_of

@@ -18,7 +18,7 @@ from aiotensor.core.threads import ThreadPool
 from aiotensor.core.warnings import worker_context
 from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.patch import prepare_patches
-from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.open_options import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Catalog, Rename, Select, Selection, Slices
 from aiotensor.pipeline.wanted import Wanted

@@ -32,7 +32,7 @@ from aiotensor.format.view import Ranges
 from aiotensor.pipeline.companions import CompanionFiles
 from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.session import ReadSession
-from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.open_options import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import (
     Catalog,

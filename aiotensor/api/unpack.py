@@ -18,7 +18,7 @@ from aiotensor.core.warnings import warn
 from aiotensor.drivers.file.driver import local_path
 from aiotensor.pipeline.companions import CompanionFiles
 from aiotensor.pipeline.keys import Keys, Trust
-from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.open_options import OpenOptions, Verify
 from aiotensor.pipeline.save.companions import FilesBeside
 from aiotensor.pipeline.wanted import Wanted
 

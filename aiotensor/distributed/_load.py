@@ -25,7 +25,7 @@ from aiotensor.distributed._shared_transfer import SharedTransfer
 from aiotensor.distributed._versions import OpenedVersion, identify_by_content, needs_hashing
 from aiotensor.pipeline.keys import Keys, Trust
 from aiotensor.pipeline.load.session import ReadSession, check_one_version
-from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.open_options import OpenOptions, Verify
 from aiotensor.pipeline.progress import Progress
 from aiotensor.pipeline.selection import Rename, Select, Selection, Slices
 from aiotensor.pipeline.wanted import Wanted

@@ -35,7 +35,7 @@ from aiotensor.pipeline.load.session import (
     check_one_version,
     is_one_version,
 )
-from aiotensor.pipeline.open import OpenOptions, Verify
+from aiotensor.pipeline.open_options import OpenOptions, Verify
 from aiotensor.pipeline.selection import Catalog
 from aiotensor.pipeline.wanted import Wanted
 from aiotensor.tensors import devices, ops

@@ -14,6 +14,7 @@ The modules around them:
 - `resources`: what the calls of one client share, such as the workers and the budget.
 - `budget`: the client's memory limit, leases on it, and the pool of staging buffers.
 - `open`: from a URL to a manifest and the open objects that it refers to.
+- `open_options`: the options of opening, and the checks for `verify`, `expect` and `trust`.
 - `companions`: finds and reads the companion files of an open checkpoint.
 - `removal`: deletes a checkpoint with its shards.
 - `selection`: the options that choose, slice and rename tensors by their flat names.

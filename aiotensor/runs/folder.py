@@ -36,7 +36,8 @@ from aiotensor.core.errors import (
 from aiotensor.core.tasks import map_concurrently
 from aiotensor.format import limits
 from aiotensor.pipeline.keys import Key
-from aiotensor.pipeline.open import OpenOptions, open_checkpoint
+from aiotensor.pipeline.open import open_checkpoint
+from aiotensor.pipeline.open_options import OpenOptions
 from aiotensor.pipeline.removal import Removal
 from aiotensor.pipeline.resources import Location
 from aiotensor.pipeline.save.companions import FilesBeside

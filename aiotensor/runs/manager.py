@@ -42,7 +42,7 @@ from aiotensor.core.threads import ThreadPool
 from aiotensor.core.warnings import warn
 from aiotensor.format import limits
 from aiotensor.pipeline.keys import Keys, Sign, Trust
-from aiotensor.pipeline.open import OpenOptions
+from aiotensor.pipeline.open_options import OpenOptions
 from aiotensor.pipeline.save.commit import Receipt, publish
 from aiotensor.pipeline.save.delta import KeptCopy
 from aiotensor.pipeline.save.options import SaveOptions

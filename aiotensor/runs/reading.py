@@ -20,7 +20,7 @@ from aiotensor.core.errors import (
     TransportError,
     WrongKeyError,
 )
-from aiotensor.pipeline.open import UNTRUSTED
+from aiotensor.pipeline.open_options import UNTRUSTED
 from aiotensor.runs.folder import RunFolder
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from aiotensor.integrations.huggingface._files import (
 )
 from aiotensor.integrations.huggingface._worker import worker_for
 from aiotensor.pipeline.keys import Keys, Trust
-from aiotensor.pipeline.open import Verify
+from aiotensor.pipeline.open_options import Verify
 from aiotensor.pipeline.progress import Progress
 
 if TYPE_CHECKING:

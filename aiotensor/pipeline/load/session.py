@@ -23,7 +23,8 @@ from aiotensor.pipeline.load.read_ahead import ReadAhead
 from aiotensor.pipeline.load.request import Batch, ReadRequest
 from aiotensor.pipeline.load.shards import LazyShards
 from aiotensor.pipeline.load.transfer import Transfer
-from aiotensor.pipeline.open import OpenCheckpoint, OpenOptions
+from aiotensor.pipeline.open import OpenCheckpoint
+from aiotensor.pipeline.open_options import OpenOptions
 from aiotensor.pipeline.progress import Progress, progress_reporter
 from aiotensor.pipeline.resources import Resources
 from aiotensor.pipeline.selection import Catalog

@@ -15,7 +15,8 @@ from aiotensor.core.threads import ThreadPool
 from aiotensor.format import limits
 from aiotensor.format.manifest import EMPTY_EXTENT, Extent
 from aiotensor.pipeline.load.request import ReadRequest
-from aiotensor.pipeline.open import MAX_CONCURRENT_OPENS, OpenCheckpoint, OpenOptions
+from aiotensor.pipeline.open import MAX_CONCURRENT_OPENS, OpenCheckpoint
+from aiotensor.pipeline.open_options import OpenOptions
 from aiotensor.pipeline.reopening import noticing_pruning
 
 

@@ -15,7 +15,8 @@ from aiotensor.format.manifest import BaseFile, Extent, TensorEntry
 from aiotensor.format.parsing import check_relative
 from aiotensor.pipeline.keys import Keys
 from aiotensor.pipeline.load.bases import LazyBases
-from aiotensor.pipeline.open import OpenCheckpoint, OpenOptions, open_checkpoint
+from aiotensor.pipeline.open import OpenCheckpoint, open_checkpoint
+from aiotensor.pipeline.open_options import OpenOptions
 from aiotensor.pipeline.resources import Location
 
 ReadInto = Callable[[memoryview, int], None]
