@@ -14,6 +14,7 @@ A writer that is killed at any point therefore leaves a list that names every st
 """
 
 import logging
+import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -62,6 +63,15 @@ class _StepList(_Versioned):
 
     steps: list[_Step]
     unsettled: list[_Step]
+
+
+def checked_step(step: int) -> int:
+    """Return the step as an int. NumPy's integers and torch's scalars are accepted too."""
+    if isinstance(step, bool) or not hasattr(step, "__index__"):
+        raise TypeError(f"step must be an integer, not {type(step).__name__}")
+    if not 0 <= (number := operator.index(step)) <= MAX_STEP:
+        raise ValueError(f"step must be from 0 to 2**63 - 1, not {number}")
+    return number
 
 
 def step_name(step: int) -> str:

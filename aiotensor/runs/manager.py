@@ -1,8 +1,4 @@
-"""`CheckpointManager`, which saves the steps of a training run, and loads them again.
-
-Each save is a task. It takes its snapshot at once, waits for the save before it, and then writes.
-The tasks stay in `_saves` until a call has seen how they ended, so that no error goes untold.
-"""
+"""`CheckpointManager`, which saves the steps of a training run, and loads them again."""
 
 from __future__ import annotations
 
@@ -10,10 +6,9 @@ import asyncio
 import logging
 import operator
 import os
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -29,53 +24,31 @@ from aiotensor.api.save import SaveInput, start_in_background
 from aiotensor.core import urls
 from aiotensor.core.calls import public_call
 from aiotensor.core.checks import checked_count, checked_seconds
-from aiotensor.core.errors import (
-    AiotensorError,
-    FormatError,
-    IntegrityError,
-    NotFoundError,
-    TransportError,
-    WrongKeyError,
-    error_context,
-)
+from aiotensor.core.errors import TransportError
 from aiotensor.core.threads import ThreadPool
 from aiotensor.core.warnings import warn
 from aiotensor.format import limits
 from aiotensor.pipeline.keys import Keys, Sign, Trust
 from aiotensor.pipeline.open_options import OpenOptions
-from aiotensor.pipeline.save.commit import Receipt, publish
-from aiotensor.pipeline.save.delta import KeptCopy
+from aiotensor.pipeline.save.commit import Receipt
 from aiotensor.pipeline.save.options import SaveOptions
 from aiotensor.pipeline.selection import Selection
-from aiotensor.runs.folder import MAX_STEP, RunFolder, step_name
-from aiotensor.runs.reading import newest_step, read_step, with_note
+from aiotensor.runs.folder import RunFolder, checked_step, step_name
+from aiotensor.runs.reading import newest_step, read_step
+from aiotensor.runs.save_queue import SaveQueue
+from aiotensor.runs.writing import StepWriter
 from aiotensor.tensors.options import TensorOptions, current_cuda_context
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from aiotensor.runs.ranks import RunRanks
-    from aiotensor.tensors.source import SnapshotMemory, StateSource
 
 T = TypeVar("T")
 
 _MAX_SNAPSHOTS = 2  # one that is being written, and one that waits
 
 _log = logging.getLogger("aiotensor")
-
-
-@dataclass(frozen=True)
-class _Save:
-    step: int
-    pending: PendingSave
-
-
-@dataclass(frozen=True)
-class _LastStep:
-    step: int
-    copy: KeptCopy
-    memory: SnapshotMemory
-    """The snapshot that `copy` reads from."""
 
 
 @with_option_docs
@@ -133,7 +106,7 @@ class CheckpointManager:
             raise ValueError("~ is not expanded; pass the folder through os.path.expanduser")
         if not urls.scheme_of(self._folder) and not os.path.isabs(self._folder):
             self._folder = os.path.join(os.getcwd(), self._folder)  # a chdir must not split the run
-        self._keep = None if keep is None else checked_count("keep", keep)
+        keep = None if keep is None else checked_count("keep", keep)
         self._options = SaveOptions(
             None,
             "aiot",
@@ -148,10 +121,10 @@ class CheckpointManager:
             compress,
             sign,
         )
-        self._full_every = 1 if full_every is None else checked_count("full_every", full_every)
-        if self._full_every > limits.BASES + 1:
+        full_every = 1 if full_every is None else checked_count("full_every", full_every)
+        if full_every > limits.BASES + 1:
             raise ValueError(f"full_every must be at most {limits.BASES + 1}")
-        if group is not None and self._full_every > 1:
+        if group is not None and full_every > 1:
             raise ValueError("a group cannot save deltas; leave full_every out")
         self._trust = OpenOptions(None, True, None, None, None, False, trust).trust
         if group is not None and max_shard_bytes is not None:
@@ -169,16 +142,8 @@ class CheckpointManager:
         self._group = group
         self._ranks: RunRanks | None = None
         self._ranks_thread = ThreadPool("ranks", 1)
-        self._saves: deque[_Save] = deque()
-        self._interrupted: set[PendingSave] = set()
-        """The saves whose blocking call was interrupted, so that the caller expects no commit."""
-        self._free_memory: list[SnapshotMemory] = []
-        self._bases: dict[int, set[int]] = {}
-        """The steps that each step is built on, which `RunFolder` fills in."""
-        self._last: _LastStep | None = None
-        """The newest step, if the next one is to be a delta of it."""
-        self._newest: int | None = None
-        """The newest committed step or -1, once this writer has looked."""
+        self._saves = SaveQueue()
+        self._writer = StepWriter(self._options, keep, full_every, self._saves)
         self._turn = asyncio.Lock()
         """Keeps concurrent calls that change the run, or that use the group, in order."""
         self._is_closed = False
@@ -205,8 +170,8 @@ class CheckpointManager:
         self._is_closed = True
         try:
             async with self._turn:
-                await self._wait_for_saves()
-            self._raise_errors()
+                await self._saves.wait()
+            self._saves.raise_errors()
         except Exception as error:
             if not is_failing:
                 raise
@@ -214,11 +179,9 @@ class CheckpointManager:
             warn(str(error))
         finally:
             try:
-                for save in reversed(self._saves):
-                    await save.pending.cancel()
+                await self._saves.cancel()
             finally:
-                self._free_memory.clear()
-                self._last = None
+                self._writer.release_memory()
                 self._ranks = None
                 self._ranks_thread.shutdown()
                 if self._owns_client:
@@ -230,7 +193,7 @@ class CheckpointManager:
         Args:
             step: The step's number. It need not exist.
         """
-        return urls.in_folder(self._folder, step_name(_checked_step(step)))
+        return urls.in_folder(self._folder, step_name(checked_step(step)))
 
     @with_option_docs
     async def save(
@@ -269,29 +232,13 @@ class CheckpointManager:
         async with self._turn:
             self._check_open()
             # Ranks must all learn of a failure in the same call, so they wait for every save.
-            await self._wait_for_saves(may_remain=0 if self._group else _MAX_SNAPSHOTS - 1)
-            self._raise_errors()
+            await self._saves.wait(may_remain=0 if self._group else _MAX_SNAPSHOTS - 1)
+            self._saves.raise_errors()
             start = self._save_on_ranks if self._group else self._save_alone
             saving = partial(start, save_input, step, {"metadata": metadata, "files": files})
             pending = await start_in_background(saving, describe_url(self._folder))
-            self._saves.append(_Save(operator.index(step), pending))
+            self._saves.add(operator.index(step), pending)
             return pending
-
-    async def _check_step(self, run: RunFolder, step: int) -> None:
-        """Raise unless this manager can save `step` now."""
-        location = run.location_of(step)
-        self._options.format_for(location)
-        if self._keep and not location.store.can_delete:
-            raise ValueError("keep needs a store that can delete; pass keep=None")
-        if self._newest is None or step <= self._newest:  # someone may have deleted that step
-            latest = await run.latest()
-            self._newest = -1 if latest is None else latest
-        newest = max([self._newest, *(save.step for save in self._saves)])
-        if step <= newest:
-            raise ValueError(
-                f"step {step} does not come after the run's step {newest}; to go back to an "
-                "earlier step, delete the later ones first"
-            )
 
     @public_call
     async def _save_alone(
@@ -301,56 +248,9 @@ class CheckpointManager:
         extras: dict[str, Any],
         started: asyncio.Future[None],
     ) -> Receipt:
-        step, options = _checked_step(step), replace(self._options, **extras)
-        earlier = [save.pending._task for save in self._saves]
+        step, options = checked_step(step), replace(self._options, **extras)
         async with self._open_folder() as run:
-            await self._check_step(run, step)
-            location = run.location_of(step)
-            memory = self._free_memory.pop() if self._free_memory else {}
-            try:
-                with error_context(location.url):
-                    source = await save_input.take_snapshot(location.resources.workers, memory)
-                started.set_result(None)
-                if earlier:
-                    await asyncio.wait(earlier)
-                steps = await run.begin(step)
-                receipt = await self._publish(run, step, steps, options, source, memory)
-            finally:
-                if not (self._last and self._last.memory is memory):
-                    self._free_memory.append(memory)
-            self._newest = step
-            await self._finish(run, [*steps, step])
-            return receipt
-
-    async def _publish(
-        self,
-        run: RunFolder,
-        step: int,
-        steps: list[int],
-        options: SaveOptions,
-        source: StateSource,
-        memory: SnapshotMemory,
-    ) -> Receipt:
-        """Write a snapshot, as a delta if the last of `steps` is in memory and has its bases."""
-        # After a failure the next step is saved whole, in case the base was the cause.
-        last, self._last = self._last, None
-        location, bases, receipt = run.location_of(step), set(), None
-        self._bases.pop(step, None)
-        try:
-            if last and steps[-1:] == [last.step] and last.step in self._bases:
-                chain = {last.step, *self._bases[last.step]}
-                if chain <= {*steps}:  # someone else may have deleted a base
-                    receipt = await _publish_delta(run, step, options, source, last)
-                    bases = chain if receipt else set()
-            receipt = receipt or await publish(location, options, source)
-        finally:
-            if last:
-                self._free_memory.append(last.memory)
-        self._bases[step] = bases
-        if len(bases) + 1 < self._full_every:
-            readers = await location.resources.workers.run(source.snapshot_readers)
-            self._last = _LastStep(step, KeptCopy(receipt.digest, readers), memory)
-        return receipt
+            return await self._writer.save(run, save_input, step, options, started)
 
     @public_call
     async def _save_on_ranks(
@@ -361,36 +261,10 @@ class CheckpointManager:
         started: asyncio.Future[None],
     ) -> Receipt:
         ranks = await self._join_ranks()
-
-        async def snapshot() -> tuple[SaveOptions, Any]:
-            if save_input.tensor_options.dtype is not None:
-                raise ValueError("dtype cannot be used with a group")
-            options = replace(self._options, **extras)
-            number = _checked_step(step)
-            if ranks.is_first:
-                await self._check_step(run, number)
-            state, save_input.state = save_input.state, None
-            in_context = save_input.tensor_options.cuda_context.run
-            return options, await ranks.run(in_context, ranks.snapshot, state)
-
         async with self._open_folder() as run:
-            options, planner = await ranks.together(snapshot)
-            step = _checked_step(step)
-            if len(numbers := set(await ranks.run(ranks.gather, step))) > 1:
-                raise ValueError(f"the ranks are saving different steps: {sorted(numbers)}")
-            started.set_result(None)
-            url = run.location_of(step).url
-            steps = await ranks.together(partial(run.begin, step), first_only=True)
-            await ranks.run(ranks.save, planner, url, options, self._storage_options)
-            self._newest = step
-            await ranks.together(partial(self._finish, run, [*steps, step]), first_only=True)
-            return Receipt(url, 0, None)  # nobody sees it
-
-    async def _finish(self, run: RunFolder, steps: list[int]) -> None:
-        try:
-            await run.finish(steps, self._keep)
-        except AiotensorError as error:  # training need not stop for this
-            warn(f"step {steps[-1]} is saved, but the next save has to clear up after it: {error}")
+            return await self._writer.save_on_ranks(
+                run, ranks, save_input, step, extras, self._storage_options, started
+            )
 
     async def _join_ranks(self) -> RunRanks:
         def join() -> RunRanks:
@@ -409,30 +283,8 @@ class CheckpointManager:
             AiotensorError: A save failed, and no earlier call has raised its error.
         """
         self._check_open()
-        await self._wait_for_saves()
-        self._raise_errors()
-
-    async def _wait_for_saves(self, may_remain: int = 0) -> None:
-        tasks = [save.pending._task for save in self._saves]
-        if oldest := tasks[: max(0, len(tasks) - may_remain)]:
-            await asyncio.wait(oldest)
-
-    def _raise_errors(self) -> None:
-        """Forget the saves that have ended, and raise the first of their errors."""
-        errors = []
-        while self._saves and self._saves[0].pending.done():
-            save = self._saves.popleft()
-            try:
-                save.pending._receipt()
-            except Exception as error:
-                if not (save.pending in self._interrupted and save.pending._task.cancelled()):
-                    errors.append((save.step, error))
-            self._interrupted.discard(save.pending)
-        if errors:
-            (step, first), *later = errors
-            notes = [f"this ended the background save of step {step}"]
-            notes += [f"the save of step {step} failed too: {error}" for step, error in later]
-            raise with_note(first, "; ".join(notes))
+        await self._saves.wait()
+        self._saves.raise_errors()
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -442,14 +294,14 @@ class CheckpointManager:
     async def _open_folder(self) -> AsyncIterator[RunFolder]:
         async with locate(self._folder, self._client, self._storage_options) as location:
             yield RunFolder(
-                location, self._options.keys, self._bases, durable=self._options.durable
+                location, self._options.keys, self._writer.bases, durable=self._options.durable
             )
 
     async def _look(self, action: Callable[[RunFolder], Awaitable[T]]) -> T:
         """Run a call that only reads, and that needs no other rank."""
         self._check_open()
         if not self._group:
-            self._raise_errors()
+            self._saves.raise_errors()
         async with self._open_folder() as run:
             return await action(run)
 
@@ -565,7 +417,7 @@ class CheckpointManager:
 
     async def _read(self, step: int | None, read: Callable[..., Awaitable[T]]) -> tuple[int, T]:
         """Call `read` on the URL of `step` or of the newest step. Returns that step too."""
-        step = None if step is None else _checked_step(step)
+        step = None if step is None else checked_step(step)
         keys = list(self._options.keys) or None
         read = partial(
             read,
@@ -599,7 +451,7 @@ class CheckpointManager:
             WrongKeyError: The manager's key does not open a later step, which may be built on it.
             AiotensorError: Deleting failed, or an earlier save did.
         """
-        step = _checked_step(step)
+        step = checked_step(step)
         async with self._turn, self._open_folder() as run:
             await self.wait()
             if self._group:
@@ -610,28 +462,7 @@ class CheckpointManager:
                 await run.delete(step)
 
 
-async def _publish_delta(
-    run: RunFolder, step: int, options: SaveOptions, source: StateSource, base: _LastStep
-) -> Receipt | None:
-    """Write a step as a delta, or return None if `base` turns out to be damaged."""
-    options = replace(options, base=run.location_of(base.step).url, max_shard_bytes=None)
-    try:
-        return await publish(run.location_of(step), options, source, kept=base.copy)
-    except (FormatError, IntegrityError, NotFoundError, WrongKeyError) as error:
-        _log.warning("step %d cannot be a delta, and will be saved whole: %s", step, str(error))
-        return None
-
-
 def _check_load_options(options: Mapping[str, object]) -> None:
     for name in ("key", "trust", "client", "storage_options"):
         if name in options:
             raise TypeError(f"pass {name} to CheckpointManager, which uses it for every step")
-
-
-def _checked_step(step: int) -> int:
-    """Return the step as an int. NumPy's integers and torch's scalars are accepted too."""
-    if isinstance(step, bool) or not hasattr(step, "__index__"):
-        raise TypeError(f"step must be an integer, not {type(step).__name__}")
-    if not 0 <= (number := operator.index(step)) <= MAX_STEP:
-        raise ValueError(f"step must be from 0 to 2**63 - 1, not {number}")
-    return number

@@ -145,7 +145,7 @@ class BlockingManager:
         except BaseException:
             # Ctrl-C has cancelled this save. That must not make the caller's last save fail.
             if started:
-                self._by_process[os.getpid()]._interrupted.add(started[0])
+                self._by_process[os.getpid()]._saves.mark_interrupted(started[0])
             raise
 
     def watch(self, interval: float = 0.5) -> Iterator[int]:

@@ -116,7 +116,7 @@ async def test_buffers_are_reused_and_the_state_is_not_kept(tmp_path, monkeypatc
             await run.save(state, step)
             await run.wait()
             assert_same(await run.load(), state)
-            [memory] = run._free_memory
+            [memory] = run._writer._free_memory
             slabs.append([slab.obj for slab in next(iter(memory.values()))])
         assert slabs[0] == slabs[1] and slabs[2][:12] == slabs[0][:12] and slabs[3] == slabs[0][:1]
 
@@ -147,7 +147,7 @@ async def test_the_next_call_raises_a_background_error_once(tmp_path, gate, call
         gate.open(1), gate.open(2, aiotensor.StoreFullError("full"))
         await run.save(state_at(1), 1)
         await run.save(state_at(2), 2)
-        await run._wait_for_saves()
+        await run._saves.wait()
         with pytest.raises(aiotensor.StoreFullError, match="background save of step 2"):
             await getattr(run, call)(*([state_at(3), 3] if call == "save" else []))
     assert names_in(tmp_path) == only(1)
